@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.18)
+project(fpq LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+set(CSRC kernels/csrc)
+nanobind_add_module(_native NOMINSIZE ${CSRC}/bindings.cpp ${CSRC}/driver.cpp ${CSRC}/pool.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# Bit-exact results need every multiply and add rounded by itself, hence -ffp-contract=off.
+function(add_instruction_set name lanes)
+  add_library(${name} OBJECT ${CSRC}/vector/kernels.cpp)
+  target_compile_definitions(${name} PRIVATE FPQ_ISA=${name} FPQ_LANES=${lanes})
+  target_compile_options(${name} PRIVATE -O3 -fno-fast-math -ffp-contract=off -fno-math-errno ${ARGN})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # These passes reorder unrolled loops until registers spill, at a cost of a fifth in speed.
+    target_compile_options(${name} PRIVATE -fno-tree-ter -fno-tree-reassoc)
+  endif()
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+add_instruction_set(baseline 4)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" FPQ_X86_64)
+if(FPQ_X86_64)
+  add_instruction_set(avx2 8 -mavx2 -mfma)
+  add_instruction_set(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION fpq_kernels/cpu)

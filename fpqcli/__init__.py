@@ -1,0 +1,1 @@
+"""The `fpq` command."""

@@ -1,0 +1,172 @@
+#include "driver.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "merge.hpp"
+#include "pool.hpp"
+
+namespace fpq {
+
+namespace baseline {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
+
+std::vector<InstructionSet> instruction_sets() {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    sets.push_back({"avx512", &avx512::kernels});
+  if (has_avx2) sets.push_back({"avx2", &avx2::kernels});
+#endif
+  sets.push_back({"baseline", &baseline::kernels});
+  return sets;
+}
+
+namespace {
+
+constexpr i64 kTaskItems = 1 << 17;
+
+// Rectangles whose edges fall on block boundaries, numbered in memory order.
+class Cut {
+ public:
+  Cut(const Job& job, bool whole_rows)
+      : rows_(job.rows), cols_(job.cols), along_(along_rows(job.values)) {
+    const i64 least_rows = std::max(16, job.format.block_rows);
+    const i64 all_cols = round_up<i64>(std::max<i64>(cols_, 1), 256);
+    if (along_) {
+      width_ = whole_rows ? all_cols : std::min(all_cols, kTaskItems / 8);
+      height_ =
+          std::clamp<i64>(round_up(kTaskItems / width_, least_rows), least_rows, kMaxTaskRows);
+    } else {
+      height_ = whole_rows ? 512 : kMaxTaskRows;
+      width_ = whole_rows ? all_cols : 256;
+    }
+    down_ = ceil_div(rows_, height_);
+    across_ = ceil_div(cols_, width_);
+  }
+
+  i64 count() const { return down_ * across_; }
+
+  Rect operator[](i64 index) const {
+    const i64 row = (along_ ? index / across_ : index % down_) * height_;
+    const i64 col = (along_ ? index % across_ : index / down_) * width_;
+    return {row, col, std::min(height_, rows_ - row), std::min(width_, cols_ - col)};
+  }
+
+ private:
+  i64 rows_, cols_;
+  bool along_;
+  i64 height_, width_, down_, across_;
+};
+
+// Runs tasks in waves, so that unmerged results take bounded memory.
+template <class Result, class Task, class Merge>
+Result reduce(i64 count, int threads, Result total, Task task, Merge merge_into) {
+  if (count == 1) {
+    const auto only = [&](i64, void* scratch) { merge_into(total, task(0, scratch)); };
+    run_tasks(1, 1, std::cref(only));
+    return total;
+  }
+  constexpr i64 wave = 1 << 14;
+  std::vector<Result> results(std::size_t(std::min(count, wave)));
+  for (i64 first = 0; first < count; first += wave) {
+    const i64 size = std::min(wave, count - first);
+    const auto one = [&](i64 i, void* scratch) {
+      results[std::size_t(i)] = task(first + i, scratch);
+    };
+    run_tasks(size, threads, std::cref(one));
+    for (i64 i = 0; i < size; ++i) merge_into(total, results[std::size_t(i)]);
+  }
+  return total;
+}
+
+// On the bits, which keeps NaN and does not depend on the caller's treatment of subnormals.
+void keep_larger(float& top, float other) {
+  u32 a, b;
+  std::memcpy(&a, &top, 4);
+  std::memcpy(&b, &other, 4);
+  if (b > a) top = other;
+}
+
+bool is_dense(const Job& job) {
+  const i64 item = item_bytes(job.dtype), down = job.values.row_stride,
+            across = job.values.col_stride;
+  return (across == item && (job.rows == 1 || down == job.cols * item)) ||
+         (down == item && (job.cols == 1 || across == job.rows * item));
+}
+
+// fp8:row scales by each row's amax, which is no input or result of the call.
+bool needs_row_amax(const Job& job) { return job.format.block_cols == 0 && job.amax_per_row; }
+
+}  // namespace
+
+void Driver::find_amax(const Job& job, bool finite_only) const {
+  if (!job.amax_per_row && !job.format.rht && is_dense(job)) {
+    const i64 count = job.rows * job.cols, step = 2 * kTaskItems;
+    const auto part = [&](i64 i, void*) {
+      const char* start = job.values.data + i * step * item_bytes(job.dtype);
+      return kernels.dense_amax(start, std::min(step, count - i * step), job.dtype);
+    };
+    *job.amax = reduce(ceil_div(count, step), threads, 0.0f, part, keep_larger);
+    if (std::isfinite(*job.amax)) return;
+  }
+  float* per_row = job.amax_per_row ? job.amax : nullptr;
+  if (per_row) std::fill_n(per_row, job.rows, 0.0f);
+  const Cut cut(job, job.amax_per_row);
+  const auto part = [&](i64 i, void* scratch) {
+    return kernels.amax(job, cut[i], finite_only, per_row, scratch);
+  };
+  const float top = reduce(cut.count(), threads, 0.0f, part, keep_larger);
+  if (!job.amax_per_row) *job.amax = top;
+}
+
+void Driver::quantize(Job job, bool amax_given) const {
+  float* result = job.amax;
+  std::vector<float> row_amax(needs_row_amax(job) ? std::size_t(job.rows) : 0);
+  if (needs_row_amax(job)) job.amax = row_amax.data();
+  const bool scales_by_amax = job.format.rule == ScaleRule::two_level || job.format.block_cols == 0;
+  if (scales_by_amax && !amax_given) find_amax(job, false);
+  const Cut cut(job, false);
+  const auto part = [&](i64 i, void* scratch) { return kernels.quantize(job, cut[i], scratch); };
+  const float observed = reduce(cut.count(), threads, 0.0f, part, keep_larger);
+  if (!scales_by_amax || needs_row_amax(job)) *result = observed;
+}
+
+void Driver::dequantize(const Job& job) const {
+  const Cut cut(job, false);
+  run_tasks(cut.count(), threads,
+            [&](i64 i, void* scratch) { kernels.dequantize(job, cut[i], scratch); });
+}
+
+ErrorSums Driver::measure(Job job) const {
+  std::vector<float> row_amax(needs_row_amax(job) ? std::size_t(job.rows) : 0);
+  if (needs_row_amax(job)) {
+    job.amax = row_amax.data();
+    find_amax(job, true);
+  }
+  const Cut cut(job, job.format.block_cols == 0);
+  const auto part = [&](i64 i, void* scratch) { return kernels.measure(job, cut[i], scratch); };
+  return reduce(cut.count(), threads, no_errors(), part,
+                [](ErrorSums& a, const ErrorSums& b) { merge(a, b); });
+}
+
+ValueSums Driver::describe(const char* data, i64 count, DType dtype) const {
+  const auto part = [&](i64 i, void*) {
+    return kernels.describe(data + i * kTaskItems * item_bytes(dtype),
+                            std::min(kTaskItems, count - i * kTaskItems), dtype);
+  };
+  return reduce(ceil_div(count, kTaskItems), threads, no_values(), part,
+                [](ValueSums& a, const ValueSums& b) { merge(a, b); });
+}
+
+}  // namespace fpq

@@ -1,0 +1,148 @@
+// The plain records that pass between the driver and the vector kernels.
+//
+// Every matrix here is *oriented*: blocks run along its rows. Columnwise quantization is the same
+// job with the strides swapped.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fpq {
+
+using i64 = std::int64_t;
+using u32 = std::uint32_t;
+using u64 = std::uint64_t;
+
+enum class DType { bf16, fp16, fp32 };
+enum class ScaleRule { rceil, floor, ceil, even, two_level, fp32, fp32_pow2 };
+enum class FourOverSix { off, mae, mse };
+
+struct Element {
+  int bits, mantissa_bits, bias;
+  float max;
+  u32 nan_code;  // what NaN is cast to
+  bool has_inf;
+};
+
+struct Format {
+  Element element, scale_element;  // the second is for two_level only
+  ScaleRule rule;
+  int block_rows;
+  int block_cols;    // 0: the whole row
+  float scale_max;   // two_level: the block scale that the tensor's amax maps to
+  float encode_cap;  // fp32 scales: replaces a multiplier that overflows
+  FourOverSix four_over_six;
+  bool rht, stochastic;
+};
+
+// Strides count bytes.
+struct Plane {
+  char* data;
+  i64 row_stride, col_stride;
+};
+
+// Row r and block b have their scale at row_offset(r) + col_offset(b): see vector/scale_io.hpp.
+struct ScalePlane {
+  char* data;
+  i64 row_stride, col_stride;  // swizzled: row_stride spans 128 rows and col_stride is unused
+  int row_shift;               // 2^row_shift rows share one stored scale
+  bool swizzled;
+};
+
+// Optional results of `measure`: row-major arrays with an entry per block.
+struct BlockArrays {
+  float *scale_inv, *amax, *least;
+  std::uint8_t* scale_code;
+  double *error, *signal;
+};
+
+struct Job {
+  Format format;
+  i64 rows, cols;
+  DType dtype;
+  Plane values, codes;
+  ScalePlane scales;
+  float* amax;  // what two_level and whole-row scales are derived from
+  bool amax_per_row;
+  u64 random_key;
+  i64 first_row, first_col;  // where this matrix lies in a larger one, for stochastic rounding
+  BlockArrays blocks;
+  u64* histogram;  // kHistogramBins counters
+};
+
+struct Rect {
+  i64 row, col, rows, cols;
+};
+
+// Scale codes, or the top bits of the scale itself where a code alone does not give its value.
+constexpr int kHistogramBins = 1024;
+constexpr int kHistogramShift = 21;
+
+// What one task of `measure` found. x is the input and q its decoded value.
+struct ErrorSums {
+  double xx, xq, qq, error, block_ratio, max_error;
+  double scale_sum, scale_squares, log_sum, log_squares, scale_min, scale_max;
+  i64 nonfinite, underflow, overflow, held_blocks, flushed_blocks;
+  float amax;
+};
+
+// m2, m3 and m4 are sums of powers of (x - mean).
+struct ValueSums {
+  i64 count, nonfinite;
+  double mean, m2, m3, m4, l1;
+  float min, max, least;
+};
+
+// A task holds at most this many rows, so that per-row state fits in scratch memory.
+constexpr int kMaxTaskRows = 1024;
+constexpr std::size_t kScratchBytes = std::size_t{1} << 20;
+
+// One instruction set's kernels. Each call does one task on one thread.
+struct Kernels {
+  float (*dense_amax)(const char* data, i64 count, DType);  // NaN if there is one
+  float (*amax)(const Job&, Rect, bool finite_only, float* per_row, void* scratch);
+  float (*quantize)(const Job&, Rect, void* scratch);  // returns the observed amax
+  void (*dequantize)(const Job&, Rect, void* scratch);
+  ErrorSums (*measure)(const Job&, Rect, void* scratch);
+  ValueSums (*describe)(const char* data, i64 count, DType);
+};
+
+// Functions in shared headers have internal linkage: otherwise the linker could hand an AVX-512
+// copy to code that must run on any processor.
+namespace {
+
+template <class T>
+constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+constexpr T greater(T a, T b) {
+  return a > b ? a : b;
+}
+template <class T>
+constexpr T ceil_div(T n, T d) {
+  return (n + d - 1) / d;
+}
+template <class T>
+constexpr T round_up(T n, T d) {
+  return ceil_div(n, d) * d;
+}
+constexpr i64 magnitude(i64 n) { return n < 0 ? -n : n; }
+constexpr int item_bytes(DType dtype) { return dtype == DType::fp32 ? 4 : 2; }
+
+constexpr float kInf = __builtin_inff();
+constexpr float kFloatMax = __FLT_MAX__;
+
+// Whether memory is best walked along the blocks, as opposed to across them.
+constexpr bool along_rows(const Plane& p) {
+  return magnitude(p.col_stride) <= magnitude(p.row_stride);
+}
+
+// Whether the scale statistics need more than a histogram of scale codes.
+constexpr bool has_free_scales(const Job& job) {
+  return job.amax_per_row || job.format.rule == ScaleRule::fp32 ||
+         job.format.rule == ScaleRule::fp32_pow2;
+}
+
+}  // namespace
+}  // namespace fpq

@@ -1,0 +1,59 @@
+// Transformer Engine's 16-point random Hadamard transform, in the summation order of
+// fpq_kernels/reference/hadamard.py.
+#pragma once
+
+#include "simd.hpp"
+
+namespace fpq {
+namespace {
+
+constexpr u32 kHadamardSigns = 0b1101'0111'1110'1000;  // bit i set: element i is negated
+constexpr float kBF16Max = 0x1.fep127f;
+
+FPQ_INLINE float hadamard_sign(int i) { return kHadamardSigns >> i & 1 ? -1.0f : 1.0f; }
+
+FPQ_INLINE void butterfly(vf& a, vf& b) {
+  const vf sum = a + b;
+  b = a - b;
+  a = sum;
+}
+
+// Two stages at a time, so that the operands stay in registers. Inputs come in divided by 16, which
+// keeps every partial sum finite; the result is a quarter of the orthonormal transform.
+template <class In, class Out>
+FPQ_INLINE void hadamard(In in, Out out) {
+  vf w[16];
+#pragma GCC unroll 4
+  for (int i = 0; i < 16; i += 4) {
+    for (int j = 0; j < 4; ++j) w[i + j] = in(i + j);
+    butterfly(w[i], w[i + 1]), butterfly(w[i + 2], w[i + 3]);
+    butterfly(w[i], w[i + 2]), butterfly(w[i + 1], w[i + 3]);
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    butterfly(w[i], w[i + 4]), butterfly(w[i + 8], w[i + 12]);
+    butterfly(w[i], w[i + 8]), butterfly(w[i + 4], w[i + 12]);
+    for (int j = 0; j < 16; j += 4) out(i + j, w[i + j]);
+  }
+}
+
+// NaN passes through.
+FPQ_INLINE vf saturate(vf x, float limit) { return max(splat(-limit), min(splat(limit), x)); }
+
+// Rounded to bf16 and saturating. Adding zero turns -0 into +0, as a matrix product does.
+inline void rotate(const vf* x, vf* out) {
+  hadamard([x](int i) { return x[i] * (hadamard_sign(i) / 16); },
+           [out](int i, vf w) {
+             const vu y = bits(saturate(w * 4.0f + 0.0f, kBF16Max));
+             const vf rounded = from_bits((y + 0x7fffu + (y >> 16 & 1u)) & 0xffff0000u);
+             out[i] = abs(w) < kInf ? rounded : w;
+           });
+}
+
+inline void unrotate(vf* q) {
+  hadamard([q](int i) { return saturate(q[i], kFloatMax) * (1.0f / 16); },
+           [q](int i, vf w) { q[i] = saturate(w * (hadamard_sign(i) * 4), kFloatMax); });
+}
+
+}  // namespace
+}  // namespace fpq

@@ -1,0 +1,191 @@
+"""Checks the functional API's arguments, so that the back ends can trust them."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpq_kernels.backend import Backend, select_backend
+from fpq_kernels.elements import FLOAT32_MAX, INPUT_DTYPES
+from fpq_kernels.formats import Format, FormatError, parse_format
+from fpq_kernels.geometry import Geometry, stores_transpose
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """One of the contiguous tensors that `quantize` returns."""
+
+    name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _result(name: str, shape: tuple[int, ...], dtype: str) -> Result:
+    strides = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
+    return Result(name, shape, strides, getattr(torch, dtype))
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """What follows from a call's format, shape, dtype and device."""
+
+    geometry: Geometry
+    backend: Backend[Any]
+    device: torch.device
+    on_cpu: bool
+    results: tuple[Result, Result, Result]
+
+
+@lru_cache(maxsize=4096)
+def prepare(
+    spelling: str,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    columnwise: bool,
+    scale_layout: str,
+    backend: str | None,
+) -> Call:
+    fmt = parse_format(spelling)
+    if str(dtype).removeprefix("torch.") not in INPUT_DTYPES:
+        raise TypeError(f"dtype must be bfloat16, float16 or float32, not {dtype}")
+    geometry = Geometry(fmt, tuple(shape), bool(columnwise), scale_layout)
+    results = (
+        _result("data", geometry.data_shape, fmt.element.dtype),
+        _result("scale_inv", geometry.scale_shape, fmt.scale_dtype),
+        _result("amax", geometry.amax_shape, "float32"),
+    )
+    kernels = select_backend(backend, str(device))
+    return Call(geometry, kernels, device, device.type == "cpu", results)
+
+
+def plain_tensor(x: object, name: str) -> Tensor:
+    """A tensor whose memory holds its values."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
+    if type(x) is not Tensor and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"{name} must be a plain tensor, not a {type(x).__name__}")
+    if x.layout is not torch.strided or x.is_nested:
+        raise TypeError(f"{name} must be a dense tensor")
+    return x.resolve_neg() if x.is_neg() else x
+
+
+def checked_seed(seed: int | None) -> int:
+    try:
+        return 0 if seed is None else operator.index(seed)
+    except TypeError:
+        raise TypeError(f"seed must be an integer, not {type(seed).__name__}") from None
+
+
+def allocate(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    # empty_strided parses its arguments faster than empty, which shows in a small call.
+    empty, device = torch.empty_strided, call.device
+    data, scale_inv, amax = call.results
+    return (
+        empty(data.shape, data.strides, dtype=data.dtype, device=device),
+        empty(scale_inv.shape, scale_inv.strides, dtype=scale_inv.dtype, device=device),
+        empty(amax.shape, amax.strides, dtype=amax.dtype, device=device),
+    )
+
+
+def checked_out(out: Sequence[Tensor], call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    try:
+        a, b, c = out
+    except (TypeError, ValueError):
+        raise TypeError("out must be the (data, scale_inv, amax) of an earlier call") from None
+    device = call.device
+    data, scale_inv, amax = call.results
+    for tensor, result in ((a, data), (b, scale_inv), (c, amax)):
+        if not (
+            type(tensor) is Tensor
+            and tensor.dtype is result.dtype
+            and tensor.shape == result.shape
+            and (tensor.is_cpu if call.on_cpu else tensor.device == device)
+            and tensor.is_contiguous()
+        ):
+            raise ValueError(
+                f"out's {result.name} must be a contiguous {result.dtype} tensor of shape "
+                f"{list(result.shape)} on {device}, not {_described(tensor)}"
+            )
+    return a, b, c
+
+
+def checked_amax(amax: float | Tensor, call: Call) -> float | Tensor:
+    """A number, or a tensor that broadcasts to the result's amax."""
+    fmt = call.geometry.format
+    if not fmt.has_tensor_scale:
+        raise FormatError(f"{fmt} has no tensor scale, so it takes no amax.")
+    if isinstance(amax, Real):
+        if not 0 <= float(amax) <= FLOAT32_MAX:
+            raise ValueError(f"amax must be finite in fp32 and not negative, not {amax}")
+        return abs(float(amax))
+    values = plain_tensor(amax, "amax").detach().reshape(-1).float()
+    (count,) = call.geometry.amax_shape
+    if len(values) not in (1, count):
+        wanted = "one value" if count == 1 else f"one value or {count}, one for each row"
+        raise ValueError(f"amax must have {wanted}, not {len(values)}")
+    # Looking at the values on a GPU would synchronise.
+    if values.is_cpu and not bool(((values >= 0) & values.isfinite()).all()):
+        raise ValueError("amax must be finite and not negative")
+    return values.abs()
+
+
+def implied_shape(data: Tensor, fmt: Format, columnwise: bool) -> tuple[int, ...]:
+    """The shape of what was quantized, as far as its data tells."""
+    shape = tuple(data.shape)
+    if fmt.element.codes_per_byte == 2 and shape:
+        shape = (*shape[:-1], shape[-1] * 2)
+    if not stores_transpose(fmt, columnwise):
+        return shape
+    if len(shape) != 2:
+        raise ValueError(f"columnwise {fmt} data has two axes, not {len(shape)}")
+    return shape[::-1]
+
+
+def checked_stored(
+    data: Tensor, scale_inv: Tensor, amax: float | Tensor | None, call: Call
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Contiguous data, scales and amax of the right sizes. Codes may come as uint8."""
+    geometry = call.geometry
+    fmt = geometry.format
+    for tensor, result in zip((data, scale_inv), call.results, strict=False):
+        name, shape, dtype = result.name, result.shape, result.dtype
+        dtypes = {dtype, torch.uint8} if dtype.itemsize == 1 else {dtype}
+        if name == "data" and fmt.element.codes_per_byte == 2:
+            dtypes.add(torch.float4_e2m1fn_x2)
+        if tensor.dtype not in dtypes:
+            raise TypeError(f"{fmt} {name} must be {dtype}, not {tensor.dtype}")
+        if tensor.device != call.device:
+            raise ValueError(f"data is on {call.device} but {name} is on {tensor.device}")
+        # Flat scales are commonly carried in some other shape, and data with its axes flattened.
+        same_order = len(shape) <= 1 or (name == "data" and tensor.shape[-1:] == shape[-1:])
+        if tensor.shape != shape and not (same_order and tensor.numel() == math.prod(shape)):
+            orientation = "columnwise" if geometry.columnwise else "rowwise"
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}, but {orientation} {fmt} of shape "
+                f"{list(geometry.shape)} with {geometry.scale_layout} scales has {list(shape)}. "
+                "Pass the columnwise, scale_layout and shape that it was quantized with."
+            )
+    if fmt.rule != "two_level":
+        return data.contiguous(), scale_inv.contiguous(), None
+    if isinstance(amax, Real):
+        amax = torch.full(geometry.amax_shape, float(amax), dtype=torch.float32, device=call.device)
+    amax = plain_tensor(amax, "amax").detach().to(call.device, torch.float32).reshape(-1)
+    if len(amax) not in (1, *geometry.amax_shape):
+        raise ValueError(f"amax has {len(amax)} values, but {fmt} needs {geometry.amax_shape[0]}")
+    return data.contiguous(), scale_inv.contiguous(), amax.expand(geometry.amax_shape).contiguous()
+
+
+def _described(value: object) -> str:
+    if not isinstance(value, Tensor):
+        return type(value).__name__
+    kind = "" if value.is_contiguous() else "strided "
+    what = f"{kind}{value.dtype} {type(value).__name__}"
+    return f"a {what} of shape {list(value.shape)} on {value.device}"

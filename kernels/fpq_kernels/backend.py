@@ -1,0 +1,103 @@
+"""What a back end provides, and the one place that picks one."""
+
+import os
+import warnings
+from functools import cache
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.formats import suggest
+from fpq_kernels.geometry import Geometry
+from fpq_kernels.host import HostMatrix
+from fpq_kernels.recipe import Recipe
+from fpq_kernels.sums import BlockSums, Sums, ValueSums
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+BACKENDS = ("cpu", "reference")
+
+#: A back end's own handle on a matrix.
+M = TypeVar("M")
+
+
+class BackendError(RuntimeError):
+    """The back end that was asked for cannot run here."""
+
+
+class Backend(Protocol[M]):
+    """Arguments are checked by the caller. All back ends give the same bytes and counts."""
+
+    name: str
+    #: The most elements to measure at once, for the sake of its temporaries.
+    max_items: int
+
+    def quantize(
+        self,
+        x: "Tensor",
+        geometry: Geometry,
+        out: "tuple[Tensor, Tensor, Tensor]",
+        amax_given: bool,
+        seed: int,
+    ) -> None:
+        """Fills `out`. Its amax is an input if `amax_given`."""
+
+    def dequantize(
+        self, stored: "tuple[Tensor, Tensor, Tensor | None]", geometry: Geometry, out: "Tensor"
+    ) -> None: ...
+
+    # The methods below take NaN and Inf as zero. They treat each oriented row of a format with one
+    # scale as a block, so that the results for parts of a matrix add up.
+
+    def from_tensor(self, x: "Tensor") -> M: ...
+
+    def from_host(self, x: HostMatrix) -> M: ...
+
+    def describe(self, x: M) -> ValueSums: ...
+
+    def amax(self, x: M, recipe: Recipe) -> NDArray[np.float32]:
+        """What the tensor scale derives from, unless the recipe fixes it."""
+
+    def measure(self, x: M, recipe: Recipe) -> Sums: ...
+
+    def block_sums(self, x: M, recipe: Recipe) -> BlockSums:
+        """On the grid of the oriented matrix."""
+
+    def round_trip(self, x: M, recipe: Recipe) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+        """The code and the decoded value of each element, in the shape of x."""
+
+
+def select_backend(
+    name: str | None, device: str = "cpu", threads: int | None = None
+) -> Backend[Any]:
+    """The named back end, or the fastest for the device."""
+    if name is not None and name not in BACKENDS:
+        raise ValueError(f"unknown backend {name!r}. {suggest(str(name), BACKENDS)}")
+    if name == "cpu" and device != "cpu":
+        raise ValueError(f"the cpu backend cannot read a tensor on {device}.")
+    if name == "cpu" or (name is None and device == "cpu" and _extension_loads()):
+        try:
+            from fpq_kernels.cpu.backend import CpuBackend
+        except ImportError as error:
+            raise BackendError(f"the C++ kernels did not load ({error}). Reinstall fpq.") from error
+        return CpuBackend(os.environ.get("FPQ_ISA") or None, threads)
+    from fpq_kernels.reference.backend import ReferenceBackend
+
+    return ReferenceBackend(device, threads)
+
+
+@cache
+def _extension_loads() -> bool:
+    try:
+        import fpq_kernels.cpu._native  # noqa: F401
+    except ImportError as error:
+        warnings.warn(
+            f"the C++ kernels did not load ({error}), so the much slower reference runs instead. "
+            "Reinstall fpq to build them.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""The C++ vector kernels. Nothing here imports torch."""

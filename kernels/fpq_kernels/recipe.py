@@ -1,0 +1,37 @@
+"""Everything but the data that decides how a matrix is quantized."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.formats import Format
+from fpq_kernels.geometry import Pair, swap_if
+
+_MASK = 2**64 - 1
+
+
+def random_key(seed: int) -> int:
+    """SplitMix64's first output, so that neighbouring seeds share no bits."""
+    z = (seed + 0x9E3779B97F4A7C15) & _MASK
+    z = ((z ^ z >> 30) * 0xBF58476D1CE4E5B9) & _MASK
+    z = ((z ^ z >> 27) * 0x94D049BB133111EB) & _MASK
+    return z ^ z >> 31
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    format: Format
+    columnwise: bool = False
+    seed: int = 0
+    #: One value, or for a row-scaled format one for each oriented row. None: the matrix's own.
+    amax: NDArray[np.float32] | None = None
+    #: Where the oriented matrix starts within a larger one.
+    origin: Pair = (0, 0)
+
+    def for_window(self, rows: slice, cols: slice) -> "Recipe":
+        """The recipe that gives a window the bytes that it has as part of the whole."""
+        amax = self.amax
+        if amax is not None and self.format.row_scaled:
+            amax = amax[cols if self.columnwise else rows]
+        return replace(self, amax=amax, origin=swap_if(self.columnwise, (rows.start, cols.start)))

@@ -1,0 +1,114 @@
+"""The reference behind the common interface: orientation, packing and layouts."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fpq_kernels.geometry import Geometry, swap_if
+from fpq_kernels.host import HostMatrix
+from fpq_kernels.recipe import Recipe
+from fpq_kernels.reference import casts, codec, layouts
+from fpq_kernels.reference.blocking import for_each_row, tile_height
+from fpq_kernels.reference.metrics import Comparison, finite, value_sums
+from fpq_kernels.reference.scales import decode_scales
+from fpq_kernels.sums import BlockSums, Sums, ValueSums
+
+
+class ReferenceBackend:
+    name = "reference"
+    max_items = 1 << 21
+
+    def __init__(self, device: str = "cpu", threads: int | None = None) -> None:
+        self.device = torch.device(device)
+        if threads:
+            torch.set_num_threads(threads)
+
+    def quantize(
+        self,
+        x: Tensor,
+        geometry: Geometry,
+        out: tuple[Tensor, Tensor, Tensor],
+        amax_given: bool,
+        seed: int,
+    ) -> None:
+        fmt = geometry.format
+        data, scale_inv, amax = out
+        matrix = _oriented(x.detach().reshape(geometry.matrix), geometry.columnwise)
+        result = codec.quantize(matrix, fmt, _dtype_name(x), amax if amax_given else None, seed)
+
+        codes = casts.pack(fmt.element, casts.encode(fmt.element, result.elements))
+        _raw(data).copy_((codes.T if geometry.upright else codes).reshape(data.shape))
+        scales = result.scales.code
+        if fmt.scale_dtype == "float32":
+            scales = scales[:: tile_height(fmt)]
+        _raw(scale_inv).copy_(layouts.store_scales(scales, geometry))
+        amax.copy_(result.amax)
+
+    def dequantize(
+        self, stored: tuple[Tensor, Tensor, Tensor | None], geometry: Geometry, out: Tensor
+    ) -> None:
+        fmt = geometry.format
+        data, scale_inv, amax = stored
+        if out.numel() == 0:
+            return
+        rows, cols = geometry.oriented
+        codes = _raw(data).reshape(swap_if(geometry.upright, (rows, -1)))
+        codes = casts.unpack(fmt.element, codes.T if geometry.upright else codes, cols)
+        scales = layouts.load_scales(_raw(scale_inv).detach(), geometry)
+        if fmt.scale_dtype == "float32" and not fmt.is_one_block:
+            scales = for_each_row(scales, fmt, rows)
+        decode = decode_scales(fmt, scales, None if amax is None else amax[:, None])
+        values = codec.dequantize(casts.decode(fmt.element, codes), decode, fmt)
+        out.copy_((values.T if geometry.columnwise else values).reshape(out.shape))
+
+    def from_tensor(self, x: Tensor) -> Tensor:
+        return x
+
+    def from_host(self, x: HostMatrix) -> Tensor:
+        items = torch.from_numpy(np.array(x.array.view(f"i{x.array.itemsize}")))
+        return items.view(getattr(torch, x.dtype)).to(self.device)
+
+    def describe(self, x: Tensor) -> ValueSums:
+        return value_sums(x)
+
+    def amax(self, x: Tensor, recipe: Recipe) -> NDArray[np.float32]:
+        values = codec.transformed(finite(_oriented(x, recipe.columnwise)), recipe.format)
+        return codec.tensor_amax(values, recipe.format).cpu().numpy()
+
+    def measure(self, x: Tensor, recipe: Recipe) -> Sums:
+        comparison = Comparison(*_quantized(x, recipe), recipe.format)
+        return comparison.sums(nonfinite=int((~x.isfinite()).sum()))
+
+    def block_sums(self, x: Tensor, recipe: Recipe) -> BlockSums:
+        return Comparison(*_quantized(x, recipe), recipe.format).block_sums()
+
+    def round_trip(
+        self, x: Tensor, recipe: Recipe
+    ) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+        _, result = _quantized(x, recipe)
+        codes = casts.encode(recipe.format.element, result.elements).cpu().numpy()
+        values = (
+            codec.dequantize(result.elements, result.scales.decode, recipe.format).cpu().numpy()
+        )
+        return (codes.T, values.T) if recipe.columnwise else (codes, values)
+
+
+def _quantized(x: Tensor, recipe: Recipe) -> tuple[Tensor, codec.Quantized]:
+    values = finite(_oriented(x, recipe.columnwise))
+    amax = None if recipe.amax is None else torch.from_numpy(recipe.amax).to(x.device)
+    return values, codec.quantize(
+        values, recipe.format, _dtype_name(x), amax, recipe.seed, recipe.origin
+    )
+
+
+def _oriented(x: Tensor, columnwise: bool) -> Tensor:
+    return (x.T if columnwise else x).float().contiguous()
+
+
+def _raw(x: Tensor) -> Tensor:
+    return x if x.dtype is torch.float32 else x.view(torch.uint8)
+
+
+def _dtype_name(x: Tensor) -> str:
+    return str(x.dtype).removeprefix("torch.")

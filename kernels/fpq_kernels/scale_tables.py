@@ -1,0 +1,38 @@
+"""The value of each scale byte, and of the tensor scale, without torch."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.elements import E4M3, FLOAT32_MAX
+from fpq_kernels.formats import Format
+
+_E4M3_VALUES = np.array([E4M3.value(code) for code in range(128)], np.float32)
+_E8M0_VALUES = np.append(np.exp2(np.arange(-127, 128.0)), np.nan).astype(np.float32)
+
+
+def scale_table(fmt: Format, amax: NDArray[np.float32] | None) -> NDArray[np.float32]:
+    """The whole multiplier from code to value, by scale byte. `amax` has one value."""
+    if amax is None:
+        return _E8M0_VALUES
+    return _two_level(fmt, _E4M3_VALUES, amax[0])
+
+
+def tensor_scale(fmt: Format, amax: NDArray[np.float32] | None) -> float | None:
+    """The fp32 scale that every block shares, if there is one."""
+    if amax is None or not fmt.has_tensor_scale or fmt.row_scaled:
+        return None
+    if fmt.rule == "two_level":
+        return float(_two_level(fmt, np.ones(1, np.float32), amax[0])[0])
+    if amax[0] == 0:
+        return 1.0
+    with np.errstate(over="ignore"):
+        encode = np.minimum(np.float32(fmt.element.max) / amax, np.float32(FLOAT32_MAX))
+    if fmt.rule == "pow2":
+        encode = (encode.view(np.uint32) & 0x7F800000).view(np.float32)
+    return float(1 / encode[0])
+
+
+def _two_level(fmt: Format, scales: NDArray[np.float32], amax: np.float32) -> NDArray[np.float32]:
+    headroom = np.float32(2**16 if amax > 2.0**100 else 1)
+    per_range = 1 / np.float32(fmt.element.max * fmt.scale_max)
+    return np.asarray(((scales * (amax / headroom)) * per_range) * headroom)

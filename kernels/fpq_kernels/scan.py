@@ -1,0 +1,104 @@
+"""Measures a matrix a band at a time, so that memory does not grow with it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic
+
+import numpy as np
+
+from fpq_kernels.backend import Backend, M
+from fpq_kernels.geometry import Geometry, Pair, stores_transpose
+from fpq_kernels.recipe import Recipe
+from fpq_kernels.sums import BlockSums, Sums, ValueSums
+
+#: Every format's blocks divide this, in both directions.
+ALIGNMENT = 128
+
+Window = tuple[slice, slice]
+
+
+def bands(shape: Pair, items: int, by_columns: bool = False) -> list[Window]:
+    """Windows of whole rows, or of whole columns, of about `items` elements."""
+    length, breadth = shape[::-1] if by_columns else shape
+    if length * breadth == 0:
+        return []
+    step = max(1, items // breadth // ALIGNMENT) * ALIGNMENT
+    cuts = [slice(start, min(start + step, length)) for start in range(0, length, step)]
+    return [(slice(0, breadth), cut) if by_columns else (cut, slice(0, breadth)) for cut in cuts]
+
+
+@dataclass
+class Scan(Generic[M]):
+    """One matrix, read through `read`. A matrix that fits in a band is read once."""
+
+    backend: Backend[M]
+    shape: Pair
+    read: Callable[[Window], M]
+    items: int
+
+    _held: tuple[Window, M] | None = None
+    _values: ValueSums | None = None
+
+    def window(self, window: Window) -> M:
+        if self._held is None or self._held[0] != window:
+            self._held = None
+            self._held = window, self.read(window)
+        return self._held[1]
+
+    def describe(self) -> ValueSums:
+        if self._values is None:
+            parts = (self.backend.describe(self.window(w)) for w in bands(self.shape, self.items))
+            self._values = sum(parts, ValueSums())
+        return self._values
+
+    def with_amax(self, recipe: Recipe) -> Recipe:
+        """Fixes the tensor scale, which no band can find by itself."""
+        fmt = recipe.format
+        if recipe.amax is not None or not fmt.has_tensor_scale or fmt.row_scaled:
+            return recipe
+        if self._values is not None and not fmt.rht:
+            return replace(recipe, amax=np.array([self._values.amax], np.float32))
+        amax = np.zeros(1, np.float32)
+        for window in bands(self.shape, self.items):
+            amax = np.maximum(amax, self.backend.amax(self.window(window), recipe))
+        return replace(recipe, amax=amax)
+
+    def measure(
+        self, recipes: Sequence[Recipe], advance: Callable[[int], None] = lambda _: None
+    ) -> list[Sums]:
+        """Every recipe from one pass. `advance` hears of elements done, for each recipe."""
+        recipes = [self.with_amax(recipe) for recipe in recipes]
+        totals = [Sums()] * len(recipes)
+        for by_columns in (False, True):
+            chosen = [n for n, recipe in enumerate(recipes) if _needs_columns(recipe) == by_columns]
+            for window in bands(self.shape, self.items, by_columns) if chosen else ():
+                x = self.window(window)
+                for n in chosen:
+                    part = self.backend.measure(x, recipes[n].for_window(*window))
+                    totals[n] += part
+                    advance(part.errors.count)
+        return [
+            total.as_one_block() if recipe.format.is_one_block else total
+            for recipe, total in zip(recipes, totals, strict=True)
+        ]
+
+    def blocks(self, recipe: Recipe) -> Iterator[tuple[int, Window, BlockSums]]:
+        """Bands of the scale grid in order, each with its first grid row and its window."""
+        recipe = self.with_amax(recipe)
+        geometry = Geometry(recipe.format, self.shape, recipe.columnwise)
+        items = (
+            self.shape[0] * self.shape[1] * ALIGNMENT if recipe.format.is_one_block else self.items
+        )
+        grid_row = 0
+        for window in bands(self.shape, items, stores_transpose(recipe.format, recipe.columnwise)):
+            sums = self.backend.block_sums(self.window(window), recipe.for_window(*window))
+            if recipe.format.is_one_block:
+                sums = sums.as_one_block()
+            elif geometry.upright:
+                sums = sums.transpose()
+            yield grid_row, window, sums
+            grid_row += len(sums.amax)
+
+
+def _needs_columns(recipe: Recipe) -> bool:
+    return recipe.columnwise and recipe.format.needs_whole_rows

@@ -1,0 +1,47 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from fpq_kernels import arguments
+from fpq_kernels.cpu import _native
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def isa(request, monkeypatch):
+    """Runs a test once for each instruction set that this processor has."""
+    yield from _using_isa(request.param, monkeypatch, request.param)
+
+
+@pytest.fixture(params=["reference", *_native.instruction_sets()])
+def backend(request, monkeypatch):
+    """The `backend=` argument, for the reference and for each instruction set."""
+    if request.param == "reference":
+        yield "reference"
+    else:
+        yield from _using_isa(request.param, monkeypatch, "cpu")
+
+
+def _using_isa(name, monkeypatch, result):
+    monkeypatch.setenv("FPQ_ISA", name)
+    arguments.prepare.cache_clear()
+    yield result
+    arguments.prepare.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def conformance():
+    """The folder that holds golden/ and checkpoints/."""
+    if not os.environ.get("FPQ_CONFORMANCE_DIR"):
+        pytest.skip("FPQ_CONFORMANCE_DIR is not set, so there are no conformance files")
+    return Path(os.environ["FPQ_CONFORMANCE_DIR"]).resolve()
