@@ -75,22 +75,24 @@ struct Unlocked {
 
 void make_plan(Plan* self, const std::string& isa, const ElementFields& element,
                const ElementFields& scale_element, const std::string& rule, Pair block,
-               float scale_max, float encode_cap, const std::string& four_over_six, bool rht,
-               bool stochastic, bool amax_per_row, const std::string& dtype, Pair shape,
-               Pair value_strides, Pair code_strides, Pair scale_strides, int scale_row_shift,
-               bool swizzled) {
+               float scale_max, float encode_cap, const std::string& four_over_six,
+               u32 hadamard_signs, bool rht, bool stochastic, bool amax_per_row,
+               const std::string& dtype, Pair shape, Pair value_strides, Pair code_strides,
+               Pair scale_strides, int scale_row_shift, bool swizzled) {
   Job job{};
-  job.format = {
-      element_of(element),
-      element_of(scale_element),
-      named<ScaleRule>(rule, {"rceil", "floor", "ceil", "even", "two_level", "fp32", "pow2"}),
-      int(block[0]),
-      int(block[1]),
-      scale_max,
-      encode_cap,
-      named<FourOverSix>(four_over_six, {"", "mae", "mse"}),
-      rht,
-      stochastic};
+  job.format = {element_of(element),
+                element_of(scale_element),
+                named<ScaleRule>(
+                    rule, {"rceil", "floor", "ceil", "even", "two_level", "fp32", "pow2", "table"}),
+                int(block[0]),
+                int(block[1]),
+                scale_max,
+                encode_cap,
+                named<FourOverSix>(four_over_six, {"", "mae", "mse"}),
+                rht,
+                stochastic,
+                {}};
+  for (int i = 0; i < 16; ++i) job.format.hadamard_signs[i] = hadamard_signs >> i & 1 ? -1 : 1;
   job.rows = shape[0];
   job.cols = shape[1];
   job.dtype = dtype_named(dtype);
@@ -99,6 +101,20 @@ void make_plan(Plan* self, const std::string& isa, const ElementFields& element,
   job.scales = {nullptr, scale_strides[0], scale_strides[1], scale_row_shift, swizzled};
   job.amax_per_row = amax_per_row;
   new (self) Plan{&kernels_named(isa), job};
+}
+
+// Makes the plan one for the stored tensor at these addresses.
+void attach(Plan& plan, Address codes, Address scales, Address scale_table, Address column_factors,
+            const std::string& plain_dtype, bool alone) {
+  const bool plain = !plain_dtype.empty();
+  plan.job.codes.data = pointer<char>(codes);
+  plan.job.scales.data = pointer<char>(scales);
+  plan.job.stored = {true,
+                     plain,
+                     plain ? dtype_named(plain_dtype) : DType{},
+                     alone,
+                     pointer<float>(scale_table),
+                     pointer<float>(column_factors)};
 }
 
 void find_amax(const Plan& plan, Address values, Address amax, int threads) {
@@ -165,9 +181,10 @@ NB_MODULE(_native, m) {
 
   nb::class_<Plan>(m, "Plan")
       .def("__init__", make_plan, "isa"_a, "element"_a, "scale_element"_a, "rule"_a, "block"_a,
-           "scale_max"_a, "encode_cap"_a, "four_over_six"_a, "rht"_a, "stochastic"_a,
-           "amax_per_row"_a, "dtype"_a, "shape"_a, "value_strides"_a, "code_strides"_a,
-           "scale_strides"_a, "scale_row_shift"_a, "swizzled"_a)
+           "scale_max"_a, "encode_cap"_a, "four_over_six"_a, "hadamard_signs"_a, "rht"_a,
+           "stochastic"_a, "amax_per_row"_a, "dtype"_a, "shape"_a, "value_strides"_a,
+           "code_strides"_a, "scale_strides"_a, "scale_row_shift"_a, "swizzled"_a)
+      .def("attach", attach)
       .def("find_amax", find_amax)
       .def("quantize", quantize)
       .def("dequantize", dequantize)
@@ -187,6 +204,7 @@ NB_MODULE(_native, m) {
       .def_ro("scale_min", &ErrorSums::scale_min)
       .def_ro("scale_max", &ErrorSums::scale_max)
       .def_ro("nonfinite", &ErrorSums::nonfinite)
+      .def_ro("nonfinite_decoded", &ErrorSums::nonfinite_decoded)
       .def_ro("underflow", &ErrorSums::underflow)
       .def_ro("overflow", &ErrorSums::overflow)
       .def_ro("held_blocks", &ErrorSums::held_blocks)

@@ -23,9 +23,13 @@ std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-    sets.push_back({"avx512", &avx512::kernels});
+#ifdef FPQ_EMULATE_AVX512
+  const bool has_avx512 = true;
+#else
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#endif
+  if (has_avx2 && has_avx512) sets.push_back({"avx512", &avx512::kernels});
   if (has_avx2) sets.push_back({"avx2", &avx2::kernels});
 #endif
   sets.push_back({"baseline", &baseline::kernels});

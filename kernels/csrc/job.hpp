@@ -14,7 +14,8 @@ using u32 = std::uint32_t;
 using u64 = std::uint64_t;
 
 enum class DType { bf16, fp16, fp32 };
-enum class ScaleRule { rceil, floor, ceil, even, two_level, fp32, fp32_pow2 };
+// `table` is for stored tensors only: a scale byte indexes the values of Stored::scale_table.
+enum class ScaleRule { rceil, floor, ceil, even, two_level, fp32, fp32_pow2, table };
 enum class FourOverSix { off, mae, mse };
 
 struct Element {
@@ -33,6 +34,7 @@ struct Format {
   float encode_cap;  // fp32 scales: replaces a multiplier that overflows
   FourOverSix four_over_six;
   bool rht, stochastic;
+  float hadamard_signs[16];
 };
 
 // Strides count bytes.
@@ -56,6 +58,17 @@ struct BlockArrays {
   double *error, *signal;
 };
 
+// A tensor that was quantized elsewhere. Job::codes and Job::scales hold it, and `measure` compares
+// it with Job::values instead of quantizing them.
+struct Stored {
+  bool present;
+  bool plain;  // the codes are values of `plain_dtype`, and there are no scales
+  DType plain_dtype;
+  bool alone;  // there is no original: Job::values is the tensor's own decoding
+  const float* scale_table;
+  const float* column_factors;  // unless null, decoded values are multiplied by these
+};
+
 struct Job {
   Format format;
   i64 rows, cols;
@@ -66,6 +79,7 @@ struct Job {
   bool amax_per_row;
   u64 random_key;
   i64 first_row, first_col;  // where this matrix lies in a larger one, for stochastic rounding
+  Stored stored;
   BlockArrays blocks;
   u64* histogram;  // kHistogramBins counters
 };
@@ -82,7 +96,7 @@ constexpr int kHistogramShift = 21;
 struct ErrorSums {
   double xx, xq, qq, error, block_ratio, max_error;
   double scale_sum, scale_squares, log_sum, log_squares, scale_min, scale_max;
-  i64 nonfinite, underflow, overflow, held_blocks, flushed_blocks;
+  i64 nonfinite, nonfinite_decoded, underflow, overflow, held_blocks, flushed_blocks;
   float amax;
 };
 

@@ -26,6 +26,7 @@ inline void merge(ErrorSums& a, const ErrorSums& b) {
   a.scale_min = lesser(a.scale_min, b.scale_min);
   a.scale_max = greater(a.scale_max, b.scale_max);
   a.nonfinite += b.nonfinite;
+  a.nonfinite_decoded += b.nonfinite_decoded;
   a.underflow += b.underflow;
   a.overflow += b.overflow;
   a.held_blocks += b.held_blocks;

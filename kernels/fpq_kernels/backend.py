@@ -3,6 +3,7 @@
 import os
 import warnings
 from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
@@ -17,7 +18,8 @@ from fpq_kernels.sums import BlockSums, Sums, ValueSums
 if TYPE_CHECKING:
     from torch import Tensor
 
-BACKENDS = ("cpu", "reference")
+_PACKAGES = {"cpu": "cpu", "reference": "reference", "triton": "gpu"}
+BACKENDS = tuple(_PACKAGES)
 
 #: A back end's own handle on a matrix.
 M = TypeVar("M")
@@ -68,6 +70,9 @@ class Backend(Protocol[M]):
     def round_trip(self, x: M, recipe: Recipe) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
         """The code and the decoded value of each element, in the shape of x."""
 
+    def decode(self, recipe: Recipe) -> M:
+        """The values of `recipe.stored`, untransposed."""
+
 
 def select_backend(
     name: str | None, device: str = "cpu", threads: int | None = None
@@ -75,29 +80,38 @@ def select_backend(
     """The named back end, or the fastest for the device."""
     if name is not None and name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}. {suggest(str(name), BACKENDS)}")
-    if name == "cpu" and device != "cpu":
-        raise ValueError(f"the cpu backend cannot read a tensor on {device}.")
-    if name == "cpu" or (name is None and device == "cpu" and _extension_loads()):
-        try:
-            from fpq_kernels.cpu.backend import CpuBackend
-        except ImportError as error:
-            raise BackendError(f"the C++ kernels did not load ({error}). Reinstall fpq.") from error
-        return CpuBackend(os.environ.get("FPQ_ISA") or None, threads)
-    from fpq_kernels.reference.backend import ReferenceBackend
-
-    return ReferenceBackend(device, threads)
+    on_gpu = device.partition(":")[0] == "cuda"
+    if (name == "cpu" and device != "cpu") or (name == "triton" and not on_gpu):
+        raise ValueError(f"the {name} backend cannot run on {device}.")
+    fastest = "cpu" if device == "cpu" else "triton" if on_gpu else "reference"
+    chosen = name or (fastest if _loads(fastest) else "reference")
+    try:
+        module = import_module(f"fpq_kernels.{_PACKAGES[chosen]}.backend")
+    except ImportError as error:
+        raise BackendError(_failure(chosen, error)) from error
+    backend: Backend[Any]
+    if chosen == "cpu":
+        backend = module.CpuBackend(os.environ.get("FPQ_ISA") or None, threads)
+    elif chosen == "triton":
+        backend = module.TritonBackend(device, threads)
+    else:
+        backend = module.ReferenceBackend(device, threads)
+    return backend
 
 
 @cache
-def _extension_loads() -> bool:
+def _loads(name: str) -> bool:
+    """Cached, so that it warns once."""
     try:
-        import fpq_kernels.cpu._native  # noqa: F401
+        import_module(f"fpq_kernels.{_PACKAGES[name]}.backend")
     except ImportError as error:
-        warnings.warn(
-            f"the C++ kernels did not load ({error}), so the much slower reference runs instead. "
-            "Reinstall fpq to build them.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        if name != "reference":
+            message = f"{_failure(name, error)} The much slower reference runs instead."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return False
     return True
+
+
+def _failure(name: str, error: ImportError) -> str:
+    remedy = {"cpu": "Reinstall fpq to build it.", "triton": "Run: pip install triton."}
+    return f"the {name} backend did not load ({error}). {remedy.get(name, 'Reinstall torch.')}"

@@ -33,6 +33,8 @@ class Format:
     four_over_six: Literal["", "mae", "mse"] = ""
     rht: bool = False
     stochastic: bool = False
+    #: Bit i is set where the Hadamard transform negates element i. This is Transformer Engine's.
+    hadamard_signs: int = 0b1101_0111_1110_1000
 
     def __str__(self) -> str:
         return self.name

@@ -18,6 +18,8 @@ SCALE_LAYOUTS = ("compact", "padded", "swizzled")
 SCALE_TILE = (128, 4)
 
 Pair = tuple[int, int]
+#: Rows and columns, each with a start and a stop.
+Window = tuple[slice, slice]
 
 
 def ceil_div(n: int, d: int) -> int:
@@ -103,7 +105,7 @@ class Geometry:
     def block_count(self) -> int:
         return math.prod(self.grid) if math.prod(self.shape) else 0
 
-    def span(self, index: int) -> tuple[slice, slice]:
+    def span(self, index: int) -> Window:
         """The rows and columns, in the untransposed matrix, of a block of `grid`."""
         if not 0 <= index < self.block_count:
             raise IndexError(f"block {index} does not exist: there are {self.block_count}")

@@ -51,7 +51,8 @@ class Measurement:
 def summarize(sums: Sums) -> Measurement:
     e, s = sums.errors, sums.scales
     live = s.linear.count > 0
-    cosine = _ratio(e.xq, math.sqrt(e.xx) * math.sqrt(e.qq))
+    # Values that all decode to zero have kept nothing of their direction.
+    cosine = _ratio(e.xq, math.sqrt(e.xx) * math.sqrt(e.qq or 1.0))
     return Measurement(
         numel=e.count,
         nonfinite=e.nonfinite,

@@ -1,12 +1,15 @@
-"""Everything but the data that decides how a matrix is quantized."""
+"""What decides the decoded values that a matrix is compared with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fpq_kernels.formats import Format
-from fpq_kernels.geometry import Pair, swap_if
+from fpq_kernels.geometry import Pair, Window, swap_if
+from fpq_kernels.host import HostMatrix
+from fpq_kernels.stored import StoredMatrix
 
 _MASK = 2**64 - 1
 
@@ -29,9 +32,18 @@ class Recipe:
     #: Where the oriented matrix starts within a larger one.
     origin: Pair = (0, 0)
 
+    #: For a matrix that is already quantized, or a plain one to compare: reads any window of it.
+    source: Callable[[Window], StoredMatrix | HostMatrix] | None = None
+    #: What `source` gave for this window.
+    stored: StoredMatrix | HostMatrix | None = None
+    #: There is no original: the matrix being measured is the stored one's own decoding.
+    alone: bool = False
+
     def for_window(self, rows: slice, cols: slice) -> "Recipe":
         """The recipe that gives a window the bytes that it has as part of the whole."""
         amax = self.amax
         if amax is not None and self.format.row_scaled:
             amax = amax[cols if self.columnwise else rows]
-        return replace(self, amax=amax, origin=swap_if(self.columnwise, (rows.start, cols.start)))
+        origin = swap_if(self.columnwise, (rows.start, cols.start))
+        stored = None if self.source is None else self.source((rows, cols))
+        return replace(self, amax=amax, origin=origin, stored=stored)

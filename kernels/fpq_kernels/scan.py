@@ -7,14 +7,12 @@ from typing import Generic
 import numpy as np
 
 from fpq_kernels.backend import Backend, M
-from fpq_kernels.geometry import Geometry, Pair, stores_transpose
+from fpq_kernels.geometry import Geometry, Pair, Window
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.sums import BlockSums, Sums, ValueSums
 
 #: Every format's blocks divide this, in both directions.
 ALIGNMENT = 128
-
-Window = tuple[slice, slice]
 
 
 def bands(shape: Pair, items: int, by_columns: bool = False) -> list[Window]:
@@ -54,7 +52,7 @@ class Scan(Generic[M]):
     def with_amax(self, recipe: Recipe) -> Recipe:
         """Fixes the tensor scale, which no band can find by itself."""
         fmt = recipe.format
-        if recipe.amax is not None or not fmt.has_tensor_scale or fmt.row_scaled:
+        if recipe.source or recipe.amax is not None or not fmt.has_tensor_scale or fmt.row_scaled:
             return recipe
         if self._values is not None and not fmt.rht:
             return replace(recipe, amax=np.array([self._values.amax], np.float32))
@@ -86,18 +84,22 @@ class Scan(Generic[M]):
         """Bands of the scale grid in order, each with its first grid row and its window."""
         recipe = self.with_amax(recipe)
         geometry = Geometry(recipe.format, self.shape, recipe.columnwise)
-        items = (
-            self.shape[0] * self.shape[1] * ALIGNMENT if recipe.format.is_one_block else self.items
-        )
+        windows = bands(self.shape, self.items, geometry.transposed)
+        parts = (self.block_sums(recipe, window) for window in windows)
+        if recipe.format.is_one_block and windows:
+            yield 0, (slice(0, self.shape[0]), slice(0, self.shape[1])), BlockSums.join(list(parts))
+            return
         grid_row = 0
-        for window in bands(self.shape, items, stores_transpose(recipe.format, recipe.columnwise)):
-            sums = self.backend.block_sums(self.window(window), recipe.for_window(*window))
-            if recipe.format.is_one_block:
-                sums = sums.as_one_block()
-            elif geometry.upright:
-                sums = sums.transpose()
+        for window, sums in zip(windows, parts, strict=True):
             yield grid_row, window, sums
             grid_row += len(sums.amax)
+
+    def block_sums(self, recipe: Recipe, window: Window) -> BlockSums:
+        """Of a window of whole blocks, on the scale grid, for a recipe from `with_amax`."""
+        sums = self.backend.block_sums(self.window(window), recipe.for_window(*window))
+        if recipe.format.is_one_block:
+            return BlockSums.join([sums])
+        return sums.transpose() if Geometry(recipe.format, (), recipe.columnwise).upright else sums
 
 
 def _needs_columns(recipe: Recipe) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -155,7 +155,7 @@ class ScaleSums:
             min=float(exact.min()),
             max=float(exact.max()),
             linear=Moments.of(exact, weights),
-            log2=Moments.of(np.log2(exact), weights),
+            log2=Moments.of(np.log2(np.where(exact > 0, exact, 1.0)), weights),
             histogram=dict(zip(keys.tolist(), totals.tolist(), strict=True)),
             binned=binned,
         )
@@ -194,7 +194,9 @@ class Sums:
         one = ScaleSums.of(np.full(int(live), scales.max, np.float32), np.ones(1, int), False)
         return Sums(
             replace(
-                errors, block_ratio=errors.error / errors.xx if held else 0.0, held_blocks=int(held)
+                errors,
+                block_ratio=errors.error / errors.xx if errors.xx else 0.0,
+                held_blocks=int(held),
             ),
             replace(
                 one,
@@ -222,17 +224,16 @@ class BlockSums:
     def transpose(self) -> "BlockSums":
         return BlockSums(*(getattr(self, name).T for name in self.__slots__))
 
-    def as_one_block(self) -> "BlockSums":
-        """See `Sums.as_one_block`."""
-        if self.amax.size == 0:
-            return self
-        return BlockSums(
-            self.scale_inv[:1, :1],
-            self.scale_code[:1, :1],
-            self.amax.max(keepdims=True),
-            self.least.min(keepdims=True),
-            self.error.sum(keepdims=True),
-            self.signal.sum(keepdims=True),
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """All of the blocks as one. See `Sums.as_one_block`."""
+        return cls(
+            parts[0].scale_inv[:1, :1],
+            parts[0].scale_code[:1, :1],
+            np.array([[max(part.amax.max() for part in parts)]]),
+            np.array([[min(part.least.min() for part in parts)]]),
+            np.array([[sum(part.error.sum() for part in parts)]]),
+            np.array([[sum(part.signal.sum() for part in parts)]]),
         )
 
     @property

@@ -7,10 +7,7 @@
 namespace fpq {
 namespace {
 
-constexpr u32 kHadamardSigns = 0b1101'0111'1110'1000;  // bit i set: element i is negated
 constexpr float kBF16Max = 0x1.fep127f;
-
-FPQ_INLINE float hadamard_sign(int i) { return kHadamardSigns >> i & 1 ? -1.0f : 1.0f; }
 
 FPQ_INLINE void butterfly(vf& a, vf& b) {
   const vf sum = a + b;
@@ -41,8 +38,8 @@ FPQ_INLINE void hadamard(In in, Out out) {
 FPQ_INLINE vf saturate(vf x, float limit) { return max(splat(-limit), min(splat(limit), x)); }
 
 // Rounded to bf16 and saturating. Adding zero turns -0 into +0, as a matrix product does.
-inline void rotate(const vf* x, vf* out) {
-  hadamard([x](int i) { return x[i] * (hadamard_sign(i) / 16); },
+inline void rotate(const float* signs, const vf* x, vf* out) {
+  hadamard([=](int i) { return x[i] * (signs[i] / 16); },
            [out](int i, vf w) {
              const vu y = bits(saturate(w * 4.0f + 0.0f, kBF16Max));
              const vf rounded = from_bits((y + 0x7fffu + (y >> 16 & 1u)) & 0xffff0000u);
@@ -50,9 +47,9 @@ inline void rotate(const vf* x, vf* out) {
            });
 }
 
-inline void unrotate(vf* q) {
+inline void unrotate(const float* signs, vf* q) {
   hadamard([q](int i) { return saturate(q[i], kFloatMax) * (1.0f / 16); },
-           [q](int i, vf w) { q[i] = saturate(w * (hadamard_sign(i) * 4), kFloatMax); });
+           [=](int i, vf w) { q[i] = saturate(w * (signs[i] * 4), kFloatMax); });
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
-// Quantizes, decodes and compares in registers: the quantized tensor is never written.
+// Quantizes, decodes and compares in registers: the quantized tensor is never written. Or, for a
+// tensor that is already quantized, decodes and compares.
 #pragma once
 
+#include "decoded_tile.hpp"
 #include "random.hpp"
 #include "scaled_tile.hpp"
 #include "tally.hpp"
@@ -30,10 +32,14 @@ class Measure {
     for_each_piece(task, tile_extent(job), along_rows(job.values), [&](Rect piece, Rect next) {
       const Tile tile(format, piece);
       work_.read(job, tile, true);
-      work_.choose_scales(job, tile);
       const Lookahead ahead(job.values, item_bytes(job.dtype), next, tile.groups * tile.runs);
-      if (plain) measure_tile<true>(job, task, tile, ahead);
-      else measure_tile<false>(job, task, tile, ahead);
+      if (job.stored.present) {
+        total.nonfinite_decoded += compare_tile(job, task, tile, ahead);
+      } else {
+        work_.choose_scales(job, tile);
+        if (plain) measure_tile<true>(job, task, tile, ahead);
+        else measure_tile<false>(job, task, tile, ahead);
+      }
       if (++tiles % 1024 == 0) drain_counts();
     });
 
@@ -53,7 +59,6 @@ class Measure {
     const Format format = job.format;
     const Cast cast(format.element);
     const float threshold = cast.overflow_threshold();
-    const int groups_per_block = greater(1, format.block_rows / V);
     vf q[kMaxRun];
     for (int g = 0, i = 0; g < tile.groups; ++g) {
       const i64 row = tile.row + g * V;
@@ -88,32 +93,87 @@ class Measure {
               q[k] = cast.round(y[k] * scale.encode) * scale.decode;
           }
           for (int k = 0; format.rht && k < tile.run && b * tile.run + k + 16 <= tile.cols; k += 16)
-            unrotate(q + k);
+            unrotate(format.hadamard_signs, q + k);
           sums = compare(x, q, tile.run);
         }
         tally_.add_run(sums);
-
-        Blocks blocks{sums.error, sums.xx,      sums.held, sums.live,
-                      scale.code, scale.decode, vf{},      splat(kInf)};
-        if (Plain) {
-          tally_.add_blocks(blocks);
-          continue;
-        }
-        for (int k = 0; job.blocks.error && k < tile.run; ++k) {
-          blocks.amax = max(blocks.amax, abs(x[k]));
-          blocks.least = min(blocks.least, x[k] == 0.0f ? splat(kInf) : abs(x[k]));
-        }
-        if (format.block_cols == 0) {
-          open_[(row - task.row) / V].absorb(blocks);
-        } else if (format.block_rows == 1) {
-          close(job, blocks, row, tile.col / tile.run + b);
-        } else {
-          if (g % groups_per_block == 0) open_[b] = blocks;
-          else open_[b].absorb(blocks);
-          if ((g + 1) % groups_per_block == 0 || g + 1 == tile.groups)
-            close(job, open_[b].folded(), row, tile.col / tile.run + b);
-        }
+        const Blocks blocks = blocks_of(sums, scale.code, scale.decode);
+        if (Plain) tally_.add_blocks(blocks);
+        else extend_blocks(job, task, tile, g, b, blocks);
       }
+    }
+  }
+
+  // Returns how many decoded values are NaN or Inf. Like the input's, they are taken as zero.
+  __attribute__((noinline)) i64 compare_tile(const Job& job, Rect task, const Tile tile,
+                                             Lookahead ahead) {
+    const float threshold = Cast(job.format.element).overflow_threshold();
+    const float* factors = job.stored.column_factors;
+    decoded_.read(job, tile);
+    vi nonfinite{};
+    for (int g = 0, i = 0; g < tile.groups; ++g) {
+      for (int b = 0; b < tile.runs; ++b, ++i) {
+        ahead.step();
+        const int first = b * tile.run, at = g * tile.pitch + first;
+        const vf *x = work_.values + at, *y = work_.scaled + at;
+        vf* q = decoded_.values + at;
+        for (int k = 0; k < tile.run; ++k) {
+          const vi finite = abs(q[k]) < kInf;
+          nonfinite -= ~finite;
+          q[k] = keep(finite, q[k]);
+        }
+        const vf scale = abs(decoded_.scales[i]);
+        const vf limit = scale > 0.0f ? scale * threshold : splat(kInf);
+        if (factors || any(work_.amax[i] > limit)) {
+          vi count{};
+          for (int k = 0; k < lesser(tile.run, tile.cols - first); ++k)
+            count -= abs(y[k]) >
+                     (factors ? limit * __builtin_fabsf(factors[tile.col + first + k]) : limit);
+          tally_.add_overflow(count);
+        }
+        RunSums sums = compare(x, q, tile.run);
+        sums.held = any_nonzero(x, tile.run);  // here q can be nonzero where every x is zero
+        tally_.add_run(sums);
+        Blocks blocks = blocks_of(sums, decoded_.scale_codes[i], scale);
+        // With no original, only codes under a zero scale show that a block held data.
+        if (job.stored.alone) blocks.held |= decoded_.coded[i] & (scale == 0.0f);
+        extend_blocks(job, task, tile, g, b, blocks);
+      }
+    }
+    return lane_sum(nonfinite);
+  }
+
+  static FPQ_INLINE vi any_nonzero(const vf* x, int count) {
+    vu seen{};
+    for (int k = 0; k < count; ++k) seen |= bits(x[k]);
+    return (seen << 1) != 0u;
+  }
+
+  static FPQ_INLINE Blocks blocks_of(const RunSums& sums, vu code, vf scale) {
+    return {sums.error, sums.xx, sums.held, sums.live, code, scale, vf{}, splat(kInf)};
+  }
+
+  // Adds run `b` of group `g` to the blocks that it is part of, and closes those that it ends.
+  FPQ_INLINE void extend_blocks(const Job& job, Rect task, const Tile& tile, int g, int b,
+                                Blocks run) {
+    const Format& format = job.format;
+    const i64 row = tile.row + g * V;
+    const vf* x = work_.values + g * tile.pitch + b * tile.run;
+    for (int k = 0; job.blocks.error && k < tile.run; ++k) {
+      run.amax = max(run.amax, abs(x[k]));
+      run.least = min(run.least, x[k] == 0.0f ? splat(kInf) : abs(x[k]));
+    }
+    // Heights and widths are powers of two, and a division here would show.
+    const i64 block = (tile.col >> __builtin_ctz(unsigned(tile.run))) + b;
+    if (format.block_cols == 0) {
+      open_[(row - task.row) / V].absorb(run);
+    } else if (format.block_rows == 1) {
+      close(job, run, row, block);
+    } else {
+      const int last = format.block_rows / V - 1;
+      if ((g & last) == 0) open_[b] = run;
+      else open_[b].absorb(run);
+      if ((g & last) == last || g + 1 == tile.groups) close(job, open_[b].folded(), row, block);
     }
   }
 
@@ -139,6 +199,7 @@ class Measure {
   }
 
   ScaledTile work_;
+  DecodedTile decoded_;
   Tally tally_;
   Blocks open_[kMaxTaskRows / V];  // unfinished: whole rows by group, or square blocks by run
 };

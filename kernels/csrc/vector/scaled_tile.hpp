@@ -26,14 +26,14 @@ class ScaledTile {
   }
 
   void read(const Job& job, const Tile tile, bool finite_only) {
-    read_values(job, tile, values, staging);
+    read_values(job.values, job.dtype, tile, values, staging);
     scaled = values;
     observed = max(observed, find_amax(tile, values, finite_only));
     if (!job.format.rht) return;
     for (int g = 0; g < tile.groups; ++g) {
       for (int k = 0, at = g * tile.pitch; k < tile.width; k += 16, at += 16) {
         // A short last run has no room for 16 outputs, so it stays as it is.
-        if (k + 16 <= tile.cols) rotate(values + at, rotated_ + at);
+        if (k + 16 <= tile.cols) rotate(job.format.hadamard_signs, values + at, rotated_ + at);
         else std::memcpy(rotated_ + at, values + at, 16 * sizeof(vf));
       }
     }

@@ -19,7 +19,9 @@
 #define FPQ_SSE2 1
 #endif
 
+#ifndef FPQ_INLINE
 #define FPQ_INLINE inline __attribute__((always_inline))
+#endif
 
 namespace fpq {
 namespace {
@@ -159,6 +161,12 @@ FPQ_INLINE Wide operator/(Wide a, Wide b) { return {a.low / b.low, a.high / b.hi
 FPQ_INLINE Wide min(Wide a, Wide b) { return {min(a.low, b.low), min(a.high, b.high)}; }
 FPQ_INLINE Wide max(Wide a, Wide b) { return {max(a.low, b.low), max(a.high, b.high)}; }
 FPQ_INLINE Wide wide(double x) { return {vd{} + x, vd{} + x}; }
+
+// Inf in place of zero, for a divisor that gives zero there.
+FPQ_INLINE Wide or_infinity(Wide x) {
+  const vd inf = vd{} + double(kInf);
+  return {x.low > 0.0 ? x.low : inf, x.high > 0.0 ? x.high : inf};
+}
 
 FPQ_INLINE Wide widen(vf x) {
 #if FPQ_AVX2

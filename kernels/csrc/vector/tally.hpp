@@ -79,13 +79,13 @@ class Tally {
   FPQ_INLINE void add_overflow(vi count) { sums_.overflow += count; }
 
   FPQ_INLINE void add_blocks(const Blocks& blocks, int lanes = V) {
-    sums_.block_ratio += blocks.error / max(blocks.signal, wide(__DBL_MIN__));
+    sums_.block_ratio += blocks.error / or_infinity(blocks.signal);
     sums_.held -= blocks.held;
     sums_.flushed -= blocks.held & ~blocks.live;
     vu bin = blocks.code;
     if (free_scales_) {
       const vf scale = keep(blocks.live, blocks.scale);
-      const Wide exact = widen(scale), log = log2(blocks.live ? scale : splat(1.0f));
+      const Wide exact = widen(scale), log = log2(scale > 0.0f ? scale : splat(1.0f));
       sums_.scale_sum += exact;
       sums_.scale_squares += exact * exact;
       sums_.log_sum += log;

@@ -58,10 +58,10 @@ inline int upright_groups(const Plane& plane, int item, const Tile& tile) {
   return plane.row_stride == item && plane.col_stride != item ? tile.rows / V : 0;
 }
 
-inline void read_values(const Job& job, const Tile tile, vf* __restrict out, Staging& staging) {
-  const Plane plane = job.values;
+inline void read_values(const Plane plane, DType dtype, const Tile tile, vf* __restrict out,
+                        Staging& staging) {
   char* corner = tile.corner(plane);
-  with_dtype(job.dtype, [&](auto type) {
+  with_dtype(dtype, [&](auto type) {
     using T = decltype(type);
     const int upright = upright_groups(plane, T::bytes, tile);
     for (int k = 0; k < (upright ? tile.cols : 0); ++k) {

@@ -18,6 +18,7 @@ class ErrorSums:
     scale_min: float
     scale_max: float
     nonfinite: int
+    nonfinite_decoded: int
     underflow: int
     overflow: int
     held_blocks: int
@@ -47,6 +48,7 @@ class Plan:
         scale_max: float,
         encode_cap: float,
         four_over_six: str,
+        hadamard_signs: int,
         rht: bool,
         stochastic: bool,
         amax_per_row: bool,
@@ -57,6 +59,16 @@ class Plan:
         scale_strides: _Pair,
         scale_row_shift: int,
         swizzled: bool,
+    ) -> None: ...
+    def attach(
+        self,
+        codes: int,
+        scales: int,
+        scale_table: int,
+        column_factors: int,
+        plain_dtype: str,
+        alone: bool,
+        /,
     ) -> None: ...
     def find_amax(self, values: int, amax: int, threads: int, /) -> None: ...
     def quantize(

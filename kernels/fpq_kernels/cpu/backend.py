@@ -3,21 +3,22 @@
 import sys
 from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fpq_kernels.backend import BackendError
 from fpq_kernels.cpu import _native
-from fpq_kernels.cpu.plan import make_plan, padded_scale_bytes
+from fpq_kernels.cpu.plan import address, make_plan, padded_scale_bytes, stored_plan
 from fpq_kernels.cpu.scales import free_scale_sums
 from fpq_kernels.cpu.threads import default_threads
 from fpq_kernels.formats import Format
-from fpq_kernels.geometry import Geometry, Pair
+from fpq_kernels.geometry import Geometry, Pair, swap_if
 from fpq_kernels.host import HostMatrix
 from fpq_kernels.recipe import Recipe, random_key
 from fpq_kernels.scale_tables import scale_table, tensor_scale
+from fpq_kernels.stored import StoredMatrix
 from fpq_kernels.sums import BlockSums, ErrorSums, Moments, ScaleSums, Sums, ValueSums
 
 if TYPE_CHECKING:
@@ -84,14 +85,14 @@ class CpuBackend:
 
     def describe(self, x: HostMatrix) -> ValueSums:
         dense = x.array.ravel(order="K")
-        s = _native.describe(self.isa, _address(dense), dense.size, x.dtype, self.threads)
+        s = _native.describe(self.isa, address(dense), dense.size, x.dtype, self.threads)
         moments = Moments(s.count, s.mean, s.m2, s.m3, s.m4)
         return ValueSums(moments, s.nonfinite, s.l1, s.min, s.max, s.least)
 
     def amax(self, x: HostMatrix, recipe: Recipe) -> NDArray[np.float32]:
         geometry, plan = self._plan(x, recipe)
         amax = np.empty(geometry.amax_shape, np.float32)
-        plan.find_amax(_address(x.array), _address(amax), self.threads)
+        plan.find_amax(address(x.array), address(amax), self.threads)
         return amax
 
     def measure(self, x: HostMatrix, recipe: Recipe) -> Sums:
@@ -99,15 +100,21 @@ class CpuBackend:
         geometry, _ = self._plan(x, recipe)
         amax = self._scaling_amax(x, recipe)
         found, histogram = self._measure(x, recipe, amax, [0] * 6)
-        if fmt.has_free_scales or fmt.is_one_block:
+        if isinstance(stored := recipe.stored, StoredMatrix):
+            table, global_scale = stored.table, stored.tensor_scale
+        else:
+            by_code = stored is None and not (fmt.has_free_scales or fmt.is_one_block)
+            table = scale_table(fmt, amax) if by_code else None
+            global_scale = tensor_scale(fmt, amax)
+        if table is None:
             scales = free_scale_sums(found, histogram)
         else:
             codes = histogram.nonzero()[0]
-            scales = ScaleSums.of(scale_table(fmt, amax)[codes], histogram[codes], binned=False)
+            scales = ScaleSums.of(np.abs(table[codes]), histogram[codes], binned=False)
         return Sums(
             ErrorSums(
                 count=x.array.size,
-                nonfinite=found.nonfinite,
+                nonfinite=max(found.nonfinite, found.nonfinite_decoded),
                 xx=found.xx,
                 xq=found.xq,
                 qq=found.qq,
@@ -123,7 +130,7 @@ class CpuBackend:
                 scales,
                 block_count=geometry.oriented[0] if fmt.is_one_block else geometry.block_count,
                 flushed_blocks=found.flushed_blocks,
-                global_scale=tensor_scale(fmt, amax),
+                global_scale=global_scale,
             ),
         )
 
@@ -132,13 +139,16 @@ class CpuBackend:
         grid = (geometry.oriented[0], 1) if recipe.format.is_one_block else geometry.oriented_grid
         scale_inv, amax, least = (np.empty(grid, np.float32) for _ in range(3))
         code, error, signal = np.empty(grid, np.uint8), np.empty(grid), np.empty(grid)
-        addresses = [_address(array) for array in (scale_inv, amax, least, code, error, signal)]
+        addresses = [address(array) for array in (scale_inv, amax, least, code, error, signal)]
         self._measure(x, recipe, self._scaling_amax(x, recipe), addresses)
         return BlockSums(scale_inv, code, amax, least, error, signal)
 
     def round_trip(
         self, x: HostMatrix, recipe: Recipe
     ) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+        if isinstance(stored := recipe.stored, StoredMatrix):
+            codes = _unpacked(stored.codes, recipe.format, stored.cols)
+            return codes.T if recipe.columnwise else codes, self.decode(recipe).array
         if self.describe(x).nonfinite:
             x = HostMatrix(np.where(np.isfinite(x.to_float32()), x.array, 0), x.dtype)
         fmt = recipe.format
@@ -147,25 +157,37 @@ class CpuBackend:
         amax = np.empty(1, np.float32) if given is None else given
         data = np.empty(geometry.data_shape, np.uint8)
         scales = np.empty((*geometry.scale_shape, fmt.scale_bytes), np.uint8)
-        stored = _address(data), _address(scales), _address(amax)
+        results = address(data), address(scales), address(amax)
         noise = random_key(recipe.seed), *recipe.origin
-        plan.quantize(_address(x.array), *stored, given is not None, 0, *noise, self.threads)
+        plan.quantize(address(x.array), *results, given is not None, 0, *noise, self.threads)
 
         decoded = np.empty(x.shape, np.float32)
         _, decoding = self._plan(HostMatrix(decoded, "float32"), recipe)
-        decoding.dequantize(_address(decoded), *stored, self.threads)
-        if fmt.element.codes_per_byte == 2:
-            pairs = np.stack([data & 0xF, data >> 4], axis=-1)
-            data = pairs.reshape(len(data), -1)[:, : geometry.oriented[1]]
-        return data.T if geometry.transposed else data, decoded
+        decoding.dequantize(address(decoded), *results, self.threads)
+        codes = _unpacked(data, fmt, geometry.oriented[1])
+        return codes.T if geometry.transposed else codes, decoded
+
+    def decode(self, recipe: Recipe) -> HostMatrix:
+        stored = recipe.stored
+        assert isinstance(stored, StoredMatrix)
+        shape = swap_if(recipe.columnwise, (len(stored.codes), stored.cols))
+        out = HostMatrix(np.empty(shape, np.float32), "float32")
+        stored_plan(self.isa, out, recipe).dequantize(
+            address(out.array), address(stored.codes), address(stored.scales), 0, self.threads
+        )
+        return out
 
     def _plan(self, x: HostMatrix, recipe: Recipe) -> tuple[Geometry, _native.Plan]:
+        if recipe.stored is not None:
+            return Geometry(recipe.format, x.shape, recipe.columnwise), stored_plan(
+                self.isa, x, recipe
+            )
         return _array_plan(
             self.isa, recipe.format, recipe.columnwise, x.shape, x.dtype, x.array.strides
         )
 
     def _scaling_amax(self, x: HostMatrix, recipe: Recipe) -> NDArray[np.float32] | None:
-        if not recipe.format.has_tensor_scale:
+        if recipe.stored is not None or not recipe.format.has_tensor_scale:
             return None
         return self.amax(x, recipe) if recipe.amax is None else recipe.amax
 
@@ -174,9 +196,9 @@ class CpuBackend:
     ) -> tuple[_native.ErrorSums, NDArray[np.uint64]]:
         histogram = np.zeros(_native.HISTOGRAM_BINS, np.uint64)
         found = self._plan(x, recipe)[1].measure(
-            _address(x.array),
-            0 if amax is None else _address(amax),
-            _address(histogram),
+            address(x.array),
+            address(amax),
+            address(histogram),
             blocks,
             random_key(recipe.seed),
             *recipe.origin,
@@ -201,12 +223,16 @@ def _array_plan(
     return geometry, make_plan(isa, geometry, dtype, strides)
 
 
+def _unpacked(data: NDArray[np.uint8], fmt: Format, cols: int) -> NDArray[np.uint8]:
+    if fmt.element.codes_per_byte == 1:
+        return data
+    # As little-endian pairs of bytes, each with one code.
+    wide = data.astype("<u2", order="C")
+    return ((wide | wide << 4) & 0x0F0F).view(np.uint8)[:, :cols]
+
+
 def _dtype_name(dtype: "torch.dtype") -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _address(array: NDArray[Any]) -> int:
-    return array.ctypes.data
 
 
 def _no_memory(x: "Tensor") -> int:

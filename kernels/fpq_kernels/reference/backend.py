@@ -10,8 +10,10 @@ from fpq_kernels.host import HostMatrix
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.reference import casts, codec, layouts
 from fpq_kernels.reference.blocking import for_each_row, tile_height
-from fpq_kernels.reference.metrics import Comparison, finite, value_sums
+from fpq_kernels.reference.metrics import Comparison, finite, simulated, value_sums
 from fpq_kernels.reference.scales import decode_scales
+from fpq_kernels.reference.stored import Decoding, plain
+from fpq_kernels.stored import StoredMatrix
 from fpq_kernels.sums import BlockSums, Sums, ValueSums
 
 
@@ -77,21 +79,41 @@ class ReferenceBackend:
         return codec.tensor_amax(values, recipe.format).cpu().numpy()
 
     def measure(self, x: Tensor, recipe: Recipe) -> Sums:
-        comparison = Comparison(*_quantized(x, recipe), recipe.format)
-        return comparison.sums(nonfinite=int((~x.isfinite()).sum()))
+        return self._compare(x, recipe).sums(nonfinite=int((~x.isfinite()).sum()))
 
     def block_sums(self, x: Tensor, recipe: Recipe) -> BlockSums:
-        return Comparison(*_quantized(x, recipe), recipe.format).block_sums()
+        return self._compare(x, recipe).block_sums()
 
     def round_trip(
         self, x: Tensor, recipe: Recipe
     ) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
-        _, result = _quantized(x, recipe)
-        codes = casts.encode(recipe.format.element, result.elements).cpu().numpy()
-        values = (
-            codec.dequantize(result.elements, result.scales.decode, recipe.format).cpu().numpy()
-        )
-        return (codes.T, values.T) if recipe.columnwise else (codes, values)
+        if isinstance(recipe.stored, StoredMatrix):
+            decoding = Decoding(recipe.stored, recipe.format, self.device)
+            codes, values = decoding.codes, decoding.values
+        else:
+            _, result = _quantized(x, recipe)
+            codes = casts.encode(recipe.format.element, result.elements)
+            values = codec.dequantize(result.elements, result.scales.decode, recipe.format)
+        if recipe.columnwise:
+            codes, values = codes.T, values.T
+        return codes.cpu().numpy(), values.cpu().numpy()
+
+    def decode(self, recipe: Recipe) -> Tensor:
+        assert isinstance(recipe.stored, StoredMatrix)
+        values = Decoding(recipe.stored, recipe.format, self.device).values
+        return values.T if recipe.columnwise else values
+
+    def _compare(self, x: Tensor, recipe: Recipe) -> Comparison:
+        fmt = recipe.format
+        if recipe.stored is None:
+            values, quantized = _quantized(x, recipe)
+            return Comparison(values, simulated(quantized, fmt), fmt)
+        values = finite(_oriented(x, recipe.columnwise))
+        if isinstance(recipe.stored, HostMatrix):
+            decoded = plain(self.from_host(recipe.stored).float(), fmt)
+        else:
+            decoded = Decoding(recipe.stored, fmt, self.device).beside(values, recipe.alone)
+        return Comparison(values, decoded, fmt)
 
 
 def _quantized(x: Tensor, recipe: Recipe) -> tuple[Tensor, codec.Quantized]:

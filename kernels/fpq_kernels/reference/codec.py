@@ -36,7 +36,7 @@ def tensor_amax(x: Tensor, fmt: Format) -> Tensor:
 
 
 def transformed(x: Tensor, fmt: Format) -> Tensor:
-    return hadamard.rotate(x) if fmt.rht else x
+    return hadamard.rotate(x, fmt.hadamard_signs) if fmt.rht else x
 
 
 def quantize(
@@ -67,4 +67,4 @@ def quantize(
 def dequantize(elements: Tensor, decode: Tensor, fmt: Format) -> Tensor:
     values: Tensor = torch.mul(to_runs(elements, fmt), decode[..., None])
     values = from_runs(values, elements.shape[1])
-    return hadamard.unrotate(values) if fmt.rht else values
+    return hadamard.unrotate(values, fmt.hadamard_signs) if fmt.rht else values

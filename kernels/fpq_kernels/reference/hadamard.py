@@ -10,15 +10,12 @@ from torch import Tensor
 
 from fpq_kernels.elements import BFLOAT16_MAX, FLOAT32_MAX
 
-#: Bit i is set where element i is negated.
-SIGNS = 0b1101_0111_1110_1000
 
-
-def rotate(x: Tensor) -> Tensor:
+def rotate(x: Tensor, signs: int) -> Tensor:
     """Rounded to bf16, saturating."""
 
     def transform(runs: Tensor) -> Tensor:
-        quarter = _butterflies(runs * (_signs(x.device) / 16))
+        quarter = _butterflies(runs * (_signs(signs, x.device) / 16))
         # Adding zero turns -0 into +0, as a matrix product does.
         rounded = (quarter * 4 + 0.0).clamp(-BFLOAT16_MAX, BFLOAT16_MAX).bfloat16().float()
         return torch.where(quarter.isfinite(), rounded, quarter)
@@ -26,10 +23,10 @@ def rotate(x: Tensor) -> Tensor:
     return _on_full_runs(x, transform)
 
 
-def unrotate(q: Tensor) -> Tensor:
+def unrotate(q: Tensor, signs: int) -> Tensor:
     def transform(runs: Tensor) -> Tensor:
         quarter = _butterflies(runs.clamp(-FLOAT32_MAX, FLOAT32_MAX) / 16)
-        return (quarter * (_signs(q.device) * 4)).clamp(-FLOAT32_MAX, FLOAT32_MAX)
+        return (quarter * (_signs(signs, q.device) * 4)).clamp(-FLOAT32_MAX, FLOAT32_MAX)
 
     return _on_full_runs(q, transform)
 
@@ -40,8 +37,10 @@ def _on_full_runs(x: Tensor, transform: Callable[[Tensor], Tensor]) -> Tensor:
     return torch.cat([transform(runs).flatten(1), x[:, count * 16 :]], dim=1)
 
 
-def _signs(device: torch.device) -> Tensor:
-    return (1 - 2 * (SIGNS >> torch.arange(16, device=device) & 1)).float()
+def _signs(mask: int, device: torch.device) -> Tensor:
+    return (
+        1 - 2 * (torch.full((16,), mask, device=device) >> torch.arange(16, device=device) & 1)
+    ).float()
 
 
 def _butterflies(runs: Tensor) -> Tensor:
