@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fpq_kernels.arguments import (
     Call,
@@ -52,6 +53,10 @@ def quantize(
     Returns:
         data, scale_inv and amax: the one scaled with, or else the observed one.
     """
+    if is_dynamo_compiling():
+        from fpq_kernels import tracing
+
+        return tracing.quantize(x, format, columnwise, scale_layout, amax, seed, out, backend)
     x = plain_tensor(x, "x")
     call = prepare(format, x.shape, x.dtype, x.device, columnwise, scale_layout, backend)
     seed = 0 if seed is None else checked_seed(seed)
@@ -59,7 +64,7 @@ def quantize(
     if amax is not None:
         amax = checked_amax(amax, call)
         if isinstance(amax, Tensor):
-            results[2].copy_(amax, non_blocking=not results[2].is_cpu)
+            _store_amax(amax, results[2])
         else:
             results[2].fill_(amax)
     call.backend.quantize(x, call.geometry, results, amax is not None, seed)
@@ -83,6 +88,11 @@ def dequantize(
     `shape` is that of the original. It is needed where the data does not tell it: an odd number of
     FP4 codes to a row, or leading axes that a transpose flattened. Only NVFP4 reads `amax`.
     """
+    if is_dynamo_compiling():
+        from fpq_kernels import tracing
+
+        how = columnwise, scale_layout, shape, dtype, backend
+        return tracing.dequantize(data, scale_inv, amax, format, *how)
     data, scale_inv = plain_tensor(data, "data"), plain_tensor(scale_inv, "scale_inv")
     if shape is None:
         shape = implied_shape(data, parse_format(format), columnwise)
@@ -172,6 +182,14 @@ def measure_blocks(
     )
 
 
+def _store_amax(amax: Tensor, result: Tensor) -> None:
+    """Neither waits for a GPU nor, from fp32 on the same device, allocates."""
+    if amax.device == result.device:
+        torch.abs(amax.expand(result.shape), out=result)
+    else:
+        result.copy_(amax.abs(), non_blocking=not result.is_cpu)
+
+
 def _scan(
     x: Tensor,
     format: str,
@@ -185,7 +203,7 @@ def _scan(
     geometry, kernels = call.geometry, call.backend
     fixed = None
     if amax is not None:
-        given = torch.as_tensor(checked_amax(amax, call), dtype=torch.float32).cpu()
+        given = torch.as_tensor(checked_amax(amax, call), dtype=torch.float32).cpu().abs()
         fixed = given.expand(geometry.amax_shape).contiguous().numpy()
     matrix = x.detach().reshape(geometry.matrix)
     scan = Scan(

@@ -117,15 +117,19 @@ def checked_out(out: Sequence[Tensor], call: Call) -> tuple[Tensor, Tensor, Tens
     return a, b, c
 
 
+def checked_number(amax: float) -> float:
+    if not 0 <= amax <= FLOAT32_MAX:
+        raise ValueError(f"amax must be finite in fp32 and not negative, not {amax}")
+    return amax
+
+
 def checked_amax(amax: float | Tensor, call: Call) -> float | Tensor:
-    """A number, or a tensor that broadcasts to the result's amax."""
+    """A number, or a tensor whose magnitudes broadcast to the result's amax."""
     fmt = call.geometry.format
     if not fmt.has_tensor_scale:
         raise FormatError(f"{fmt} has no tensor scale, so it takes no amax.")
     if isinstance(amax, Real):
-        if not 0 <= float(amax) <= FLOAT32_MAX:
-            raise ValueError(f"amax must be finite in fp32 and not negative, not {amax}")
-        return abs(float(amax))
+        return abs(checked_number(float(amax)))
     values = plain_tensor(amax, "amax").detach().reshape(-1).float()
     (count,) = call.geometry.amax_shape
     if len(values) not in (1, count):
@@ -134,7 +138,8 @@ def checked_amax(amax: float | Tensor, call: Call) -> float | Tensor:
     # Looking at the values on a GPU would synchronise.
     if values.is_cpu and not bool(((values >= 0) & values.isfinite()).all()):
         raise ValueError("amax must be finite and not negative")
-    return values.abs()
+    # As a number it travels with the launch. A CUDA graph would capture a copy from freed memory.
+    return abs(values.item()) if values.is_cpu and len(values) == 1 else values
 
 
 def implied_shape(data: Tensor, fmt: Format, columnwise: bool) -> tuple[int, ...]:
@@ -175,6 +180,8 @@ def checked_stored(
             )
     if fmt.rule != "two_level":
         return data.contiguous(), scale_inv.contiguous(), None
+    if isinstance(amax, Tensor) and amax.is_cpu and not call.on_cpu and amax.numel() == 1:
+        amax = amax.item()  # Copying it would wait for the GPU.
     if isinstance(amax, Real):
         amax = torch.full(geometry.amax_shape, float(amax), dtype=torch.float32, device=call.device)
     amax = plain_tensor(amax, "amax").detach().to(call.device, torch.float32).reshape(-1)
