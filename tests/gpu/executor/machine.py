@@ -1,0 +1,247 @@
+"""Runs all the threads of a grid in lock step. A register is an array with an entry per thread."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, reduce
+
+import numpy as np
+
+from gpu.executor.arithmetic import TYPES, UNSIGNED, extreme, joined, meaning, pieces, unsigned
+from gpu.executor.program import Address, Operand, Program, PtxError, Register
+
+WARP = 32
+#: What a register or shared memory holds before it is written.
+GARBAGE = 0xA5
+
+
+class Machine:
+    """`buffers` are the only global memory that the kernel may touch: bytes, by address."""
+
+    def __init__(
+        self,
+        program: Program,
+        arguments: Sequence[np.generic],
+        buffers: dict[int, np.ndarray],
+        *,
+        grid: int,
+        programs: Sequence[int],
+        threads: int,
+        shared_bytes: int,
+    ) -> None:
+        self.program, self.buffers, self.threads = program, buffers, threads
+        self.count = len(programs) * threads
+        self.thread = np.arange(self.count)
+        self.shared = np.full((len(programs), -(-shared_bytes // 16) * 16), GARBAGE, np.uint8)
+        self.registers: dict[Register, np.ndarray] = {}
+        self.symbols = {
+            "%tid.x": self.thread % threads,
+            "%laneid": self.thread % WARP,
+            "%ctaid.x": np.repeat(programs, threads),
+            "%nctaid.x": np.full(self.count, grid),
+            "global_smem": np.zeros(self.count, int),
+        }
+        self.parameters = dict(zip(program.parameters, arguments, strict=True))
+        self.active, self.everyone = np.ones(self.count, bool), True
+
+    @np.errstate(all="ignore")
+    def run(self) -> None:
+        """Threads that a branch parts wait at their labels. The earliest run first, and rejoin."""
+        code, labels = self.program.instructions, self.program.labels
+        steps, meeting_points = [_handler(line.opcode) for line in code], set(labels.values())
+        waiting = {0: self.active}
+        while waiting:
+            at = min(waiting)
+            running = waiting.pop(at)
+            everyone = running.all()
+            while True:
+                line, step, at = code[at], steps[at], at + 1
+                self.active, self.everyone = running, everyone
+                if line.guard:
+                    self.active = running & (self.read(line.guard, "pred") != line.negated)
+                    self.everyone = self.active.all()
+                if step is None:  # `ret` has no label, and so its threads go nowhere.
+                    moves = [(labels[label], self.active) for label in line.operands]
+                    moves.append((at, running & ~self.active))
+                    break
+                step(self, *line.operands)
+                if at in meeting_points:
+                    moves = [(at, running)]
+                    break
+            for target, threads in moves:
+                if threads.any():
+                    waiting[target] = waiting.get(target, False) | threads
+
+    def read(self, operand: Operand, kind: str) -> np.ndarray:
+        dtype = TYPES[kind]
+        if isinstance(operand, int):
+            return _literal(operand, kind, self.count)
+        if isinstance(operand, tuple):
+            return joined(
+                *(self.read(part, f"b{8 * dtype.itemsize // len(operand)}") for part in operand)
+            )
+        if isinstance(operand, Register):
+            value = self._held(operand)
+        elif operand in self.symbols:
+            value = self.symbols[operand]
+        else:
+            raise PtxError(f"unknown operand {operand}")
+        return (
+            value
+            if kind == "pred"
+            else value.astype(UNSIGNED[dtype.itemsize], copy=False).view(dtype)
+        )
+
+    def write(self, operand: Operand, value: np.ndarray) -> None:
+        if isinstance(operand, tuple):
+            parts = pieces(value, f"u{value.itemsize // len(operand)}")
+            for register, part in zip(operand, parts, strict=True):
+                if register != "_":
+                    self.write(register, part)
+            return
+        if operand.bits > 1:
+            # A narrow value is widened by its own signedness.
+            value = value if value.dtype.kind == "i" else unsigned(value)
+            value = value.astype(UNSIGNED[operand.bits // 8], copy=False)
+        if not self.everyone:
+            value = np.where(self.active, value, self._held(operand))
+        self.registers[operand] = value
+
+    def _held(self, register: Register) -> np.ndarray:
+        if register in self.registers:
+            return self.registers[register]
+        if register.bits == 1:
+            return np.ones(self.count, bool)
+        size = register.bits // 8
+        return np.full(self.count * size, GARBAGE, np.uint8).view(f"u{size}")
+
+    def locate(self, space: str, address: Address, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Bytes, and the index in them of each active thread's `size` bytes."""
+        base = self.read(address.base, "s64" if space == "global" else "s32")
+        start = base[self.active].astype(np.int64) + address.offset
+        if (start % size).any():
+            raise PtxError(f"misaligned {size}-byte access to {space} memory")
+        if space == "shared":
+            memory, limit = self.shared.reshape(-1), self.shared.shape[1]
+            origin = self.thread[self.active] // self.threads * limit
+        else:
+            first = max((at for at in self.buffers if at <= start[0]), default=min(self.buffers))
+            memory, start, origin = self.buffers[first], start - first, 0
+            limit = len(memory)
+        if start.min() < 0 or start.max() + size > limit:
+            raise PtxError(f"access outside {space} memory in {self.program.name}")
+        return memory, (start + origin)[:, None] + np.arange(size)
+
+    def together(self, width: int) -> None:
+        """An exchange needs all of a warp, and a barrier all of a program."""
+        groups = self.active.reshape(-1, width)
+        if (groups.any(axis=1) != groups.all(axis=1)).any():
+            raise PtxError(f"only some of {width} threads that must meet did so")
+
+
+@lru_cache(maxsize=1024)
+def _literal(bits: int, kind: str, count: int) -> np.ndarray:
+    if kind == "pred":
+        return np.full(count, bits != 0)
+    size = TYPES[kind].itemsize
+    return np.full(count, bits % 2 ** (8 * size), UNSIGNED[size]).view(TYPES[kind])
+
+
+def _as_tuple(operand: Operand) -> tuple:
+    return operand if isinstance(operand, tuple) else (operand,)
+
+
+def _parameter(m: Machine, kind: str, target: Register, address: Address) -> None:
+    value = m.parameters[address.base]
+    if value.itemsize != TYPES[m.program.parameters[address.base]].itemsize:
+        raise PtxError(f"{address.base} was passed as {value.dtype}, which is not its size")
+    m.write(
+        target, np.repeat(np.frombuffer(value.tobytes(), TYPES[kind], 1, address.offset), m.count)
+    )
+
+
+def _load(m: Machine, space: str, kind: str, targets: Operand, address: Address) -> None:
+    if m.active.any():
+        targets, dtype = _as_tuple(targets), TYPES[kind]
+        memory, index = m.locate(space, address, len(targets) * dtype.itemsize)
+        values = np.zeros((m.count, len(targets)), dtype)
+        values[m.active] = memory[index].view(dtype)
+        for target, value in zip(targets, values.T.copy(), strict=True):
+            m.write(target, value)
+
+
+def _store(m: Machine, space: str, kind: str, address: Address, sources: Operand) -> None:
+    if m.active.any():
+        values = np.stack([m.read(source, kind) for source in _as_tuple(sources)], axis=1)
+        raw = values[m.active].view(np.uint8)
+        memory, index = m.locate(space, address, raw.shape[1])
+        memory[index] = raw
+        if space == "global" and (memory[index] != raw).any():
+            raise PtxError(f"threads of {m.program.name} store different values to one address")
+
+
+def _atomic_max(m: Machine, *operands: Operand) -> None:
+    """What the address held before depends on the order of threads, so it reads as garbage."""
+    *unused, address, source = operands
+    if m.active.any():
+        memory, index = m.locate("global", address, 4)
+        np.maximum.at(memory.view(np.int32), index[:, 0] // 4, m.read(source, "s32")[m.active])
+    for register in unused:
+        m.registers.pop(register, None)
+
+
+def _shuffle(m: Machine, mode: str, target: Register, *sources: Operand) -> None:
+    value, lane, clamp, members = (m.read(source, "b32") for source in sources)
+    if (clamp != WARP - 1).any() or (members != 2**WARP - 1).any():
+        raise PtxError("a shuffle of part of a warp")
+    m.together(WARP)
+    lane = lane % WARP
+    m.write(target, value[m.thread ^ lane if mode == "bfly" else m.thread // WARP * WARP + lane])
+
+
+def _reduce(
+    m: Machine, name: str, kind: str, target: Register, source: Operand, members: Operand
+) -> None:
+    if (m.read(members, "b32") != 2**WARP - 1).any():
+        raise PtxError("a reduction of part of a warp")
+    m.together(WARP)
+    lanes = m.read(source, kind).reshape(-1, WARP).T
+    combine = (
+        (lambda a, b: extreme(name, a, b)) if kind == "f32" else meaning(f"{name}.{kind}").function
+    )
+    m.write(target, np.repeat(reduce(combine, lanes), WARP))
+
+
+def _move(m: Machine, kind: str, target: Operand, source: Operand) -> None:
+    m.write(target, m.read(source, kind))
+
+
+_KIND = r"([bsuf](?:8|16|32|64))"
+#: Each takes the machine, the pattern's groups, and then the operands.
+_RULES = {
+    r"mov\.(pred|[bsuf](?:16|32|64))": _move,
+    rf"ld\.param(?:::entry)?\.{_KIND}": _parameter,
+    rf"ld\.(global|shared)(?:::cta)?(?:\.v[24])?\.{_KIND}": _load,
+    rf"st\.(global|shared)(?:::cta)?(?:\.v[24])?\.{_KIND}": _store,
+    r"(?:atom|red)\.global\.gpu\.relaxed\.max\.s32": _atomic_max,
+    r"shfl\.sync\.(bfly|idx)\.b32": _shuffle,
+    r"redux\.sync\.(min|max|add)\.([suf]32)": _reduce,
+    r"bar\.sync": lambda m, barrier: m.together(m.threads),
+    r"bar\.warp\.sync": lambda m, members: m.together(WARP),
+}
+
+
+@cache
+def _handler(opcode: str) -> Callable[..., None] | None:
+    """None for an instruction that only moves threads."""
+    if opcode in ("bra", "bra.uni", "ret"):
+        return None
+    for pattern, rule in _RULES.items():
+        if found := re.fullmatch(pattern, opcode):
+            return lambda m, *operands: rule(m, *found.groups(), *operands)
+    function, kinds = meaning(opcode).function, meaning(opcode).sources
+
+    def compute(m: Machine, target: Operand, *sources: Operand) -> None:
+        values = (m.read(source, kinds[min(n, len(kinds) - 1)]) for n, source in enumerate(sources))
+        m.write(target, function(*values))
+
+    return compute

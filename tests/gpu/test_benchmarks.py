@@ -1,0 +1,64 @@
+"""The GPU benchmarks work as far as they can without a GPU, and fail when they should."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+
+REHEARSAL = ["--device", "cpu", "--size", "128", "--seconds", "0", "--no-rivals"]
+LISTING = """
+  REG:40 STACK:16 SHARED:0 LOCAL:0 CONSTANT[0]:680
+        /*0000*/                   LDC R1, c[0x0][0x28] ;             /* 0x00000a00ff017b82 */
+                                                                      /* 0x000e220000000800 */
+        /*0010*/              @!P0 LDG.E.64 R4, desc[UR4][R2.64] ;    /* 0x0000000402048981 */
+        /*0020*/               @P1 STG.E.U8 desc[UR4][R2.64], R4 ;    /* 0x0000000402001986 */
+        /*0030*/                   EXIT ;                             /* 0x000000000000794d */
+        /*0040*/                   NOP;                               /* 0x0000000000007918 */
+"""
+
+
+def script(name):
+    path = Path(__file__).parents[2] / "benchmarks" / f"{name}.py"
+    spec = importlib.util.spec_from_file_location(f"benchmarks_{name}", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def test_a_rehearsal_checks_and_then_times_everything(capsys):
+    assert script("gpu").main(REHEARSAL) == 0
+    output = capsys.readouterr().out
+    assert output.index("agree with the reference") < output.index("copy")
+    for line in ("quantize nvfp4:2d columnwise swizzled", "measure mxfp4", "target 90%", "10 us"):
+        assert line in output
+
+
+@pytest.mark.parametrize("wrong_shape", [(67, 133), (128, 128)])
+def test_one_wrong_bit_ends_the_run_before_any_timing(capsys, wrong_shape):
+    benchmark = script("gpu")
+    right = benchmark.quantize
+
+    def wrong(x, *arguments, **how):
+        results = right(x, *arguments, **how)
+        if how["backend"] != "reference" and x.shape == wrong_shape:
+            results[0].view(torch.uint8)[-1, -1] ^= 1
+        return results
+
+    benchmark.quantize = wrong
+    assert benchmark.main(REHEARSAL) == 1
+    output = capsys.readouterr().out
+    assert f"WRONG: quantize nvfp4 {list(wrong_shape)}" in output
+    assert "copy" not in output
+
+
+def test_static_figures_are_read_from_a_listing_and_held_to_the_budget():
+    pytest.importorskip("triton", reason="triton is not installed")
+    static = script("gpu_static")
+    figures = static.read_figures(LISTING, elements=2)
+    assert figures == static.Figures(2.0, load_bits=64, store_bits=8, registers=40, spill_bytes=16)
+    case = static.Case("quantize", "mxfp8")
+    assert list(static.faults(case, 90, figures)) == ["spills", "no 128-bit loads"]
+    assert list(static.faults(case, 90, static.Figures(10.0, 128, 8, 40, 0))) == []
+    (fault,) = static.faults(case, 90, static.Figures(10.1, 128, 8, 40, 0))
+    assert fault == "over 10 instructions per element"

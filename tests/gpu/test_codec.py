@@ -1,0 +1,125 @@
+"""`quantize` and `dequantize` give the reference's bytes."""
+
+from itertools import cycle
+
+import pytest
+import torch
+
+pytest.importorskip("triton", reason="triton is not installed")
+
+from fpq_kernels import quantize
+from fpq_kernels.geometry import SCALE_LAYOUTS
+from gpu.agreement import assert_same_bytes, assert_same_decoding, restrided
+from gpu.chips import TARGETS, on
+from support.tensors import KINDS, gaussian, hard_tensor
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+MAIN = [(target, fmt) for target in TARGETS for fmt in ("mxfp8", "nvfp4")]
+
+
+def assert_round_trip_agrees(x, fmt, **how):
+    stored = assert_same_bytes(x, fmt, **how)
+    how.pop("amax", None)
+    assert_same_decoding(stored, fmt, x.device, shape=x.shape, dtype=x.dtype, **how)
+
+
+@on("fmt", MAIN)
+def test_hard_values_in_every_layout(device, fmt):
+    for kind, layout in zip(KINDS, cycle(SCALE_LAYOUTS), strict=False):
+        x = hard_tensor(kind, (70, 160), BF16, 1).to(device)
+        assert_round_trip_agrees(x, fmt, scale_layout=layout)
+
+
+@on("fmt", MAIN)
+def test_every_bf16_value_beside_its_neighbours_and_beside_strangers(device, fmt):
+    patterns = torch.arange(-(2**15), 2**15).short().view(BF16)
+    strangers = patterns[torch.randperm(2**16, generator=torch.Generator().manual_seed(0))]
+    x = torch.cat([patterns, strangers]).reshape(-1, 256)
+    assert_same_bytes(x.to(device), fmt)
+
+
+@on(
+    "fmt dtype columnwise strides shape",
+    [
+        (90, "mxfp8", FP32, True, "dense", (176, 68)),
+        (89, "mxfp8:e5m2:floor", FP16, False, "window", (67, 144)),
+        (80, "mxfp8:e5m2:ceil", BF16, True, "transposed", (48, 132)),
+        (100, "mxfp8:even", BF16, False, "transposed", (132, 48)),
+        (120, "mxfp4", FP32, False, "dense", (3, 272)),
+        (80, "mxfp4:even", FP16, True, "window", (144, 72)),
+        (100, "nvfp4", BF16, True, "dense", (144, 68)),
+        (90, "nvfp4:2d", FP32, False, "repeated", (70, 144)),
+        (120, "nvfp4:2d", FP16, True, "dense", (144, 68)),
+        # The rest have no aligned vectors.
+        (90, "mxfp8", FP32, False, "gaps", (19, 131)),
+        (80, "mxfp8:floor", BF16, True, "dense", (131, 19)),
+        (100, "mxfp4", FP16, True, "offset", (160, 32)),
+        (90, "nvfp4:2d", FP32, False, "dense", (21, 133)),
+        (120, "nvfp4", BF16, True, "transposed", (133, 21)),
+    ],
+)
+def test_any_orientation_strides_and_edges(device, fmt, dtype, columnwise, strides, shape):
+    for kind, layout in zip(KINDS, cycle(SCALE_LAYOUTS), strict=False):
+        x = restrided(hard_tensor(kind, shape, dtype, 2), strides, device)
+        assert_round_trip_agrees(x, fmt, columnwise=columnwise, scale_layout=layout)
+
+
+@on("fmt", [(90, "mxfp8"), (90, "nvfp4:2d")])
+def test_small_empty_and_many_dimensional_shapes(device, fmt):
+    shapes = [(), (1,), (33,), (1, 1), (1, 256), (17, 1), (0, 32), (32, 0), (0,), (2, 3, 5, 32)]
+    for shape, layout in zip(shapes * 2, cycle(SCALE_LAYOUTS), strict=False):
+        assert_round_trip_agrees(gaussian(*shape).to(device), fmt, scale_layout=layout)
+    for shape in [(), (33,), (1, 1), (17, 1), (0, 32), (2, 3, 5)]:
+        assert_round_trip_agrees(gaussian(*shape).to(device), fmt, columnwise=True)
+    assert_round_trip_agrees(gaussian(4, 6, 32).to(device).transpose(0, 1), fmt)
+
+
+@on("", [(90,), (100,)])
+def test_a_given_amax_fixes_the_tensor_scale(device):
+    for shape in ((8, 64), (70, 160)):
+        x = hard_tensor("rows", shape, BF16, 3).to(device)
+        for amax in (0.0, 1e-42, 1e-30, 0.37, torch.tensor(6.0), 1e30, 3e38):
+            assert_round_trip_agrees(x, "nvfp4", amax=amax)
+
+
+@on("fmt", MAIN[2:])
+def test_a_block_of_nothing_but_nan_or_inf(device, fmt):
+    for fill in (torch.nan, -torch.nan, torch.inf, -torch.inf, -0.0):
+        x = gaussian(4, 64, dtype=BF16)
+        x[1] = fill
+        assert_round_trip_agrees(x.to(device), fmt, scale_layout="padded")
+    assert_round_trip_agrees(torch.full((2, 64), torch.nan, dtype=BF16, device=device), fmt)
+
+
+@on(
+    "fmt dtype",
+    [
+        *((target, fmt, BF16) for target, fmt in MAIN),
+        (80, "mxfp8:e5m2", FP32),
+        (89, "mxfp8:e5m2", FP16),
+        (120, "mxfp4", FP32),
+    ],
+)
+def test_any_stored_bytes_decode_alike(device, fmt, dtype):
+    random = torch.Generator().manual_seed(0)
+    data, scale_inv, amax = quantize(torch.ones(256, 256), fmt, backend="reference")
+    data, scale_inv = (
+        torch.randint(256, t.shape, generator=random, dtype=torch.uint8) for t in (data, scale_inv)
+    )
+    assert_same_decoding((data, scale_inv, amax), fmt, device, dtype=dtype)
+
+
+@on("", [(90,)])
+def test_data_that_starts_at_an_odd_address(device):
+    x = gaussian(32, 64)
+    expected = quantize(x, "mxfp8", backend="reference")
+    data = torch.zeros(x.numel() + 1, dtype=torch.uint8, device=device)[1:].view(x.shape)
+    out = data.view(expected[0].dtype), *(t.to(device, copy=True) for t in expected[1:])
+    quantize(x.to(device), "mxfp8", out=out, backend="triton")
+    assert torch.equal(data.cpu(), expected[0].view(torch.uint8))
+    assert_same_decoding(tuple(t.cpu() for t in out), "mxfp8", device)
+
+
+@on("fmt", [(90, fmt) for fmt in ("mxfp6", "mxfp8:2d", "nvfp4:rht:sr", "nvfp4:4over6", "fp8:row")])
+def test_formats_without_kernels_run_through_the_reference(device, fmt):
+    assert_round_trip_agrees(hard_tensor("outliers", (40, 150), BF16, 4).to(device), fmt)
