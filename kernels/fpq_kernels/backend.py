@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -57,6 +58,9 @@ class Backend(Protocol[M]):
 
     def from_host(self, x: HostMatrix) -> M: ...
 
+    def to_host(self, x: M) -> HostMatrix:
+        """Of fp32 values."""
+
     def describe(self, x: M) -> ValueSums: ...
 
     def amax(self, x: M, recipe: Recipe) -> NDArray[np.float32]:
@@ -84,34 +88,28 @@ def select_backend(
     if (name == "cpu" and device != "cpu") or (name == "triton" and not on_gpu):
         raise ValueError(f"the {name} backend cannot run on {device}.")
     fastest = "cpu" if device == "cpu" else "triton" if on_gpu else "reference"
-    chosen = name or (fastest if _loads(fastest) else "reference")
+    chosen = name or (fastest if fastest == "reference" or _loads(fastest) else "reference")
+    setting = (os.environ.get("FPQ_ISA") or None) if chosen == "cpu" else device
+    return _backend_class(chosen)(setting, threads)
+
+
+def _backend_class(name: str) -> Callable[[str | None, int | None], Backend[Any]]:
     try:
-        module = import_module(f"fpq_kernels.{_PACKAGES[chosen]}.backend")
+        module = import_module(f"fpq_kernels.{_PACKAGES[name]}.backend")
     except ImportError as error:
-        raise BackendError(_failure(chosen, error)) from error
-    backend: Backend[Any]
-    if chosen == "cpu":
-        backend = module.CpuBackend(os.environ.get("FPQ_ISA") or None, threads)
-    elif chosen == "triton":
-        backend = module.TritonBackend(device, threads)
-    else:
-        backend = module.ReferenceBackend(device, threads)
-    return backend
+        remedy = {"cpu": "Reinstall fpq to build it.", "triton": "Run: pip install triton."}
+        problem = f"the {name} backend did not load ({error})."
+        raise BackendError(f"{problem} {remedy.get(name, 'Reinstall torch.')}") from error
+    return getattr(module, f"{name.capitalize()}Backend")  # type: ignore[no-any-return]
 
 
 @cache
 def _loads(name: str) -> bool:
     """Cached, so that it warns once."""
     try:
-        import_module(f"fpq_kernels.{_PACKAGES[name]}.backend")
-    except ImportError as error:
-        if name != "reference":
-            message = f"{_failure(name, error)} The much slower reference runs instead."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        _backend_class(name)
+    except BackendError as error:
+        message = f"{error} The much slower reference runs instead."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
         return False
     return True
-
-
-def _failure(name: str, error: ImportError) -> str:
-    remedy = {"cpu": "Reinstall fpq to build it.", "triton": "Run: pip install triton."}
-    return f"the {name} backend did not load ({error}). {remedy.get(name, 'Reinstall torch.')}"

@@ -6,15 +6,15 @@ from numpy.typing import NDArray
 from fpq_kernels.elements import E4M3, FLOAT32_MAX
 from fpq_kernels.formats import Format
 
-_E4M3_VALUES = np.array([E4M3.value(code) for code in range(128)], np.float32)
-_E8M0_VALUES = np.append(np.exp2(np.arange(-127, 128.0)), np.nan).astype(np.float32)
+E4M3_VALUES = np.array([s * E4M3.value(code) for s in (1, -1) for code in range(128)], np.float32)
+E8M0_VALUES = np.append(np.exp2(np.arange(-127, 128.0)), np.nan).astype(np.float32)
 
 
 def scale_table(fmt: Format, amax: NDArray[np.float32] | None) -> NDArray[np.float32]:
     """The whole multiplier from code to value, by scale byte. `amax` has one value."""
     if amax is None:
-        return _E8M0_VALUES
-    return _two_level(fmt, _E4M3_VALUES, amax[0])
+        return E8M0_VALUES
+    return two_level(fmt, E4M3_VALUES, amax[0])
 
 
 def tensor_scale(fmt: Format, amax: NDArray[np.float32] | None) -> float | None:
@@ -22,7 +22,7 @@ def tensor_scale(fmt: Format, amax: NDArray[np.float32] | None) -> float | None:
     if amax is None or not fmt.has_tensor_scale or fmt.row_scaled:
         return None
     if fmt.rule == "two_level":
-        return float(_two_level(fmt, np.ones(1, np.float32), amax[0])[0])
+        return float(two_level(fmt, np.ones(1, np.float32), amax[0])[0])
     if amax[0] == 0:
         return 1.0
     with np.errstate(over="ignore"):
@@ -32,7 +32,10 @@ def tensor_scale(fmt: Format, amax: NDArray[np.float32] | None) -> float | None:
     return float(1 / encode[0])
 
 
-def _two_level(fmt: Format, scales: NDArray[np.float32], amax: np.float32) -> NDArray[np.float32]:
-    headroom = np.float32(2**16 if amax > 2.0**100 else 1)
+def two_level(
+    fmt: Format, scales: NDArray[np.float32], amax: np.float32 | NDArray[np.float32]
+) -> NDArray[np.float32]:
+    """Block scales times the tensor scale that comes from `amax`, in Transformer Engine's order."""
+    headroom = np.where(amax > 2.0**100, np.float32(2**16), np.float32(1))
     per_range = 1 / np.float32(fmt.element.max * fmt.scale_max)
     return np.asarray(((scales * (amax / headroom)) * per_range) * headroom)

@@ -34,8 +34,9 @@ class Scan(Generic[M]):
     read: Callable[[Window], M]
     items: int
 
+    #: What `describe` gives, once it is known.
+    values: ValueSums | None = None
     _held: tuple[Window, M] | None = None
-    _values: ValueSums | None = None
 
     def window(self, window: Window) -> M:
         if self._held is None or self._held[0] != window:
@@ -44,18 +45,18 @@ class Scan(Generic[M]):
         return self._held[1]
 
     def describe(self) -> ValueSums:
-        if self._values is None:
+        if self.values is None:
             parts = (self.backend.describe(self.window(w)) for w in bands(self.shape, self.items))
-            self._values = sum(parts, ValueSums())
-        return self._values
+            self.values = sum(parts, ValueSums())
+        return self.values
 
     def with_amax(self, recipe: Recipe) -> Recipe:
         """Fixes the tensor scale, which no band can find by itself."""
         fmt = recipe.format
         if recipe.source or recipe.amax is not None or not fmt.has_tensor_scale or fmt.row_scaled:
             return recipe
-        if self._values is not None and not fmt.rht:
-            return replace(recipe, amax=np.array([self._values.amax], np.float32))
+        if self.values is not None and not fmt.rht:
+            return replace(recipe, amax=np.array([self.values.amax], np.float32))
         amax = np.zeros(1, np.float32)
         for window in bands(self.shape, self.items):
             amax = np.maximum(amax, self.backend.amax(self.window(window), recipe))
@@ -79,6 +80,12 @@ class Scan(Generic[M]):
             total.as_one_block() if recipe.format.is_one_block else total
             for recipe, total in zip(recipes, totals, strict=True)
         ]
+
+    @staticmethod
+    def row_passes(recipes: Sequence[Recipe]) -> int:
+        """How often `describe` and then `measure` go through the bands of rows."""
+        own_amax = sum(r.format.rht and r.amax is None for r in recipes)
+        return 1 + own_amax + (not all(map(_needs_columns, recipes)))
 
     def blocks(self, recipe: Recipe) -> Iterator[tuple[int, Window, BlockSums]]:
         """Bands of the scale grid in order, each with its first grid row and its window."""

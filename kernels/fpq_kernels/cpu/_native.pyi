@@ -1,7 +1,7 @@
 HISTOGRAM_BINS: int
 HISTOGRAM_SHIFT: int
 
-_Pair = tuple[int, int]
+_Pair = tuple[int, ...]
 _Element = tuple[int, int, int, float, int, bool]
 
 class ErrorSums:

@@ -83,6 +83,9 @@ class CpuBackend:
     def from_host(self, x: HostMatrix) -> HostMatrix:
         return x
 
+    def to_host(self, x: HostMatrix) -> HostMatrix:
+        return x
+
     def describe(self, x: HostMatrix) -> ValueSums:
         dense = x.array.ravel(order="K")
         s = _native.describe(self.isa, address(dense), dense.size, x.dtype, self.threads)
@@ -228,7 +231,7 @@ def _unpacked(data: NDArray[np.uint8], fmt: Format, cols: int) -> NDArray[np.uin
         return data
     # As little-endian pairs of bytes, each with one code.
     wide = data.astype("<u2", order="C")
-    return ((wide | wide << 4) & 0x0F0F).view(np.uint8)[:, :cols]
+    return np.asarray((wide | wide << 4) & 0x0F0F).view(np.uint8)[:, :cols]
 
 
 def _dtype_name(dtype: "torch.dtype") -> str:

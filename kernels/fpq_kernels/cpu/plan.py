@@ -44,7 +44,7 @@ def stored_plan(isa: str, x: HostMatrix, recipe: Recipe) -> _native.Plan:
     """For `recipe.stored` beside values x. The plan holds addresses: keep the recipe alive."""
     fmt, stored = recipe.format, recipe.stored
     geometry = Geometry(fmt, x.shape, recipe.columnwise)
-    common = _common(isa, geometry, x.dtype, x.array.strides) | {
+    common: dict[str, Any] = _common(isa, geometry, x.dtype, x.array.strides) | {
         "amax_per_row": False,
         "swizzled": False,
     }
@@ -97,7 +97,7 @@ def padded_scale_bytes(geometry: Geometry) -> int:
     )
 
 
-def _common(isa: str, geometry: Geometry, dtype: str, strides: Pair) -> dict[str, Any]:
+def _common(isa: str, geometry: Geometry, dtype: str, strides: tuple[int, ...]) -> dict[str, Any]:
     fmt = geometry.format
     return {
         "isa": isa,
@@ -112,7 +112,7 @@ def _common(isa: str, geometry: Geometry, dtype: str, strides: Pair) -> dict[str
         "stochastic": fmt.stochastic,
         "dtype": dtype,
         "shape": geometry.oriented,
-        "value_strides": swap_if(geometry.columnwise, strides),
+        "value_strides": strides[::-1] if geometry.columnwise else strides,
     }
 
 

@@ -71,6 +71,9 @@ class ReferenceBackend:
         items = torch.from_numpy(np.array(x.array.view(f"i{x.array.itemsize}")))
         return items.view(getattr(torch, x.dtype)).to(self.device)
 
+    def to_host(self, x: Tensor) -> HostMatrix:
+        return HostMatrix(x.cpu().numpy(), "float32")
+
     def describe(self, x: Tensor) -> ValueSums:
         return value_sums(x)
 

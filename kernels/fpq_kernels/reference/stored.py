@@ -26,7 +26,8 @@ class Decoding:
             scales = scales[torch.arange(len(self.codes), device=device) // stored.scale_rows]
         self.scale_code = torch.zeros_like(scales).byte() if stored.table is None else scales
         self.scale = scales if stored.table is None else tensor(stored.table)[scales.long()]
-        self.factors = 1.0 if stored.column_factors is None else tensor(stored.column_factors)
+        factors = stored.column_factors
+        self.factors = tensor(np.ones(1, np.float32) if factors is None else factors)
         self.elements = casts.decode(fmt.element, self.codes)
         self.values = codec.dequantize(self.elements, self.scale, fmt) * self.factors
 

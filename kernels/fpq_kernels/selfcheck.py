@@ -1,0 +1,117 @@
+"""Checks one back end against another on a small, hard input."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpq_kernels.backend import Backend
+from fpq_kernels.formats import Format
+from fpq_kernels.geometry import SCALE_LAYOUTS, Geometry, Pair
+from fpq_kernels.measurement import summarize
+from fpq_kernels.recipe import Recipe
+from fpq_kernels.scan import Scan
+
+#: Kernels are compiled apart for aligned and for ragged shapes.
+SHAPES = ((256, 256), (131, 203))
+
+
+def hard_input(shape: Pair, dtype: str, wide: bool) -> Tensor:
+    """Ties, zeros, outliers, NaN and Inf; if `wide`, rows from subnormal to nearly the largest."""
+    random = torch.Generator().manual_seed(0)
+    info = torch.finfo(getattr(torch, dtype))
+    x = torch.randn(shape, generator=random, dtype=torch.float64)
+    x[32:64] = torch.randint(-48, 49, (32, shape[1]), generator=random) / 8
+    x[64:80] *= 1e-7
+    x[80:96, :64], x[:, 96:128], x[100, 7] = 0.0, 0.0, 48.0
+    x[3, 3], x[70, 150] = math.nan, -math.inf if wide else math.nan
+    if wide:
+        low, high = math.log2(info.smallest_normal) - 6, math.log2(info.max) - 8
+        x *= torch.linspace(low, high, shape[0], dtype=torch.float64).round().exp2()[:, None]
+    return x.to(getattr(torch, dtype))
+
+
+class SelfCheck:
+    """Each method yields a line for each difference. An exception counts as one."""
+
+    def __init__(self, backend: Backend[Any], device: str, trusted: Backend[Any]) -> None:
+        self.sides = ((backend, device), (trusted, "cpu"))
+
+    def measuring(self, fmt: Format, columnwise: bool, dtype: str) -> Iterator[str]:
+        def run(backend: Backend[Any], x: Tensor) -> dict[str, Any]:
+            shape = x.shape[0], x.shape[1]
+            scan = Scan(backend, shape, lambda w: backend.from_tensor(x[w]), backend.max_items)
+            found = asdict(summarize(scan.measure([Recipe(fmt, columnwise)])[0]))
+            values = scan.describe()
+            spread = {"m2": values.moments.m2, "m4": values.moments.m4}
+            return found | spread | {k: getattr(values, k) for k in ("min", "max", "least", "l1")}
+
+        return self._compare("measure", fmt, columnwise, dtype, run)
+
+    def quantizing(self, fmt: Format, columnwise: bool, dtype: str) -> Iterator[str]:
+        def run(backend: Backend[Any], x: Tensor) -> dict[str, Any]:
+            found = {}
+            for layout in SCALE_LAYOUTS[: 3 if fmt.scale_bytes == 1 else 2]:
+                geometry = Geometry(fmt, tuple(x.shape), columnwise, layout)
+                data = x.new_empty(geometry.data_shape, dtype=getattr(torch, fmt.element.dtype))
+                scales = x.new_empty(geometry.scale_shape, dtype=getattr(torch, fmt.scale_dtype))
+                amax, y = x.new_empty(geometry.amax_shape, dtype=torch.float32), torch.empty_like(x)
+                backend.quantize(x, geometry, (data, scales, amax), False, 0)
+                backend.dequantize(
+                    (data, scales, amax if fmt.rule == "two_level" else None), geometry, y
+                )
+                results = {"data": data, "scales": scales, "amax": amax, "values": y.nan_to_num()}
+                for name, tensor in results.items():
+                    found[f"{layout} {name}"] = tensor.view(torch.uint8).cpu().numpy().tobytes()
+            return found
+
+        return self._compare("quantize", fmt, columnwise, dtype, run)
+
+    def _compare(
+        self,
+        job: str,
+        fmt: Format,
+        columnwise: bool,
+        dtype: str,
+        run: Callable[[Backend[Any], Tensor], dict[str, Any]],
+    ) -> Iterator[str]:
+        for shape in SHAPES:
+            for wide in (False, True):
+                orientation = "columnwise" if columnwise else "rowwise"
+                case = f"{job} {fmt} {orientation} {dtype} {shape[0]}x{shape[1]}{' wide' * wide}"
+                x = hard_input(shape, dtype, wide)
+                try:
+                    found, expected = (run(backend, x.to(device)) for backend, device in self.sides)
+                except Exception as error:  # a compiler or driver can raise anything
+                    yield f"{case}: {type(error).__name__}: {str(error).strip()[:300]}"
+                    return
+                for key, value in expected.items():
+                    if not _agree(key, found[key], value):
+                        shown = (
+                            ""
+                            if isinstance(value, bytes | dict)
+                            else f" ({found[key]}, not {value})"
+                        )
+                        yield f"{case}: {key} differs{shown}"
+
+
+def _agree(key: str, found: object, expected: object) -> bool:
+    if isinstance(found, float) and isinstance(expected, float):
+        # Logarithms have an absolute error; and both sides may be 1e-6 from the truth.
+        slack = 2e-5 if key.endswith(("_db", "log2_std")) else 0.0
+        return math.isclose(found, expected, rel_tol=3e-6, abs_tol=slack)
+    return found == expected
+
+
+def gpu_descriptions() -> dict[str, str]:
+    found = {}
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        gpu = torch.cuda.get_device_properties(index)
+        memory = f"{gpu.total_memory / 2**30:.0f} GiB"
+        found[f"cuda:{index}"] = (
+            f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {memory}, CUDA {torch.version.cuda}"
+        )
+    return found
