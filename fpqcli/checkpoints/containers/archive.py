@@ -1,0 +1,111 @@
+"""What a container holds."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.host import HostMatrix
+from fpqcli.checkpoints.containers import limits
+from fpqcli.checkpoints.containers.dtypes import BITS, item_type
+from fpqcli.checkpoints.containers.files import File
+from fpqcli.errors import DamagedError, LimitError
+
+Shape = tuple[int, ...]
+Loader = Callable[[], NDArray[Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Array:
+    dtype: str
+    #: Counts elements, whatever their width.
+    shape: Shape
+    #: Its bits, as `item_type`. Elements narrower than a byte come packed along the last axis.
+    load: Loader
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return -(-self.numel * BITS[self.dtype] // 8)
+
+    def floats(self) -> NDArray[np.float32]:
+        return to_float32(self.load(), self.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class Foreign:
+    """A tensor of a type of its own: a pickled subclass, or a GGUF block format."""
+
+    kind: str
+    shape: Shape | None
+    nbytes: int
+    #: By name, or for a pickled call by position.
+    fields: Mapping[Any, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Archive:
+    container: str
+    files: list[File]
+    entries: dict[str, Array | Foreign]
+    metadata: dict[str, Any] = field(default_factory=dict)
+    #: The configuration files beside it, by name.
+    configs: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+def to_float32(items: NDArray[Any], dtype: str) -> NDArray[np.float32]:
+    """For a high-precision dtype."""
+    if dtype == "bfloat16":
+        return HostMatrix(items, dtype).to_float32()
+    with np.errstate(all="ignore"):
+        return items.astype(np.float32)
+
+
+def dense_array(dtype: str, shape: Shape, data: Loader) -> Array:
+    """From a loader of row-major bytes."""
+    return Array(dtype, shape, partial(_as_items, data, dtype, shape))
+
+
+def _as_items(data: Loader, dtype: str, shape: Shape) -> NDArray[Any]:
+    if BITS[dtype] >= 8:
+        return data().view(item_type(dtype)).reshape(shape)
+    return data().reshape(*shape[:-1], -1)
+
+
+def checked_shape(file: File, name: str, sizes: object) -> Shape:
+    if not isinstance(sizes, list | tuple) or not all(is_count(size) for size in sizes):
+        raise DamagedError(file, f"the shape of {name!r} is not a list of sizes")
+    if len(sizes) > limits.AXES:
+        raise LimitError(file, f"the number of axes of {name!r}", limits.AXES)
+    return tuple(sizes)
+
+
+def is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def check_count(file: object, count: int) -> None:
+    if count > limits.TENSORS:
+        raise LimitError(file, "the number of tensors", limits.TENSORS)
+
+
+def check_name(file: File, name: str) -> None:
+    if len(name) > limits.NAME_LENGTH:
+        raise LimitError(file, "the length of a tensor's name", limits.NAME_LENGTH)
+
+
+def costly(load: Loader) -> Loader:
+    """For a loader that decompresses or assembles: the latest few results are kept."""
+    return partial(_latest, load)
+
+
+@lru_cache(maxsize=4)
+def _latest(load: Loader) -> NDArray[Any]:
+    return load()

@@ -1,0 +1,182 @@
+"""Reads a pickle as inert data.
+
+Python's unpickler is never used. This interpreter has no way to import or call anything: a class
+or function becomes a `Global`, and calling one makes a `Call` that only records its arguments.
+"""
+
+import io
+import pickletools
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+from fpqcli.checkpoints.containers.files import File
+from fpqcli.errors import DamagedError
+
+
+@dataclass(frozen=True, slots=True)
+class Global:
+    module: str
+    name: str
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Call:
+    """An object: what would have been called to make it, and what would have been put in it."""
+
+    function: Any
+    args: tuple[Any, ...]
+    state: Any = None
+    items: dict[Any, Any] = field(default_factory=dict)
+    appended: list[Any] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.function.name if isinstance(self.function, Global) else ""
+
+    @property
+    def module(self) -> str:
+        return self.function.module if isinstance(self.function, Global) else ""
+
+    @property
+    def attributes(self) -> dict[Any, Any]:
+        """An object with slots has its state in two parts."""
+        parts = (
+            self.state if isinstance(self.state, tuple) and len(self.state) == 2 else [self.state]
+        )
+        return {key: value for p in parts if isinstance(p, dict) for key, value in p.items()}
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Persistent:
+    """A reference to something outside the pickle."""
+
+    key: Any
+
+
+_LITERALS = frozenset(
+    """INT BININT BININT1 BININT2 LONG LONG1 LONG4 STRING BINSTRING SHORT_BINSTRING BINBYTES
+    SHORT_BINBYTES BINBYTES8 BYTEARRAY8 UNICODE SHORT_BINUNICODE BINUNICODE BINUNICODE8 FLOAT
+    BINFLOAT NONE""".split()  # noqa: SIM905
+)
+
+
+def sizes(value: object) -> object:
+    """The tuple in a pickled torch.Size. Anything else comes back as it is."""
+    return (
+        value.args[0] if isinstance(value, Call) and value.name == "Size" and value.args else value
+    )
+
+
+def load(file: File, stream: io.BytesIO, references: list[Persistent] | None = None) -> Any:
+    """Reads one pickle and leaves the stream after it. Adds what it refers to to `references`."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _Machine([] if references is None else references).run(stream)
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+        raise DamagedError(file, f"its pickle is unreadable ({str(error)[:100]})") from None
+
+
+class _Machine:
+    def __init__(self, references: list[Persistent]) -> None:
+        self.references = references
+        self.stack: list[Any] = []
+        self.marks: list[int] = []
+        self.memo: dict[int, Any] = {}
+
+    def run(self, stream: io.BytesIO) -> Any:
+        stack, memo = self.stack, self.memo
+        argument: Any
+        for opcode, argument, _ in pickletools.genops(stream):
+            name = opcode.name
+            if name in _LITERALS:
+                stack.append(argument)
+            elif name.endswith("PUT"):
+                memo[argument] = stack[-1]
+            elif name.endswith("GET"):
+                stack.append(memo[argument])
+            elif name == "MARK":
+                self.marks.append(len(stack))
+            else:
+                self.step(name, argument)
+        return stack.pop()
+
+    def step(self, name: str, argument: Any) -> None:
+        stack = self.stack
+        match name:
+            case "TUPLE":
+                stack.append(tuple(self.since_mark()))
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                stack.append(tuple(self.last(int(name[-1]))))
+            case "EMPTY_TUPLE":
+                stack.append(())
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                function, args, *_ = self.last(3 if name == "NEWOBJ_EX" else 2)
+                stack.append(Call(function, args if isinstance(args, tuple) else ()))
+            case "NEWTRUE" | "NEWFALSE":
+                stack.append(name == "NEWTRUE")
+            case "BINPERSID" | "PERSID":
+                stack.append(Persistent(stack.pop() if name == "BINPERSID" else argument))
+                self.references.append(stack[-1])
+            case "MEMOIZE":
+                self.memo[len(self.memo)] = stack[-1]
+            case "EMPTY_DICT":
+                stack.append({})
+            case "EMPTY_LIST" | "EMPTY_SET":
+                stack.append([])
+            case "LIST" | "FROZENSET":
+                stack.append(self.since_mark())
+            case "DICT" | "SETITEM" | "SETITEMS":
+                flat = self.last(2) if name == "SETITEM" else self.since_mark()
+                if name == "DICT":
+                    stack.append({})
+                target = stack[-1].items if isinstance(stack[-1], Call) else stack[-1]
+                target.update(zip(map(_key, flat[0::2]), flat[1::2], strict=True))
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                values = self.last(1) if name == "APPEND" else self.since_mark()
+                target = stack[-1].appended if isinstance(stack[-1], Call) else stack[-1]
+                target.extend(values)
+            case "GLOBAL":
+                stack.append(Global(*argument.split(" ", 1)))
+            case "STACK_GLOBAL":
+                stack.append(Global(*map(str.strip, self.last(2))))
+            case "BUILD":
+                state = stack.pop()
+                stack[-1].state = state
+            case "INST":
+                stack.append(Call(Global(*argument.split(" ", 1)), tuple(self.since_mark())))
+            case "OBJ":
+                function, *args = self.since_mark()
+                stack.append(Call(function, tuple(args)))
+            case "EXT1" | "EXT2" | "EXT4":
+                stack.append(Global("copyreg", f"extension {argument}"))
+            case "POP":
+                (self.marks if self.marks[-1:] == [len(stack)] else stack).pop()
+            case "POP_MARK":
+                self.since_mark()
+            case "DUP":
+                stack.append(stack[-1])
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case _:
+                raise ValueError(f"it uses {name}")
+
+    def last(self, count: int) -> list[Any]:
+        if len(self.stack) < count:
+            raise ValueError("its stack underflows")
+        return self.take(len(self.stack) - count)
+
+    def since_mark(self) -> list[Any]:
+        return self.take(self.marks.pop())
+
+    def take(self, start: int) -> list[Any]:
+        values = self.stack[start:]
+        del self.stack[start:]
+        return values
+
+
+def _key(value: Any) -> Any:
+    """Hashing a deeply nested tuple would overflow the C stack, so only flat ones are keys."""
+    flat = value if isinstance(value, tuple) else (value,)
+    simple = all(isinstance(part, str | int | float | bytes | Call | None) for part in flat)
+    return value if simple else Call(None, (value,))

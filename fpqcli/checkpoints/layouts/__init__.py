@@ -1,0 +1,47 @@
+"""Named arrays to logical tensors, a module for each exporter.
+
+Each reader takes the arrays that it recognises out of the pool, so files may mix layouts.
+"""
+
+from fpqcli.checkpoints.containers.archive import Archive
+from fpqcli.checkpoints.layouts import (
+    comfyui,
+    compressed_tensors,
+    deepseek,
+    gguf,
+    gpt_oss,
+    leftovers,
+    mlx,
+    modelopt,
+    torchao,
+    transformer_engine,
+)
+from fpqcli.checkpoints.layouts.pool import Pool
+from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.findings import Finding
+
+#: Most specific first. ModelOpt's names are also Quark's, and those of files with no producer.
+_READERS = (
+    transformer_engine.read,
+    torchao.read,
+    gguf.read,
+    mlx.read,
+    gpt_oss.read,
+    compressed_tensors.read,
+    comfyui.read,
+    deepseek.read,
+    modelopt.read,
+    leftovers.read,
+)
+
+
+def read_tensors(
+    archive: Archive, scale_layout: str | None, findings: list[Finding]
+) -> list[Tensor]:
+    pool = Pool(archive, scale_layout, findings)
+    for read in _READERS:
+        read(pool)
+    quantized = any(tensor.kind in ("quantized", "unsupported") for tensor in pool.tensors)
+    for tensor in pool.tensors:
+        tensor.in_quantized_file = quantized
+    return pool.tensors

@@ -1,0 +1,25 @@
+"""compressed-tensors' packed FP4. Its FP8 layouts have ModelOpt's names, and are read there."""
+
+from functools import partial
+
+from fpqcli.checkpoints.containers.archive import Array
+from fpqcli.checkpoints.layouts.form import TensorScale
+from fpqcli.checkpoints.layouts.pool import Pool, table
+from fpqcli.checkpoints.layouts.scaled_weights import could_be_codes, scaled_weight
+from fpqcli.checkpoints.tensors import Rescaling, Tensor
+
+
+def read(pool: Pool) -> None:
+    for name, codes in pool.ending("_packed"):
+        scale = pool.array(f"{name}_scale")
+        if scale and could_be_codes(codes):
+            parts = [f"{name}_{suffix}" for suffix in ("packed", "scale", "global_scale")]
+            pool.claim(name, parts, partial(_build, pool, name, codes, scale), "compressed-tensors")
+
+
+def _build(pool: Pool, name: str, codes: Array, scale: Array) -> Tensor:
+    tensor_scale = TensorScale.of(pool.array(f"{name}_global_scale"), "divisor")
+    tensor = scaled_weight(name, codes, scale, tensor_scale, scale_layout=pool.scale_layout)
+    if table(pool.quantization.get("transform_config")):
+        tensor.rescaling = Rescaling("a rotation")
+    return tensor

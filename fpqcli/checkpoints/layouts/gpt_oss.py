@@ -1,0 +1,39 @@
+"""gpt-oss's MXFP4 experts: `X_blocks` [E, N, K/32, 16] and `X_scales`."""
+
+from functools import partial
+
+from fpq_kernels.formats import parse_format
+from fpqcli.checkpoints.containers.archive import Array
+from fpqcli.checkpoints.layouts.form import (
+    code_rows,
+    grid_scales,
+    quantized_tensor,
+    stacked_view,
+    stored_copy,
+)
+from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError
+from fpqcli.checkpoints.tensors import Tensor
+
+
+def read(pool: Pool) -> None:
+    for joint in "_.":
+        for name, blocks in pool.ending(f"{joint}blocks"):
+            scale = pool.array(f"{name}{joint}scales")
+            if scale and blocks.dtype == "uint8":
+                parts = [f"{name}{joint}blocks", f"{name}{joint}scales"]
+                # transformers has the weight as [E, K, N]; OpenAI's dotted names, as stored.
+                pool.claim(
+                    name, parts, partial(_build, name, blocks, scale, joint == "_"), "gpt-oss"
+                )
+
+
+def _build(name: str, blocks: Array, scale: Array, columnwise: bool) -> Tensor:
+    if len(scale.shape) < 2 or blocks.shape != (*scale.shape, 16):
+        raise UnreadableError(f"blocks {list(blocks.shape)} do not fit scales {list(scale.shape)}")
+    *experts, rows, count = scale.shape
+    shape = (*experts, count * 32, rows) if columnwise else (*experts, rows, count * 32)
+    view = stacked_view(shape)
+    codes = code_rows(blocks, view.parts, rows)
+    scales = grid_scales(scale, "e8m0", view.parts, (rows, count))
+    copy = stored_copy(parse_format("mxfp4"), view, codes, scales, columnwise=columnwise)
+    return quantized_tensor(name, shape, view, copy)

@@ -1,0 +1,100 @@
+"""What no layout claimed: plain tensors, bookkeeping, and quantization that fpq does not read.
+
+The parts of an unknown layout must never pass for plain values, so they are gathered first.
+"""
+
+import re
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+
+from fpqcli.checkpoints.containers.archive import Array, Foreign
+from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
+from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError
+from fpqcli.checkpoints.layouts.scaled_weights import FP8_OPTIONS, scaled_weight
+from fpqcli.checkpoints.tensors import Size, Stored, Tensor, plain_tensor
+from fpqcli.findings import Finding
+
+#: The member of a module that gives away each kind of integer quantization.
+_MARKS = {
+    "qweight": "GPTQ or AWQ integer quantization",
+    "weight.absmax": "bitsandbytes quantization",
+    "SCB": "bitsandbytes quantization",
+    "weight_packed": "packed integer quantization",
+    "W_q": "HQQ quantization",
+    "q_weight": "EXL2 quantization",
+    "trellis": "EXL3 quantization",
+    "codebooks": "codebook quantization",
+}
+_MEMBER = re.compile(
+    r"(.*?\.|)(weight\.(?:nested_)?(?:absmax|quant_map|quant_state\..*)|[^.]*)", re.S
+)
+_BOOKKEEPING = re.compile(
+    r"""(^|[._/])(
+        (weight|input|output|k|v|q|prob|pre_quant)_(global_)?(scale|zero_point)(_2|_inv|_ub)?
+        | proj_scale(_inv|s)? | scale_(input|weight) | weight_(shape|g_idx) | qzeros
+        | comfy_quant | scaled_fp8 | extra_state
+    )$""",
+    re.VERBOSE,
+)
+_SCALE_ENDS = ("_scale", "_scales", "_scale_inv", ".scale", ".scales", ".scale_inv")
+_ONE = Array("float32", (), lambda: np.ones((), np.float32))
+
+
+def read(pool: Pool) -> None:
+    for name, entry in pool.foreign(""):
+        pool.refuse(name, [name], entry.kind)
+    modules: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in pool.entries:
+        if found := _MEMBER.fullmatch(name):
+            modules[found[1]][found[2]] = name
+    for module, members in modules.items():
+        if found_layout := _unknown_layout(pool, members):
+            mark, reason = found_layout
+            parts = [name for member, name in members.items() if member != "bias"]
+            pool.refuse(f"{module}weight", [members[mark], *parts], reason, pool.method)
+
+    for name, array in list(pool.entries.items()):
+        assert not isinstance(array, Foreign)
+        if _BOOKKEEPING.search(name):
+            pool.tensors.append(
+                Tensor(name, array.shape, array.dtype, "auxiliary", nbytes=array.nbytes)
+            )
+        elif array.dtype in FP8_OPTIONS and len(array.shape) > 1 and array.numel:
+            pool.claim(name, [name], partial(_unscaled, pool, name, array), None)
+        elif array.dtype.startswith("float") and BITS[array.dtype] <= 8 and len(array.shape) > 1:
+            pool.refuse(name, [name], f"{array.dtype} without scales that fpq can read")
+        else:
+            pool.tensors.append(plain_tensor(name, array))
+
+
+def _unknown_layout(pool: Pool, members: dict[str, str]) -> tuple[str, str] | None:
+    """The member that shows that a module is quantized, and how."""
+    for mark, reason in _MARKS.items():
+        if mark in members:
+            return mark, reason
+    weight = pool.array(members["weight"]) if "weight" in members else None
+    if weight is None or weight.dtype in HIGH_PRECISION or len(weight.shape) < 2:
+        return None
+    if any("scale" in member and "input" not in member for member in members):
+        return "weight", f"{weight.dtype} data with scales in an unknown layout"
+    if weight.dtype in FP8_OPTIONS and pool.method is None:
+        return None
+    return "weight", f"{weight.dtype} data whose scales are missing, perhaps in another shard"
+
+
+def _unscaled(pool: Pool, name: str, array: Array) -> Tensor:
+    """Values that were simply cast to FP8."""
+    if pool.method is not None or any(
+        f"{name}{end}" in pool.archive.entries for end in _SCALE_ENDS
+    ):
+        raise UnreadableError(
+            f"{array.dtype} data whose scales are missing or in an unknown layout"
+        )
+    tensor = scaled_weight(name, array, _ONE)
+    (copy,) = tensor.copies
+    tensor.copies = (Stored(copy.format, False, Size(array.nbytes), copy.read),)
+    message = "FP8 tensors that have no scale beside them are read with a scale of 1."
+    pool.findings.append(Finding("no-scale", "warning", None, message))
+    return tensor

@@ -1,0 +1,96 @@
+"""The arrays that no layout has claimed yet, and what the file says about itself."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+from fpqcli.checkpoints.containers.archive import Archive, Array, Foreign
+from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.findings import Finding
+
+
+class UnreadableError(Exception):
+    """The arrays are named like a layout but do not fit it. Reading them anyway could be wrong."""
+
+
+class Pool:
+    def __init__(self, archive: Archive, scale_layout: str | None, findings: list[Finding]) -> None:
+        self.archive, self.scale_layout, self.findings = archive, scale_layout, findings
+        self.entries = dict(archive.entries)
+        self.tensors: list[Tensor] = []
+
+    def array(self, name: str) -> Array | None:
+        entry = self.entries.get(name)
+        return entry if isinstance(entry, Array) else None
+
+    def ending(self, suffix: str) -> Iterator[tuple[str, Array]]:
+        """Each unclaimed array whose name ends so, with the rest of its name."""
+        for name in [name for name in self.entries if name.endswith(suffix)]:
+            if array := self.array(name):
+                yield name.removesuffix(suffix), array
+
+    def foreign(self, prefix: str) -> list[tuple[str, Foreign]]:
+        found = self.entries.items()
+        return [(n, e) for n, e in found if isinstance(e, Foreign) and e.kind.startswith(prefix)]
+
+    def claim(
+        self, name: str, parts: list[str], build: Callable[[], Tensor], producer: str | None
+    ) -> None:
+        """Makes one tensor of whichever of `parts` exist, or else lists them as unsupported."""
+        try:
+            tensor = build()
+        except UnreadableError as error:
+            self.refuse(name, parts, str(error), producer)
+            return
+        for part in parts:
+            self.entries.pop(part, None)
+        tensor.producer = producer
+        self.tensors.append(tensor)
+
+    def refuse(self, name: str, parts: list[str], reason: str, producer: str | None = None) -> None:
+        entries = [self.entries.pop(part) for part in dict.fromkeys(parts) if part in self.entries]
+        first = entries[0]
+        tensor = Tensor(
+            name,
+            first.shape if isinstance(first, Foreign) else None,
+            first.kind if isinstance(first, Foreign) else first.dtype,
+            "unsupported",
+            nbytes=sum(entry.nbytes for entry in entries),
+            reason=reason,
+            producer=producer,
+        )
+        self.tensors.append(tensor)
+
+    def metadata_json(self, key: str) -> dict[str, Any]:
+        try:
+            return table(json.loads(self.archive.metadata.get(key, "")))
+        except (ValueError, TypeError, RecursionError):
+            return {}
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.archive.configs.get("config.json", {})
+
+    @cached_property
+    def quantization(self) -> dict[str, Any]:
+        """The exporter's settings, from wherever it put them."""
+        separate = self.archive.configs.get("hf_quant_config.json", {})
+        return {
+            **({"quant_method": "modelopt"} if separate else {}),
+            **table(separate.get("quantization")),
+            **self.metadata_json("quantization_config"),
+            **table(table(self.config.get("text_config")).get("quantization_config")),
+            **table(self.config.get("compression_config")),
+            **table(self.config.get("quantization_config")),
+        }
+
+    @cached_property
+    def method(self) -> str | None:
+        method = self.quantization.get("quant_method")
+        return method if isinstance(method, str) else None
+
+
+def table(value: object) -> dict[Any, Any]:
+    """A configuration is anyone's text: what should be a table may not be."""
+    return value if isinstance(value, dict) else {}

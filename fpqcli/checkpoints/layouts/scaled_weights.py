@@ -1,0 +1,210 @@
+"""An array of codes beside an array of scales: the arrangement that most exporters share.
+
+The format follows from the dtypes and shapes, and tile sizes from the configuration.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.formats import WHOLE, Format, parse_format
+from fpq_kernels.geometry import Pair, ceil_div, swap_if
+from fpq_kernels.stored import BLOCK_SIDES
+from fpqcli.checkpoints.containers.archive import Array, Shape
+from fpqcli.checkpoints.layouts.form import (
+    Rows,
+    Scales,
+    TensorScale,
+    code_rows,
+    grid_scales,
+    quantized_tensor,
+    stacked_view,
+    stored_copy,
+    swizzled_grid,
+    swizzled_scales,
+)
+from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError, table
+from fpqcli.checkpoints.tensors import Tensor, View, view_of
+
+FP8_OPTIONS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_FP4_CARRIERS = ("uint8", "int8", "float4_e2m1fn")
+_BYTE_SCALES = ("uint8", "float8_e8m0fnu", "float8_e4m3fn")
+
+
+def could_be_codes(array: Array) -> bool:
+    return array.dtype in (*FP8_OPTIONS, *_FP4_CARRIERS)
+
+
+def scaled_weight(
+    name: str,
+    codes: Array,
+    scale: Array,
+    tensor_scale: TensorScale | None = None,
+    *,
+    tiles: Sequence[Pair] = (),
+    scale_layout: str | None = None,
+    high_nibble_first: bool = False,
+) -> Tensor:
+    """`scale_layout` settles shapes that fit either layout, and what padding means."""
+    for fmt, columnwise in _block_formats(codes, scale, tensor_scale is not None):
+        shape = _logical_shape(codes, fmt, columnwise)
+        view = stacked_view(shape)
+        rows, cols = swap_if(columnwise, view.matrix)
+        grid = rows, ceil_div(cols, fmt.block_cols)
+        scales = _byte_scales(scale, fmt, view.parts, grid, columnwise, scale_layout)
+        if scales is not None:
+            read = code_rows(codes, view.parts, rows, columnwise)
+            if high_nibble_first and fmt.element.bits == 4:
+                read = _swapped_nibbles(read)
+            copy = stored_copy(fmt, view, read, scales, tensor_scale, columnwise)
+            return quantized_tensor(name, shape, view, copy)
+    if codes.dtype not in FP8_OPTIONS:
+        found = f"{codes.dtype} {list(codes.shape)} with {scale.dtype} scales {list(scale.shape)}"
+        raise UnreadableError(f"{found} is no FP8 or FP4 layout")
+    return _fp8_weight(name, codes, scale, tensor_scale, tiles)
+
+
+def layout_by_shape(tensor: Tensor, scale: Array) -> str | None:
+    """What a shape shows: "compact", "padded", None for either, or "fixed" if never swizzled."""
+    copy = tensor.copies[0]
+    if copy.format.scale_bytes > 1 or copy.columnwise:
+        return "fixed"
+    rows, cols = tensor.view.matrix
+    grid = rows, ceil_div(cols, copy.format.block_cols)
+    if copy.size.padding_bytes or scale.shape[-2:] != grid:
+        return "padded"
+    return None if swizzled_grid(*grid) == grid else "compact"
+
+
+def configured_tiles(pool: Pool) -> list[Pair]:
+    """Every FP8 block shape that the configuration names."""
+    found: list[Any] = [pool.quantization.get("weight_block_size")]
+    for group in table(pool.quantization.get("config_groups")).values():
+        weights = table(table(group).get("weights"))
+        found += [weights.get("block_structure"), [1, weights.get("group_size")]]
+    weights = table(table(pool.quantization.get("global_quant_config")).get("weight"))
+    found += [weights.get("block_size"), [1, weights.get("group_size")]]
+    return list(dict.fromkeys(tile for value in found if (tile := as_tile(value))))
+
+
+def as_tile(value: object) -> Pair | None:
+    match value:
+        case [int(height), int(width)] if height > 0 and width > 0:
+            return height, width
+    return None
+
+
+def fp8_format(option: str, block: Pair) -> Format:
+    if block == (WHOLE, WHOLE):
+        return parse_format(f"fp8:{option}")
+    base = parse_format(f"fp8:{option}:row")
+    if block == (1, WHOLE):
+        return base
+    height, width = block
+    if height not in (1, *BLOCK_SIDES) or width not in BLOCK_SIDES:
+        raise UnreadableError(f"FP8 in blocks of {height}x{width}")
+    name = base.name.replace("row", f"{height}x{width}")
+    return replace(base, name=name, block_rows=height, block_cols=width)
+
+
+def _block_formats(codes: Array, scale: Array, two_level: bool) -> list[tuple[Format, bool]]:
+    """The formats that these dtypes could be, with each axis that blocks could run along."""
+    if scale.dtype not in _BYTE_SCALES:
+        return []
+    if codes.dtype in FP8_OPTIONS:
+        names = [] if scale.dtype == "float8_e4m3fn" else [f"mxfp8:{FP8_OPTIONS[codes.dtype]}"]
+    elif codes.dtype not in _FP4_CARRIERS:
+        names = []
+    elif scale.dtype == "float8_e4m3fn" or (two_level and scale.dtype == "uint8"):
+        names = ["nvfp4", "nvfp4:1x32"]
+    else:
+        names = ["mxfp4"]
+    fused = len(codes.shape) == 3 and codes.dtype != "float4_e2m1fn"
+    return [(parse_format(n), down) for down in (False, True)[: 1 + fused] for n in names]
+
+
+def _logical_shape(codes: Array, fmt: Format, columnwise: bool) -> Shape:
+    shape = list(codes.shape)
+    if fmt.element.bits == 4 and codes.dtype != "float4_e2m1fn" and shape:
+        shape[-2 if columnwise else -1] *= 2
+    elif fmt.element.bits == 4 and shape and shape[-1] % 2:
+        raise UnreadableError("FP4 rows that do not end on a byte")
+    return tuple(shape)
+
+
+def _byte_scales(
+    scale: Array, fmt: Format, parts: int, grid: Pair, columnwise: bool, layout: str | None
+) -> Scales | None:
+    encoding = "e4m3" if fmt.rule == "two_level" else "e8m0"
+    padded = swizzled_grid(*grid)
+    if scale.shape[-2:] == swap_if(columnwise, grid):
+        if layout == "swizzled" and padded == grid and not columnwise:
+            return swizzled_scales(scale, encoding, parts, grid)
+        return grid_scales(scale, encoding, parts, grid, transposed=columnwise)
+    if columnwise or scale.numel != parts * padded[0] * padded[1]:
+        return None
+    if layout in ("compact", "padded"):
+        return grid_scales(scale, encoding, parts, grid, padded=padded)
+    # Only a file that is known to swizzle may give its scales any shape.
+    known = layout == "swizzled" or scale.shape[-2:] == padded
+    return swizzled_scales(scale, encoding, parts, grid) if known else None
+
+
+def _fp8_weight(
+    name: str, codes: Array, scale: Array, tensor_scale: TensorScale | None, tiles: Sequence[Pair]
+) -> Tensor:
+    view = stacked_view(codes.shape)
+    if len(codes.shape) > 2 and codes.shape[-1] < 16:
+        view = view_of(name, codes.shape)
+    block, grid, parts, columnwise = _fp8_blocks(view, scale.shape, tiles)
+    fmt = fp8_format(FP8_OPTIONS[codes.dtype], block)
+    encoding = "e8m0" if scale.dtype in ("uint8", "float8_e8m0fnu") else scale.dtype
+    scales = grid_scales(scale, encoding, parts, grid, height=block[0] or 1)
+    if parts < view.parts:
+        shared = scales.rows
+        scales = replace(scales, rows=lambda _, span: shared(0, span))
+    read = code_rows(codes, view.parts, view.matrix[columnwise], columnwise)
+    copy = stored_copy(fmt, view, read, scales, tensor_scale, columnwise)
+    return quantized_tensor(name, codes.shape, view, copy)
+
+
+def _fp8_blocks(view: View, shape: Shape, tiles: Sequence[Pair]) -> tuple[Pair, Pair, int, bool]:
+    """The block, the grid of scales, how many grids there are, and whether it is columnwise."""
+    parts, (rows, cols) = view
+    if len(shape) == 4 and shape[1] == shape[3] == 1 and parts == 1:
+        shape = shape[0], shape[2]
+    count = math.prod(shape)
+
+    def grid(tile: Pair) -> Pair:
+        return ceil_div(rows, tile[0]), ceil_div(cols, tile[1])
+
+    def fitting(candidates: Sequence[Pair]) -> list[Pair]:
+        fits = [t for t in candidates if shape[-2:] == grid(t)]
+        return [t for t in fits if count == parts * grid(t)[0] * grid(t)[1]]
+
+    # Edge tiles are partial, so the shapes alone cannot give the tile size.
+    if found := fitting(tiles):
+        if len({(min(h, rows), min(w, cols)) for h, w in found}) > 1:
+            raise UnreadableError("its scales fit more than one of the configured block sizes")
+        return found[0], grid(found[0]), parts, False
+    if count in (1, parts) and not (count == rows > 1 and shape[:1] != (parts,)):
+        return (WHOLE, WHOLE), (1, 1), count, False
+    if count == parts * cols and shape[-2:] == (1, cols):
+        return (1, WHOLE), (cols, 1), parts, True
+    if count == parts * rows and rows in shape:
+        return (1, WHOLE), (rows, 1), parts, False
+    if not tiles and (found := fitting([(128, 128), (1, 128)])):
+        return found[0], grid(found[0]), parts, False
+    raise UnreadableError(f"scales of shape {list(shape)} do not fit FP8 data of {rows}x{cols}")
+
+
+def _swapped_nibbles(read: Rows) -> Rows:
+    def swapped(part: int, span: slice) -> NDArray[Any]:
+        data = read(part, span)
+        return data >> 4 | data * np.uint8(16)
+
+    return swapped

@@ -1,0 +1,93 @@
+"""torchao's MXTensor, NVFP4Tensor and Float8Tensor: pickled, or flattened into safetensors."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from fpq_kernels.formats import parse_format
+from fpq_kernels.geometry import ceil_div
+from fpqcli.checkpoints.containers.archive import Array
+from fpqcli.checkpoints.containers.pickles import Global
+from fpqcli.checkpoints.layouts.form import (
+    TensorScale,
+    code_rows,
+    grid_scales,
+    quantized_tensor,
+    stacked_view,
+    stored_copy,
+    swizzled_scales,
+)
+from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError, table
+from fpqcli.checkpoints.layouts.scaled_weights import FP8_OPTIONS, as_tile, scaled_weight
+from fpqcli.checkpoints.tensors import Tensor
+
+_MX_FORMATS = {
+    "float8_e4m3fn": "mxfp8",
+    "float8_e5m2": "mxfp8:e5m2",
+    "float4_e2m1fn_x2": "mxfp4",
+}
+_NVFP4_FORMATS = {16: "nvfp4", 32: "nvfp4:1x32"}
+
+
+def read(pool: Pool) -> None:
+    for name, entry in pool.foreign("torchao."):
+        build = partial(_build, name, entry.kind.rpartition(".")[2], entry.fields)
+        pool.claim(name, [name], build, "torchao")
+
+    # The field `qdata` of P.weight is stored as P._weight_qdata.
+    for stem, _ in pool.ending("_qdata"):
+        module, dot, leaf = stem.rpartition(".")
+        if not leaf.startswith("_"):
+            continue
+        name = f"{module}{dot}{leaf[1:]}"
+        record = pool.metadata_json(name)
+        listed = record.get("_tensor_data_names")
+        names = ["qdata", "scale", "per_tensor_scale", "zero_point", "scale_and_zero"]
+        names += map(str, listed if isinstance(listed, list) else ())
+        fields = table(record.get("_data")) | {n: pool.array(f"{stem}_{n}") for n in names}
+        build = partial(_build, name, str(record.get("_type", "tensor without metadata")), fields)
+        pool.claim(name, [f"{stem}_{n}" for n in names], build, "torchao")
+
+
+def _build(name: str, cls: str, fields: Mapping[Any, Any]) -> Tensor:
+    codes, scale, block = fields.get("qdata"), fields.get("scale"), fields.get("block_size")
+    if not isinstance(codes, Array) or not isinstance(scale, Array):
+        raise UnreadableError(f"torchao {cls}")
+    if cls == "Float8Tensor" and codes.dtype in FP8_OPTIONS:
+        tile = as_tile(block[-2:]) if isinstance(block, list | tuple) else None
+        # A block as wide or as tall as the matrix is a row, a column or the whole tensor.
+        whole = tile and all(
+            side in (1, n) for side, n in zip(tile, codes.shape[-2:], strict=False)
+        )
+        return scaled_weight(name, codes, scale, tiles=[tile] if tile and not whole else [])
+
+    spelling = None
+    if cls == "NVFP4Tensor" and isinstance(block, int):
+        spelling = _NVFP4_FORMATS.get(block)
+    elif cls == "MXTensor" and block == 32:
+        spelling = _MX_FORMATS.get(_dtype_name(fields.get("elem_dtype")))
+    if spelling is None or not codes.shape or codes.nbytes > codes.numel:
+        raise UnreadableError(f"torchao {cls} of this element type or block size")
+    fmt = parse_format(spelling)
+    packing = 1 if codes.dtype == "float4_e2m1fn" else fmt.element.codes_per_byte
+    shape = (*codes.shape[:-1], codes.shape[-1] * packing)
+    view = stacked_view(shape)
+    rows, cols = view.matrix
+    grid, encoding = (
+        (rows, ceil_div(cols, fmt.block_cols)),
+        "e4m3" if cls == "NVFP4Tensor" else "e8m0",
+    )
+    swizzled = fields.get("is_swizzled_scales", fields.get("_is_swizzled_scales"))
+    if not isinstance(swizzled, bool):
+        raise UnreadableError(f"a torchao {cls} that does not say whether it is swizzled")
+    if not swizzled and len(scale.shape) > 1 and scale.shape[-1] != grid[1]:
+        raise UnreadableError(f"a transposed torchao {cls}")
+    scales = (swizzled_scales if swizzled else grid_scales)(scale, encoding, view.parts, grid)
+    second = fields.get("per_tensor_scale")
+    tensor_scale = TensorScale(second) if isinstance(second, Array) else None
+    copy = stored_copy(fmt, view, code_rows(codes, view.parts, rows), scales, tensor_scale)
+    return quantized_tensor(name, shape, view, copy)
+
+
+def _dtype_name(value: object) -> str:
+    return value.name if isinstance(value, Global) else str(table(value).get("_data"))

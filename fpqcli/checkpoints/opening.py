@@ -1,0 +1,75 @@
+"""Opens whatever a PATH names."""
+
+import re
+from pathlib import Path, PurePosixPath
+
+from fpqcli.checkpoints import discovery
+from fpqcli.checkpoints.containers.archive import Archive, check_count
+from fpqcli.checkpoints.containers.files import Folder, LocalFolder
+from fpqcli.checkpoints.layouts import read_tensors
+from fpqcli.checkpoints.tensors import Checkpoint, Tensor
+from fpqcli.findings import Finding
+
+_STEP = re.compile(r"(?<![a-z])(?:iter(?:ation)?|step|checkpoint)[_=-]?([0-9]{1,18})", re.I)
+_RANK = re.compile(r"(?<![a-z])rank[_=-]?([0-9]{1,18})", re.I)
+_DIGITS = re.compile(r"([0-9]{1,18})")
+
+
+def open_checkpoint(location: str, scale_layout: str | None = None) -> Checkpoint:
+    """`scale_layout` overrides the guess where a file does not say whether it is swizzled."""
+    inputs: list[Path] = []
+    folder: Folder
+    if location.startswith("hf://"):
+        from fpqcli.checkpoints.hub import locate
+
+        folder, name = locate(location)
+    elif (path := Path(location).expanduser()).is_dir():
+        folder, name = LocalFolder(path, inputs), ""
+    else:
+        folder, name = LocalFolder(path.parent, inputs), path.name
+    archives = (
+        [(name, discovery.read_member(folder, name))] if name else discovery.read_folder(folder)
+    )
+
+    tensors: list[Tensor] = []
+    findings: list[Finding] = []
+    by_path = len(archives) > 1 or "/" in archives[0][0]
+    for member, archive in archives:
+        found = read_tensors(archive, scale_layout, findings)
+        _name(found, member, archive, by_path)
+        tensors += found
+        check_count(location, len(tensors))
+    tensors.sort(key=lambda tensor: natural_order(tensor.name))
+    files = [file for _, archive in archives for file in archive.files]
+    return Checkpoint(
+        label=location,
+        container=", ".join(dict.fromkeys(archive.container for _, archive in archives)),
+        tensors=tensors,
+        file_count=len(files),
+        file_bytes=sum(file.size for file in files),
+        inputs=inputs,
+        metadata={key: value for _, archive in archives for key, value in archive.metadata.items()},
+        findings=list(dict.fromkeys(findings)),
+    )
+
+
+def natural_order(name: str) -> list[str | int]:
+    """Layer 2 before layer 10."""
+    return [int(part) if n % 2 else part for n, part in enumerate(_DIGITS.split(name))]
+
+
+def _name(tensors: list[Tensor], member: str, archive: Archive, by_path: bool) -> None:
+    """In a folder of dumps a name starts with the file's path, which gives the step and rank."""
+    for tensor in tensors:
+        if by_path or not tensor.name:
+            place = f"{archive.files[0]}"
+            tensor.step, tensor.rank = _last_number(_STEP, place), _last_number(_RANK, place)
+        if by_path:
+            tensor.name = f"{member}/{tensor.name}" if tensor.name else member
+        elif not tensor.name:
+            tensor.name = PurePosixPath(member).stem or "tensor"
+
+
+def _last_number(pattern: re.Pattern[str], text: str) -> int | None:
+    found = pattern.findall(text)
+    return int(found[-1]) if found else None

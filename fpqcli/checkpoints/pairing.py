@@ -1,0 +1,220 @@
+"""Finds the original of a tensor in another checkpoint, arranged as that tensor is.
+
+Names and shapes can leave several arrangements open, as for a square matrix that may be transposed.
+All are offered, and the caller tells them apart by their values.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.geometry import Pair, matrix_shape, round_up
+from fpqcli.checkpoints.containers.archive import Array, costly
+from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
+from fpqcli.checkpoints.names import Key, NameIndex, key_of
+from fpqcli.checkpoints.tensors import Checkpoint, Plane, Tensor, View, planes_of
+
+Matrix = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Original:
+    planes: Callable[[int], Plane]
+    dtype: str
+    #: How it had to be rearranged, if at all.
+    how: str = ""
+
+
+@dataclass(frozen=True)
+class _Experts:
+    """A matrix for each expert, made on demand."""
+
+    matrix: Callable[[int], Matrix]
+    shape: Pair
+    dtype: str
+    how: str = ""
+
+    def changed(self, change: Callable[[Matrix], Matrix], shape: Pair, how: str) -> "_Experts":
+        steps = ", ".join(filter(None, (self.how, how)))
+        return _Experts(lambda e: change(self.matrix(e)), shape, self.dtype, steps)
+
+    def either_way(self) -> list["_Experts"]:
+        return [self, self.changed(np.transpose, self.shape[::-1], "transposed")]
+
+
+class Reference:
+    def __init__(
+        self, checkpoint: Checkpoint, reference: Checkpoint, decode: Callable[[Tensor], Matrix]
+    ) -> None:
+        """`decode` gives the values of a tensor that is quantized in the reference too."""
+        self.checkpoint, self.reference, self.decode = checkpoint, reference, decode
+        ours, theirs = ([t for t in c.tensors if _has_values(t)] for c in (checkpoint, reference))
+        self.index = NameIndex(theirs, ours)
+        self.own = {tensor.name: tensor for tensor in ours}
+        self.only = theirs[0] if len(ours) == len(theirs) == 1 else None
+        #: The reference's tensors that have been paired, or at least found by name.
+        self.used: set[Tensor] = set()
+
+    def originals(self, tensor: Tensor) -> list[Original]:
+        """Empty if nothing fits. Removes from the tensor any padding that the original shows."""
+        source = self.index.named(tensor.name) or self.only
+        found = list(self._whole(tensor, self._array(source))) if source else []
+        return found or list(self._from_experts(tensor))
+
+    def left_over(self) -> list[Tensor]:
+        """The reference's tensors that no tensor of the checkpoint stands for."""
+        for tensor in self.checkpoint.tensors:
+            if source := self.index.named(tensor.name):
+                self.used.add(source)
+            elif tensor.kind == "plain":
+                self.originals(tensor)
+        return [tensor for tensor in self.index.by_name.values() if tensor not in self.used]
+
+    def why_unpaired(self, tensor: Tensor) -> str:
+        if source := self.index.named(tensor.name):
+            return f"{source.name} in the reference has shape {list(source.shape or ())}"
+        return "no one tensor in the reference has its name"
+
+    def column_factors(self, tensor: Tensor) -> NDArray[np.float32] | None:
+        """What undoes the exporter's rescaling, or None if that is lost."""
+        rescaling, factors = tensor.rescaling, None
+        if rescaling and rescaling.factors and rescaling.factors.dtype in HIGH_PRECISION:
+            factors = rescaling.factors.floats()
+        elif rescaling and rescaling.norm:
+            new, old = self.own.get(rescaling.norm), self.index.named(rescaling.norm)
+            if new and old and new.values and old.values and new.shape == old.shape:
+                with np.errstate(all="ignore"):
+                    factors = new.values.floats() / old.values.floats()
+        if factors is None or factors.size != tensor.view.matrix[1] or tensor.copies[0].columnwise:
+            return None
+        return factors.ravel() if np.isfinite(factors).all() else None
+
+    def _array(self, source: Tensor) -> Array:
+        self.used.add(source)
+        return source.values or Array(
+            "float32", source.shape or (), costly(partial(self.decode, source))
+        )
+
+    def _whole(self, tensor: Tensor, array: Array) -> Iterator[Original]:
+        shape, theirs = tensor.shape or (), array.shape
+        if len(theirs) == 2 and tuple(round_up(n, tensor.padded_to) for n in theirs) == shape:
+            tensor.shape = shape = theirs
+            tensor.view = View(1, (theirs[0], theirs[1]))
+        view = tensor.view
+        if _squeezed(theirs) == _squeezed(shape) or matrix_shape(theirs) == shape == view.matrix:
+            direct = planes_of(array, view)
+            yield Original(direct, array.dtype)
+            for order in self._row_orders(tensor):
+                load = costly(partial(_reordered, direct(0), order))
+                yield Original(
+                    partial(_plane, array.dtype, load), array.dtype, "in llama.cpp's row order"
+                )
+        swapped = (*theirs[:-2], *theirs[:-3:-1])
+        if len(shape) > 1 and swapped == shape and (theirs != shape or view.parts > 1):
+            flipped = Array(array.dtype, shape, lambda: array.load().swapaxes(-1, -2))
+            yield Original(planes_of(flipped, view), array.dtype, "transposed")
+
+    def _row_orders(self, tensor: Tensor) -> Iterator[NDArray[np.intp]]:
+        """For Llama-like models, llama.cpp interleaves the halves of each q and k head."""
+        role, rows = key_of(tensor.name)[-2:-1], tensor.view.matrix[0]
+        in_gguf = [c for c in (self.checkpoint, self.reference) if c.container == "gguf"]
+        if role not in (("q_proj",), ("k_proj",)) or len(in_gguf) != 1:
+            return
+        metadata = in_gguf[0].metadata
+        prefix = f"{metadata.get('general.architecture')}.attention.head_count"
+        heads = metadata.get(prefix)
+        if role == ("k_proj",):
+            heads = metadata.get(f"{prefix}_kv", heads)
+        if type(heads) is int and heads > 0 and rows % (2 * heads) == 0:
+            order = np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+            yield order if in_gguf[0] is self.checkpoint else np.argsort(order)
+
+    def _from_experts(self, tensor: Tensor) -> Iterator[Original]:
+        """Between stacked and separate experts, and fused and separate gate and up projections."""
+        key, (parts, shape) = key_of(tensor.name), tensor.view
+        if key[-2:-1] == ("experts",):
+            stem, numbers = key[:-1], range(parts)
+        elif key[-3:-2] == ("experts",) and key[-2].isdecimal() and parts == 1:
+            stem, numbers = key[:-2], range(int(key[-2]), int(key[-2]) + 1)
+        else:
+            return
+        for source in self._sources(stem, key[-1], numbers):
+            for fitted in source.either_way():
+                if fitted.shape == shape:
+                    yield Original(
+                        partial(_expert_plane, fitted, numbers), fitted.dtype, fitted.how
+                    )
+
+    def _sources(self, stem: Key, role: str, numbers: range) -> Iterator[_Experts]:
+        if same := self._experts(stem, role, numbers):
+            yield same
+        elif role == "gate_up_proj":
+            gate, up = (self._experts(stem, r, numbers) for r in ("gate_proj", "up_proj"))
+            if gate and up and (gate.shape, gate.dtype) == (up.shape, up.dtype):
+                fused = replace(gate, shape=(2 * gate.shape[0], gate.shape[1]))
+                for axis, how in enumerate(("gate, then up", "gate and up interleaved")):
+                    yield replace(fused, matrix=partial(_fused, gate, up, axis), how=how)
+        elif role in ("gate_proj", "up_proj") and (
+            both := self._experts(stem, "gate_up_proj", numbers)
+        ):
+            second = int(role == "up_proj")
+            for source in both.either_way():
+                half = source.shape[0] // 2
+                picks = {
+                    "half of gate_up_proj": slice(second * half, (second + 1) * half),
+                    "alternate rows of gate_up_proj": slice(second, 2 * half, 2),
+                }
+                for how, rows in picks.items():
+                    yield source.changed(partial(_rows, rows), (half, source.shape[1]), how)
+
+    def _experts(self, stem: Key, role: str, numbers: range) -> _Experts | None:
+        if stack := self.index.find((*stem, role)):
+            array = self._array(stack)
+            if len(array.shape) == 3 and numbers[-1] < array.shape[0]:
+                return _Experts(
+                    lambda e: array.load()[e], (array.shape[1], array.shape[2]), array.dtype
+                )
+            return None
+        found = {e: self.index.find((*stem, str(e), role)) for e in numbers}
+        arrays = {e: self._array(source) for e, source in found.items() if source}
+        kinds = {(array.shape, array.dtype) for array in arrays.values()}
+        if len(arrays) < len(numbers) or len(kinds) != 1:
+            return None
+        ((shape, dtype),) = kinds
+        return (
+            _Experts(lambda e: arrays[e].load(), (shape[0], shape[1]), dtype)
+            if len(shape) == 2
+            else None
+        )
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return tensor.kind == "quantized" or (tensor.kind == "plain" and tensor.dtype in HIGH_PRECISION)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _plane(dtype: str, load: Callable[[], Matrix], _part: int) -> Plane:
+    return Plane(dtype, load)
+
+
+def _reordered(plane: Plane, order: NDArray[np.intp]) -> Matrix:
+    return plane.load()[order]
+
+
+def _rows(rows: slice, matrix: Matrix) -> Matrix:
+    return matrix[rows]
+
+
+def _fused(gate: _Experts, up: _Experts, axis: int, expert: int) -> Matrix:
+    return np.stack([gate.matrix(expert), up.matrix(expert)], axis).reshape(-1, gate.shape[1])
+
+
+def _expert_plane(source: _Experts, numbers: range, part: int) -> Plane:
+    return Plane(source.dtype, costly(partial(source.matrix, numbers[part])))

@@ -1,0 +1,165 @@
+"""Logical tensors: what a checkpoint holds, whichever way it is stored."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.formats import Format
+from fpq_kernels.geometry import Pair, Window, matrix_shape
+from fpq_kernels.host import HostMatrix
+from fpq_kernels.stored import StoredMatrix
+from fpqcli.checkpoints.containers.archive import Array, Loader, Shape, costly, to_float32
+from fpqcli.findings import Finding
+
+_STACK = re.compile(r"expert|_exps\b|moe|switch_mlp|(^|[./_])(weight|w[0-9]*)$", re.IGNORECASE)
+_GATHER_ITEMS = 1 << 22
+
+
+class View(NamedTuple):
+    """A tensor as `parts` matrices, each quantized by itself."""
+
+    parts: int
+    matrix: Pair
+
+
+def view_of(name: str, shape: Shape) -> View:
+    if len(shape) >= 3 and shape[-1] < 16:
+        return View(1, (shape[0], math.prod(shape[1:])))  # a convolution
+    if len(shape) == 3 and _STACK.search(name):
+        return View(shape[0], (shape[1], shape[2]))
+    return View(1, matrix_shape(shape))
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    data_bytes: int = 0
+    scale_bytes: int = 0
+    padding_bytes: int = 0
+
+    @property
+    def total_bytes(self) -> int:
+        return self.data_bytes + self.scale_bytes + self.padding_bytes
+
+    def __add__(self, other: "Size") -> "Size":
+        return Size(
+            self.data_bytes + other.data_bytes,
+            self.scale_bytes + other.scale_bytes,
+            self.padding_bytes + other.padding_bytes,
+        )
+
+    def __mul__(self, count: int) -> "Size":
+        return Size(self.data_bytes * count, self.scale_bytes * count, self.padding_bytes * count)
+
+
+@dataclass(frozen=True, slots=True)
+class Plane:
+    """A high-precision matrix that is read a window at a time."""
+
+    dtype: str
+    load: Loader
+
+    def read(self, window: Window) -> HostMatrix:
+        rows, cols = window
+        whole = self.load()
+        items = whole[window]
+        if items.shape[1] < whole.shape[1] and len(items) * whole.shape[1] > _GATHER_ITEMS:
+            # A band of columns touches every page, so each piece gets a mapping of its own.
+            step = max(1, _GATHER_ITEMS // whole.shape[1])
+            starts = range(rows.start, rows.stop, step)
+            pieces = (self.load()[at : min(at + step, rows.stop), cols].copy() for at in starts)
+            items = np.concatenate(list(pieces))
+        if self.dtype == "float64":
+            return HostMatrix(to_float32(items, self.dtype), "float32")
+        return HostMatrix(items, self.dtype)
+
+
+def planes_of(array: Array, view: View) -> Callable[[int], Plane]:
+    shape = (view.parts, *view.matrix)
+    copy = costly(lambda: np.ascontiguousarray(array.load()).reshape(shape))
+
+    def stack() -> NDArray[Any]:
+        items = array.load()
+        is_view = items.flags.c_contiguous or items.shape in (shape, view.matrix)
+        return items.reshape(shape) if is_view else copy()
+
+    return lambda part: Plane(array.dtype, lambda: stack()[part])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Stored:
+    """One quantized copy of a tensor."""
+
+    format: Format
+    columnwise: bool
+    size: Size
+    #: From a part and a window of it, untransposed.
+    read: Callable[[int, Window], StoredMatrix]
+
+
+@dataclass(frozen=True, slots=True)
+class Rescaling:
+    """How the exporter changed a weight before quantizing it. With neither field, it is lost."""
+
+    what: str
+    #: Multiply the decoded columns by this.
+    factors: Array | None = None
+    #: Or by this norm's weight over the same in the original.
+    norm: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Tensor:
+    name: str
+    #: None if an unsupported layout hides it.
+    shape: Shape | None
+    dtype: str
+    kind: Literal["plain", "quantized", "unsupported", "auxiliary"]
+    view: View = field(default=View(0, (0, 0)))
+    #: The values of a plain tensor, or the original that a dump holds beside its copies.
+    values: Array | None = None
+    copies: tuple[Stored, ...] = ()
+    #: The bytes of everything but `copies`.
+    nbytes: int = 0
+    #: Why an unsupported tensor cannot be read.
+    reason: str = ""
+    producer: str | None = None
+    rescaling: Rescaling | None = None
+    #: The exporter padded its rows and columns to a multiple of this, and did not say from what.
+    padded_to: int = 1
+    #: Whether its file holds any quantized tensor.
+    in_quantized_file: bool = False
+    step: int | None = None
+    rank: int | None = None
+
+    @property
+    def numel(self) -> int:
+        return 0 if self.shape is None else math.prod(self.shape)
+
+    @property
+    def file_size(self) -> Size:
+        return sum((copy.size for copy in self.copies), Size(self.nbytes))
+
+
+def plain_tensor(name: str, array: Array) -> Tensor:
+    view = view_of(name, array.shape)
+    return Tensor(name, array.shape, array.dtype, "plain", view, array, nbytes=array.nbytes)
+
+
+@dataclass
+class Checkpoint:
+    label: str
+    container: str
+    tensors: list[Tensor]
+    file_count: int
+    file_bytes: int
+    #: Every local file that was read, so that no output replaces one.
+    inputs: list[Path]
+    #: The key-value metadata of its files.
+    metadata: dict[str, Any]
+    findings: list[Finding]

@@ -1,0 +1,15 @@
+"""Things that a user should know about a run, short of an error that stops it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    #: Stable: scripts match on it. docs/results.md lists them.
+    code: str
+    #: An error fails `fpq check`.
+    severity: Literal["error", "warning", "info"]
+    #: The tensor, if it is about one.
+    name: str | None
+    message: str
