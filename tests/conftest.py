@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 from fpq_kernels import arguments
 from fpq_kernels.cpu import _native
 
+pytest.register_assert_rewrite("support")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -45,3 +47,12 @@ def conformance():
     if not os.environ.get("FPQ_CONFORMANCE_DIR"):
         pytest.skip("FPQ_CONFORMANCE_DIR is not set, so there are no conformance files")
     return Path(os.environ["FPQ_CONFORMANCE_DIR"]).resolve()
+
+
+@pytest.fixture
+def workdir(tmp_path, monkeypatch):
+    """An empty working directory at 80 columns, out of reach of the repository's fpq.toml."""
+    (tmp_path / ".git").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+    return tmp_path

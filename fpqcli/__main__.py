@@ -1,0 +1,3 @@
+from fpqcli.main import run
+
+run()

@@ -1,0 +1,1 @@
+"""Logical tensors to plain result records. Nothing here prints."""

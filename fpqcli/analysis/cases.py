@@ -1,0 +1,75 @@
+"""A tensor under one format and orientation: the subject of one row of a report."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.backend import Backend
+from fpq_kernels.formats import Format
+from fpq_kernels.geometry import Geometry, Window
+from fpq_kernels.recipe import Recipe
+from fpq_kernels.scan import Scan
+from fpq_kernels.stored import StoredMatrix
+from fpqcli.checkpoints.pairing import Original
+from fpqcli.checkpoints.tensors import Plane, Stored, Tensor
+
+#: Elements read at once on the CPU. Small enough that a second format finds them in the cache.
+BAND_ITEMS = 1 << 23
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    tensor: Tensor
+    format: Format
+    columnwise: bool
+    origin: Literal["simulated", "stored", "requantized"]
+    #: The values that are measured: an original, or the decoding of a stored copy.
+    basis: Original | Stored
+    #: What they are compared with. None: their own simulated quantization.
+    stored: Stored | Callable[[int], Plane] | None = None
+    column_factors: NDArray[np.float32] | None = None
+    amax: float | None = None
+    seed: int = 0
+
+    @property
+    def has_error(self) -> bool:
+        return self.basis is not self.stored
+
+    @property
+    def has_blocks(self) -> bool:
+        """A comparison of two plain tensors has none."""
+        return not callable(self.stored)
+
+    @property
+    def geometry(self) -> Geometry:
+        """Of one part."""
+        return Geometry(self.format, self.tensor.view.matrix, self.columnwise)
+
+    def scan(self, part: int, backend: Backend[Any], items: int = BAND_ITEMS) -> Scan[Any]:
+        basis, shape, items = self.basis, self.tensor.view.matrix, min(items, backend.max_items)
+        if isinstance(basis, Stored):
+            return Scan(backend, shape, lambda w: decode(backend, basis, part, w), items)
+        plane = basis.planes(part)
+        return Scan(backend, shape, lambda w: backend.from_host(plane.read(w)), items)
+
+    def recipe(self, part: int) -> Recipe:
+        stored, recipe = self.stored, Recipe(self.format, self.columnwise, self.seed)
+        if callable(stored):
+            return replace(recipe, source=stored(part).read)
+        if stored is None and self.amax is not None:
+            return replace(recipe, amax=np.full(self.geometry.amax_shape, self.amax, np.float32))
+        if stored is None:
+            return recipe
+
+        def read(window: Window) -> StoredMatrix:
+            factors = None if self.column_factors is None else self.column_factors[window[1]]
+            return replace(stored.read(part, window), column_factors=factors)
+
+        return replace(recipe, source=read, alone=not self.has_error)
+
+
+def decode(backend: Backend[Any], copy: Stored, part: int, window: Window) -> Any:
+    return backend.decode(Recipe(copy.format, copy.columnwise, stored=copy.read(part, window)))

@@ -1,0 +1,98 @@
+"""Everything known about one row, in a form that pools."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
+
+from fpq_kernels.measurement import summarize
+from fpq_kernels.sums import ErrorSums, ScaleSums, Sums, ValueSums
+from fpqcli.analysis.cases import Case
+from fpqcli.analysis.metrics import ERRORS, SCALES
+from fpqcli.analysis.report import Row, identity, pooled_identity, size_keys
+from fpqcli.analysis.sizes import format_size
+from fpqcli.checkpoints.pairing import Original
+from fpqcli.checkpoints.tensors import Size, Stored
+
+
+@dataclass(frozen=True, slots=True)
+class Figures:
+    values: ValueSums
+    #: Its errors are empty without an original, and its scales without blocks.
+    sums: Sums
+    size: Size
+    nonfinite: int
+    block_range: float | None
+
+    @classmethod
+    def of(cls, case: Case, values: ValueSums, sums: Sums, block_range: float | None) -> "Figures":
+        nonfinite = max(values.nonfinite, sums.errors.nonfinite)
+        parts, matrix = case.tensor.view
+        if isinstance(case.stored, Stored):
+            size = case.stored.size
+        elif case.has_blocks:
+            size = format_size(case.format, matrix, case.columnwise) * parts
+        else:
+            size = Size(case.tensor.nbytes)
+            sums = Sums(replace(sums.errors, block_ratio=0.0, held_blocks=0), ScaleSums())
+        if not case.has_error:
+            sums = replace(sums, errors=ErrorSums())
+        return cls(values, sums, size, nonfinite, block_range)
+
+    def __add__(self, other: "Figures") -> "Figures":
+        ranges = [r for r in (self.block_range, other.block_range) if r is not None]
+        return Figures(
+            self.values + other.values,
+            self.sums + other.sums,
+            self.size + other.size,
+            self.nonfinite + other.nonfinite,
+            max(ranges, default=None),
+        )
+
+    def keys(self, with_block_range: bool) -> Row:
+        values, moments = self.values, self.values.moments
+        measurement = summarize(self.sums)
+        has_blocks = measurement.block_count > 0
+        return {
+            "min": values.min,
+            "max": values.max,
+            "mean": moments.mean,
+            "std": moments.std,
+            "amax": values.amax,
+            "l1_norm": values.l1,
+            "l2_norm": math.sqrt(moments.m2 + moments.count * moments.mean**2),
+            "dynamic_range": math.log2(values.amax / values.least) if values.amax else None,
+            **({"max_blockwise_dynamic_range": self.block_range} if with_block_range else {}),
+            "kurtosis": moments.count * moments.m4 / moments.m2**2 if moments.m2 else None,
+            "nonfinite": self.nonfinite,
+            **{m.name: getattr(measurement, m.name) if has_blocks else None for m in SCALES},
+            "scale_histogram": self.sums.scales.histogram if has_blocks else None,
+            **{m.name: getattr(measurement, m.name) for m in ERRORS},
+            **size_keys(self.size, moments.count),
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    case: Case
+    figures: Figures
+    row: Row
+
+
+def result_of(
+    case: Case, figures: Figures, with_block_range: bool, dump_keys: Iterable[str]
+) -> Result:
+    tensor, simulated = case.tensor, case.origin == "simulated"
+    dtype = case.basis.dtype if simulated and isinstance(case.basis, Original) else tensor.dtype
+    row = identity(tensor, dtype, case.format.name, case.columnwise, case.origin)
+    row |= {key: getattr(tensor, key) for key in dump_keys}
+    return Result(case, figures, row | figures.keys(with_block_range))
+
+
+def pooled(results: Iterable[Result]) -> Row:
+    """One row for them all: sums are pooled, and decibels never averaged."""
+    group = list(results)
+    figures = reduce(add, (result.figures for result in group))
+    with_block_range = "max_blockwise_dynamic_range" in group[0].row
+    return pooled_identity([result.row for result in group]) | figures.keys(with_block_range)

@@ -1,0 +1,78 @@
+"""`fpq check`: limits on each row of a report."""
+
+import math
+
+from fpqcli.analysis.figures import Result
+from fpqcli.analysis.metrics import NEEDS_ORIGINAL
+from fpqcli.analysis.rules import Selection
+from fpqcli.analysis.stats import StatsReport
+from fpqcli.errors import FpqError
+from fpqcli.findings import Finding
+
+
+def limited_metrics(selection: Selection) -> list[str]:
+    return list(dict.fromkeys(metric for rule in selection.rules for _, metric in rule.limits))
+
+
+def apply_limits(report: StatsReport, selection: Selection) -> None:
+    """Turns a stats report into a check report."""
+    if not report.results:
+        first = report.skipped[0]
+        raise FpqError(f"{report.source}: nothing was checked. {first.name}: {first.reason}.")
+    failures: list[Finding] = []
+    any_limit = False
+    for result in report.results:
+        row = result.row
+        limits = selection.settings(row["name"]).limits
+        any_limit = any_limit or bool(limits)
+        broken = [
+            _failure(result, side, metric, value, bound)
+            for (side, metric), bound in {("max", "nonfinite"): 0.0, **limits}.items()
+            if (value := _value(report, result, metric)) is not None
+            and (value < bound if side == "min" else value > bound)
+        ]
+        row["passed"] = not broken
+        failures += broken
+
+    failures = list(dict.fromkeys(failures))
+    failed_nonfinite = {f.name for f in failures if f.code == "nonfinite"}
+    report.findings = failures + [
+        f for f in report.findings if not (f.code == "nonfinite" and f.name in failed_nonfinite)
+    ]
+    if not any_limit:
+        message = "no limit applies, so only NaN and Inf were checked. Set one with --min or --max."
+        report.findings.append(Finding("no-limits", "warning", None, message))
+    report.command = "check"
+    report.columns = [*report.columns, "passed"]
+    report.extra["passed"] = not failures
+
+
+def _value(report: StatsReport, result: Result, metric: str) -> float | None:
+    """None where the figure does not exist and so breaks no limit, as for a lossless tensor."""
+    row = result.row
+    if metric in NEEDS_ORIGINAL and not result.case.has_error:
+        causes = (f for f in report.findings if f.name == row["name"] and f.code in _NO_ORIGINAL)
+        cause = next((f.message for f in causes), None)
+        advice = f"{cause} Leave it out with --exclude." if cause else "pass --reference ORIGINAL."
+        raise FpqError(
+            f"{report.source}: {row['name']}: the limit on {metric} needs the original: {advice}"
+        )
+    if metric == "sqnr_db" and row[metric] is None and row["mse"]:
+        return -math.inf  # the original is all zeros, and this is not
+    value: float | None = row[metric]
+    return value
+
+
+_NO_ORIGINAL = ("unpaired", "transform-lost")
+
+
+def _failure(result: Result, side: str, metric: str, value: float, bound: float) -> Finding:
+    name, case = result.row["name"], result.case
+    if metric == "nonfinite" and side == "max":
+        allowed = f"; the limit is {bound:g}" if bound else ""
+        return Finding("nonfinite", "error", name, f"{value:,} NaN or Inf{allowed}.")
+    # Enough digits to show that the value is on the wrong side.
+    shown = next(text for n in range(5, 18) if float(text := f"{value:.{n}g}") != bound)
+    where = "below the minimum" if side == "min" else "above the maximum"
+    label = f"{'columnwise ' * case.columnwise}{case.format}"
+    return Finding("limit", "error", name, f"{label} {metric} is {shown}, {where} of {bound:.15g}.")

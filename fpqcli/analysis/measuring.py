@@ -1,0 +1,98 @@
+"""Runs the kernels over each tensor, reading it once for all of its formats."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from fpq_kernels.backend import Backend
+from fpq_kernels.geometry import Window
+from fpq_kernels.host import HostMatrix
+from fpq_kernels.scan import Scan, bands
+from fpq_kernels.sums import Sums, ValueSums
+from fpqcli.analysis.cases import Case
+from fpqcli.analysis.figures import Figures
+from fpqcli.analysis.report import grouped
+from fpqcli.checkpoints.pairing import Original
+
+#: Elements on a GPU at once. The pipeline holds the next band too.
+DEVICE_BAND_ITEMS = 1 << 26
+
+Advance = Callable[[int], None]
+ScanOf = Callable[[Case, int], Scan[Any]]
+
+
+def is_plain_simulation(cases: Sequence[Case]) -> bool:
+    """Whether a tensor's work can go to a GPU."""
+    return all(case.origin == "simulated" and case.basis is cases[0].basis for case in cases)
+
+
+def measure_on_host(
+    tensors: Sequence[Sequence[Case]], backend: Backend[Any], advance: Advance
+) -> dict[Case, tuple[ValueSums, Sums]]:
+    return _measure(tensors, lambda case, part: case.scan(part, backend), advance)
+
+
+def measure_streamed(
+    tensors: Sequence[Sequence[Case]],
+    backend: Backend[Any],
+    device: str,
+    advance: Advance,
+    items: int = DEVICE_BAND_ITEMS,
+) -> dict[Case, tuple[ValueSums, Sums]]:
+    """Plain simulations on a device, with each band uploaded while the one before is measured."""
+    from fpq_kernels.transfer import Pipeline, Uploader
+
+    items = min(items, backend.max_items)
+
+    def request(case: Case, part: int, window: Window) -> tuple[Hashable, Callable[[], HostMatrix]]:
+        assert isinstance(case.basis, Original)
+        key = case.tensor, part, *((span.start, span.stop) for span in window)
+        return key, partial(case.basis.planes(part).read, window)
+
+    def expected() -> Iterator[tuple[Hashable, Callable[[], HostMatrix]]]:
+        for case, *others in tensors:
+            parts, shape = case.tensor.view
+            windows = bands(shape, items)
+            passes = (
+                Scan.row_passes([c.recipe(0) for c in (case, *others)]) if len(windows) > 1 else 1
+            )
+            for part in range(parts):
+                yield from (request(case, part, window) for window in windows * passes)
+
+    with closing(Pipeline(Uploader(device), expected())) as pipeline:
+
+        def scan_of(case: Case, part: int) -> Scan[Any]:
+            shape = case.tensor.view.matrix
+            return Scan(backend, shape, lambda w: pipeline.get(*request(case, part, w)), items)
+
+        return _measure(tensors, scan_of, advance)
+
+
+def figures_of(
+    case: Case, sums: tuple[ValueSums, Sums], block_range_on: Backend[Any] | None
+) -> Figures:
+    block_range = None
+    if block_range_on is not None and case.has_blocks:
+        block_range = max(
+            blocks.max_dynamic_range
+            for part in range(case.tensor.view.parts)
+            for _, _, blocks in case.scan(part, block_range_on).blocks(case.recipe(part))
+        )
+    return Figures.of(case, *sums, block_range)
+
+
+def _measure(
+    tensors: Sequence[Sequence[Case]], scan_of: ScanOf, advance: Advance
+) -> dict[Case, tuple[ValueSums, Sums]]:
+    found: dict[Case, tuple[ValueSums, Sums]] = {}
+    for cases in tensors:
+        for group in grouped(cases, lambda case: id(case.basis)).values():
+            values, totals = ValueSums(), [Sums()] * len(group)
+            for part in range(group[0].tensor.view.parts):
+                scan = scan_of(group[0], part)
+                values += scan.describe()
+                sums = scan.measure([case.recipe(part) for case in group], advance)
+                totals = [total + more for total, more in zip(totals, sums, strict=True)]
+            found |= {case: (values, total) for case, total in zip(group, totals, strict=True)}
+    return found

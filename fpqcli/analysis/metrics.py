@@ -1,0 +1,97 @@
+"""Every metric, declared once. Columns, sort keys, gate limits and docs/metrics.md follow this."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fpq_kernels.formats import suggest
+from fpqcli.errors import FpqError
+
+Unit = Literal["value", "count", "bytes", "dB", "percent", "octaves", "ratio", "bits"]
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    #: For a terminal column.
+    heading: str
+    unit: Unit
+    meaning: str
+    better: Literal["higher", "lower", ""] = ""
+    #: It takes another pass, so it is computed only when asked for.
+    on_request: bool = False
+
+
+VALUES = (
+    Metric("min", "min", "value", "Smallest value"),
+    Metric("max", "max", "value", "Largest value"),
+    Metric("mean", "mean", "value", "Mean"),
+    Metric("std", "std", "value", "Population standard deviation"),
+    Metric("amax", "amax", "value", "Largest magnitude"),
+    Metric("l1_norm", "L1", "value", "Sum of magnitudes"),
+    Metric("l2_norm", "L2", "value", "Square root of the sum of squares"),
+    Metric("dynamic_range", "range", "octaves", "log2 of amax over the least nonzero magnitude"),
+    Metric(
+        "max_blockwise_dynamic_range",
+        "block range",
+        "octaves",
+        "Largest dynamic_range within one of the format's blocks. Computed only when asked for",
+        on_request=True,
+    ),
+    Metric("kurtosis", "kurtosis", "ratio", "Fourth moment over variance squared; 3 if Gaussian"),
+    Metric("nonfinite", "NaN/Inf", "count", "NaN and Inf; otherwise measured as zero", "lower"),
+)
+
+SCALES = (
+    Metric("block_count", "blocks", "count", "Blocks, without padding. A tile is one block"),
+    Metric("zero_blocks", "zero", "count", "Blocks that decode to all zeros"),
+    Metric("flushed_blocks", "flushed", "count", "Zero blocks that held data", "lower"),
+    Metric("scale_inv_min", "scale min", "value", "Smallest scale"),
+    Metric("scale_inv_max", "scale max", "value", "Largest scale"),
+    Metric("scale_inv_mean", "scale mean", "value", "Mean scale"),
+    Metric("scale_inv_std", "scale std", "value", "Population standard deviation of the scales"),
+    Metric("scale_log2_std", "log2 std", "octaves", "The same of log2 of the scales"),
+    Metric("global_scale_inv", "tensor scale", "value", "The tensor scale, if there is just one"),
+)
+
+#: These need the original. x is the original and q its decoded value.
+ERRORS = (
+    Metric("mse", "MSE", "value", "Mean of (x - q)^2", "lower"),
+    Metric("sqnr_db", "SQNR dB", "dB", "10 log10 of sum(x^2) / sum((x - q)^2)", "higher"),
+    Metric(
+        "block_sqnr_db",
+        "block dB",
+        "dB",
+        "-10 log10 of the mean, over nonzero blocks, of sum((x - q)^2) / sum(x^2)",
+        "higher",
+    ),
+    Metric("max_abs_error", "max error", "value", "Largest magnitude of x - q", "lower"),
+    Metric("cosine", "cosine", "ratio", "Cosine similarity; 0 if every q is zero", "higher"),
+    Metric("gain", "gain", "ratio", "sum(x q) / sum(x^2); below 1, values shrink"),
+    Metric("underflow_pct", "under %", "percent", "Elements with x nonzero and q zero", "lower"),
+    Metric("overflow_pct", "over %", "percent", "Elements that clip", "lower"),
+)
+
+SIZES = (
+    Metric("data_bytes", "data", "bytes", "Codes at their true width; rows end on a byte", "lower"),
+    Metric("scale_bytes", "scales", "bytes", "Block scales and the tensor scale", "lower"),
+    Metric(
+        "padding_bytes", "padding", "bytes", "What the GEMM scale layout or the file adds", "lower"
+    ),
+    Metric("total_bytes", "size", "bytes", "The three together", "lower"),
+    Metric("bits_per_element", "bits", "bits", "8 total_bytes / numel", "lower"),
+)
+
+GROUPS = {"Values": VALUES, "Scales": SCALES, "Error": ERRORS, "Size": SIZES}
+METRICS = {metric.name: metric for group in GROUPS.values() for metric in group}
+NEEDS_ORIGINAL = frozenset(metric.name for metric in ERRORS)
+IDENTITY = ("name", "shape", "numel", "dtype", "format", "orientation", "origin")
+#: Present in every row if any tensor comes from a dump.
+DUMP_KEYS = ("step", "rank")
+
+
+def known_key(name: str, where: str, *others: str) -> str:
+    """A metric's name, or one of `others`."""
+    choices = [*METRICS, *others]
+    if (key := name.strip().lower()) not in choices:
+        raise FpqError(f"{where}: there is no metric {name!r}. {suggest(key, choices)}")
+    return key

@@ -1,0 +1,200 @@
+"""Decides what is measured for each tensor, and against what."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.backend import Backend
+from fpq_kernels.formats import parse_format
+from fpqcli.analysis.cases import Case, decode
+from fpqcli.analysis.report import Skipped, orientation_name
+from fpqcli.analysis.rules import DEFAULT_FORMATS, Rule, Selection, scaled_format
+from fpqcli.checkpoints.pairing import Original, Reference
+from fpqcli.checkpoints.tensors import Checkpoint, Tensor, planes_of
+from fpqcli.errors import FpqError
+from fpqcli.findings import Finding
+
+#: The rows of a tensor that tell apart the ways in which its original might be arranged.
+_SAMPLE_ROWS = 128
+
+
+@dataclass(frozen=True)
+class Request:
+    checkpoint: Checkpoint
+    selection: Selection
+    reference: Checkpoint | None = None
+    requantize: bool = False
+    amax: float | None = None
+    seed: int = 0
+
+
+@dataclass
+class Plan:
+    #: For each tensor that has any.
+    cases: list[list[Case]] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def make_plan(request: Request, backend: Backend[Any]) -> Plan:
+    return _Planner(request, backend).run()
+
+
+class _Planner:
+    def __init__(self, request: Request, backend: Backend[Any]) -> None:
+        self.request, self.backend = request, backend
+        self.plan = Plan(findings=list(request.checkpoint.findings))
+        self.reference = None
+        if request.reference is not None:
+            self.reference = Reference(
+                request.checkpoint, request.reference, partial(_decoded, backend)
+            )
+
+    def run(self) -> Plan:
+        selection, plan = self.request.selection, self.plan
+        tensors = selection.choose(self.request.checkpoint, plan.findings)
+        for tensor in tensors:
+            settings = selection.settings(tensor.name)
+            compared = self.reference is not None and not tensor.in_quantized_file
+            if reason := selection.why_not(tensor, settings, any_axes=compared):
+                self.skip(tensor, reason)
+                if tensor.kind == "unsupported":
+                    self.warn("unsupported", tensor, f"fpq cannot read {tensor.reason}.")
+            elif cases := (self.quantized if tensor.copies else self.plain)(tensor, settings):
+                plan.cases.append(cases)
+        self.check_amax()
+        self.check_reference(everything=len(tensors) == len(self.request.checkpoint.tensors))
+        return plan
+
+    def plain(self, tensor: Tensor, settings: Rule) -> list[Case]:
+        own = _own_values(tensor)
+        assert own is not None
+        if own.dtype == "float64":
+            message = "float64 values are rounded to float32 before they are measured."
+            self.plan.findings.append(Finding("float64", "info", tensor.name, message))
+        cases, formats = [], settings.formats
+        if tensor.in_quantized_file:
+            if not formats:
+                self.skip(tensor, "left in high precision: pass --format to simulate it")
+        elif self.reference is not None:
+            # Only the blocks matter, for summing in.
+            fmt = replace(parse_format("mxfp8"), name=tensor.dtype)
+            if case := self.paired(Case(tensor, fmt, False, "stored", own, own.planes)):
+                cases.append(case)
+            elif not formats:
+                self.skip(tensor, "unpaired: not in the reference")
+        else:
+            formats = formats or DEFAULT_FORMATS
+        for name in formats or () if len(tensor.shape or ()) > 1 else ():
+            for columnwise in settings.orientations or (False,):
+                cases.append(
+                    self.simulated(Case(tensor, scaled_format(name), columnwise, "simulated", own))
+                )
+        return cases
+
+    def quantized(self, tensor: Tensor, settings: Rule) -> list[Case]:
+        orientations = settings.orientations or (tensor.copies[0].columnwise,)
+        copies = [c for c in tensor.copies if c.columnwise in orientations] or [tensor.copies[0]]
+        cases = [Case(tensor, c.format, c.columnwise, "stored", c, c) for c in copies]
+        original, factors = _own_values(tensor), None
+        if original is None and self.reference and (paired := self.paired(cases[0])):
+            assert isinstance(paired.basis, Original)
+            original, factors = paired.basis, self.reference.column_factors(tensor)
+        if original and tensor.rescaling and factors is None:
+            message = (
+                f"{tensor.rescaling.what} was folded into it and is lost, so its error is unknown."
+            )
+            self.warn("transform-lost", tensor, message)
+        elif original:
+            cases = [replace(case, basis=original, column_factors=factors) for case in cases]
+
+        have = {(case.format.name, case.columnwise) for case in cases}
+        # Without a format, an orientation that is not stored is simulated in the stored format.
+        names = settings.formats or (copies[0].format.name,)
+        for name, columnwise in ((n, o) for n in names for o in orientations):
+            if (name, columnwise) in have or (
+                not settings.formats and len(copies) == len(orientations) > 1
+            ):
+                continue
+            fmt = scaled_format(name) if settings.formats else copies[0].format
+            if original or self.request.requantize:
+                case = Case(tensor, fmt, columnwise, "simulated", original or copies[0])
+                cases.append(
+                    self.simulated(case if original else replace(case, origin="requantized"))
+                )
+            else:
+                wanted = f"{orientation_name(columnwise)} {name}"
+                advice = f"{wanted} needs --reference, or --requantize to use the decoded values"
+                self.skip(tensor, f"already {copies[0].format}: {advice}")
+        return cases
+
+    def simulated(self, case: Case) -> Case:
+        amax = self.request.amax if case.format.has_tensor_scale else None
+        return replace(case, amax=amax, seed=self.request.seed)
+
+    def paired(self, case: Case) -> Case | None:
+        """The case with its original as the basis."""
+        assert self.reference is not None
+        tensor = case.tensor
+        candidates = [replace(case, basis=found) for found in self.reference.originals(tensor)]
+        if not candidates:
+            self.warn("unpaired", tensor, f"{self.reference.why_unpaired(tensor)}.")
+            return None
+        best = min(candidates, key=self.sample_error) if len(candidates) > 1 else candidates[0]
+        if isinstance(best.basis, Original) and best.basis.how:
+            message = f"its original is rearranged to match: {best.basis.how}."
+            self.plan.findings.append(Finding("rearranged", "info", tensor.name, message))
+        return best
+
+    def sample_error(self, case: Case) -> float:
+        rows, cols = case.tensor.view.matrix
+        window = slice(0, min(rows, _SAMPLE_ROWS)), slice(0, cols)
+        x = case.scan(0, self.backend).window(window)
+        return self.backend.measure(x, case.recipe(0).for_window(*window)).errors.error
+
+    def check_amax(self) -> None:
+        if self.request.amax is None:
+            return
+        cases = [case for group in self.plan.cases for case in group]
+        if not any(case.amax is not None for case in cases):
+            raise FpqError("--amax needs a simulated format with a tensor scale: nvfp4 or fp8.")
+        if others := sorted({case.format.name for case in cases if case.amax is None}):
+            message = f"--amax does not apply to {', '.join(others)}."
+            self.plan.findings.append(Finding("amax-ignored", "info", None, message))
+
+    def check_reference(self, everything: bool) -> None:
+        findings, reference = self.plan.findings, self.reference
+        if reference is None:
+            if any(not case.has_error for group in self.plan.cases for case in group):
+                message = "error metrics need the original: --reference ORIGINAL supplies them."
+                findings.append(Finding("no-original", "info", None, message))
+            return
+        if any(tensor.values is None for tensor in reference.used):
+            message = "the reference is quantized too, so errors are against its decoded values."
+            findings.append(Finding("quantized-reference", "warning", None, message))
+        for tensor in reference.left_over() if everything else ():
+            if self.request.selection.why_not(tensor, Rule()) is None:
+                self.warn("unpaired-reference", tensor, "it is in the reference only.")
+
+    def skip(self, tensor: Tensor, reason: str) -> None:
+        self.plan.skipped.append(Skipped(tensor.name, reason, reason.partition(":")[0]))
+
+    def warn(self, code: str, tensor: Tensor, message: str) -> None:
+        self.plan.findings.append(Finding(code, "warning", tensor.name, message))
+
+
+def _own_values(tensor: Tensor) -> Original | None:
+    values = tensor.values
+    return None if values is None else Original(planes_of(values, tensor.view), values.dtype)
+
+
+def _decoded(backend: Backend[Any], tensor: Tensor) -> NDArray[np.float32]:
+    parts, (rows, cols) = tensor.view
+    whole = slice(0, rows), slice(0, cols)
+    arrays = [
+        backend.to_host(decode(backend, tensor.copies[0], n, whole)).array for n in range(parts)
+    ]
+    return np.stack(arrays).reshape(tensor.shape or ())

@@ -1,0 +1,235 @@
+"""`fpq size`: sizes from shapes alone, whole or in tensor-parallel shards, and on the wire."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from fpq_kernels.formats import parse_format
+from fpq_kernels.geometry import Pair, ceil_div
+from fpqcli.analysis.metrics import IDENTITY, SIZES
+from fpqcli.analysis.report import (
+    Report,
+    Row,
+    Skipped,
+    grouped,
+    identity,
+    size_keys,
+    size_totals,
+    sorted_rows,
+)
+from fpqcli.analysis.rules import DEFAULT_FORMATS, Selection
+from fpqcli.analysis.sizes import gemm_multiples, matrix_size, splits_block
+from fpqcli.checkpoints.containers.dtypes import BITS
+from fpqcli.checkpoints.tensors import Checkpoint, Size, Tensor, view_of
+from fpqcli.errors import FpqError
+from fpqcli.findings import Finding
+
+#: How many times a ring sends (N - 1) / N of the buffer from each rank.
+COLLECTIVES = {"all-gather": 1, "reduce-scatter": 1, "all-reduce": 2}
+MAX_LISTED_DEGREE = 64
+
+#: Row-parallel layers, whose weights are cut along their input axis: the columns.
+_CUT_BY_COLUMNS = re.compile(
+    r"(^|[./_])(o_proj|out_proj|down_proj|fc2|dense_4h_to_h|linear_proj|wo|w2|attn_output|ffn_down)"
+    r"([./_]|$)"
+)
+
+
+@dataclass(frozen=True)
+class Parallel:
+    degree: int = 1
+    #: 0 or 1. None: by the layer's name, and the columns of a bare shape.
+    axis: int | None = None
+    collective: str | None = None
+    world_size: int = 1
+    seconds: float | None = None
+
+
+def shapes_as_checkpoint(texts: Sequence[str]) -> Checkpoint:
+    """Bare shapes, as bf16 tensors."""
+    tensors = {}
+    for text in texts:
+        sizes = re.split(r"\s*[x×,*]\s*", text.strip().strip("[]()").lower())  # noqa: RUF001
+        if not all(re.fullmatch(r"[0-9]{1,15}", size) and int(size) for size in sizes):
+            raise FpqError(f"--shape {text!r}: write positive sizes, as in 4096x14336.")
+        shape = tuple(map(int, sizes))
+        name = "x".join(map(str, shape))
+        tensor = tensors[name] = Tensor(name, shape, "bfloat16", "plain", view_of(name, shape))
+        tensor.nbytes = 2 * tensor.numel
+    return Checkpoint(", ".join(tensors), "shape", list(tensors.values()), 0, 0, [], {}, [])
+
+
+def size_report(
+    checkpoint: Checkpoint,
+    selection: Selection,
+    parallel: Parallel | None = None,
+    sort: str | None = None,
+) -> Report:
+    findings = list(checkpoint.findings)
+    bare = checkpoint.container == "shape"
+    tensors = selection.choose(checkpoint, [] if bare else findings)
+    rows: list[Row] = []
+    skipped: list[Skipped] = []
+    for tensor in tensors:
+        settings = selection.settings(tensor.name)
+        reason = selection.why_not(tensor, settings, any_axes=bare)
+        if not (reason or settings.formats or tensor.copies) and tensor.in_quantized_file:
+            reason = "left in high precision: pass --format to size it"
+        if reason:
+            skipped.append(Skipped(tensor.name, reason, reason.partition(":")[0]))
+        elif settings.formats or not tensor.copies:
+            own = (tensor.copies[0].columnwise,) if tensor.copies else (False,)
+            for name in settings.formats or DEFAULT_FORMATS:
+                # A plain dtype needs no second copy: a GEMM reads it either way.
+                for columnwise in (settings.orientations or own)[: 1 if name in BITS else 2]:
+                    rows.append(_row(tensor, name, columnwise, None, parallel, bare))
+        else:
+            rows += [
+                _row(tensor, c.format.name, c.columnwise, c.size, parallel, bare)
+                for c in tensor.copies
+            ]
+
+    totals = size_totals(rows)
+    for total, group in zip(totals, grouped(rows, _case).values(), strict=True):
+        total["gemm_ready"] = (
+            None if total["format"] in BITS else all(r["gemm_ready"] for r in group)
+        )
+        if parallel and parallel.degree > 1:
+            degrees = set.intersection(*(set(row["tp_degrees"]) for row in group))
+            total |= {"tp": parallel.degree, "tp_degrees": sorted(degrees)}
+            total["tp_splits_block"] = any(row["tp_splits_block"] for row in group)
+    overall = whole_model(tensors, rows)
+    # A time is that of the whole transfer, so it gives no bandwidth for a part of it.
+    whole = len({row["name"] for row in rows}) == 1 and len(rows) == len(overall)
+    for group, timed in ((rows, whole), (totals, len(totals) == len(overall)), (overall, True)):
+        for row in group:
+            row |= _on_the_wire(row["total_bytes"], parallel, timed)
+    return Report(
+        command="size",
+        source=checkpoint.label,
+        rows=sorted_rows(rows, sort),
+        totals=totals,
+        columns=list(rows[0]) if rows else [*IDENTITY, *(metric.name for metric in SIZES)],
+        skipped=skipped,
+        findings=findings + _findings(rows),
+        extra={"overall": overall},
+    )
+
+
+def whole_model(tensors: Sequence[Tensor], rows: Sequence[Row]) -> list[Row]:
+    """For each format, every copy and every tensor that stays as it is. Rules make one "mixed"."""
+    by_format = grouped(rows, lambda row: row["format"])
+    formats_of = grouped(rows, lambda row: row["name"]).values()
+    if len(by_format) > 1 and all(len({row["format"] for row in own}) == 1 for own in formats_of):
+        by_format = {"mixed": list(rows)}
+    current = {tensor.name: tensor.file_size.total_bytes for tensor in tensors}
+    now = sum(current.values())
+    overall = []
+    for name, group in by_format.items():
+        total = sum(row["total_bytes"] for row in group)
+        other = now - sum(current[tensor] for tensor in {row["name"] for row in group})
+        overall.append(
+            {
+                "format": name,
+                "total_bytes": total,
+                "other_bytes": other,
+                "model_bytes": total + other,
+                "current_bytes": now,
+            }
+        )
+    return overall
+
+
+def _case(row: Row) -> tuple[str, str]:
+    return row["format"], row["orientation"]
+
+
+def _row(
+    tensor: Tensor,
+    name: str,
+    columnwise: bool,
+    stored: Size | None,
+    parallel: Parallel | None,
+    bare: bool,
+) -> Row:
+    parts, matrix = tensor.view
+    degree = parallel.degree if parallel else 1
+    axis = int(bare or bool(_CUT_BY_COLUMNS.search(tensor.name))) ^ _holds_input_first(tensor)
+    if parallel and parallel.axis is not None:
+        axis = parallel.axis
+    shards = _shards(matrix, axis, degree)
+    size = sum((matrix_size(name, shard, columnwise) * n for shard, n in shards.items()), Size())
+    as_stored = stored is not None and degree == 1
+    row = identity(tensor, tensor.dtype, name, columnwise, "stored" if as_stored else "simulated")
+    row |= size_keys(stored if stored and as_stored else size * parts, tensor.numel)
+
+    multiples = None if name in BITS else gemm_multiples(parse_format(name), columnwise)
+    fits = multiples and all(n % m == 0 for s in shards for n, m in zip(s, multiples, strict=True))
+    row |= {"gemm_ready": fits, "gemm_multiples": multiples and list(multiples)}
+    if degree > 1:
+        largest = next(iter(shards))
+        row |= {
+            "tp": degree,
+            "tp_axis": ("rows", "cols")[axis],
+            "shard_shape": list(largest),
+            "shard_bytes": matrix_size(name, largest, columnwise).total_bytes * parts,
+            "tp_splits_block": _splits(name, columnwise, axis, matrix[axis], largest[axis]),
+            "tp_degrees": _clean_degrees(name, columnwise, axis, matrix[axis]),
+        }
+    return row
+
+
+def _holds_input_first(tensor: Tensor) -> bool:
+    """Fused experts that are stored columnwise are [experts, in, out]."""
+    return len(tensor.shape or ()) == 3 and bool(tensor.copies) and tensor.copies[0].columnwise
+
+
+def _shards(matrix: Pair, axis: int, degree: int) -> Counter[Pair]:
+    """Largest first, as torch.chunk cuts."""
+    length = ceil_div(matrix[axis], degree)
+    full, rest = divmod(matrix[axis], length)
+    lengths = {length: full, rest: 1} if rest else {length: full}
+    return Counter({(matrix[0], n) if axis else (n, matrix[1]): c for n, c in lengths.items()})
+
+
+def _splits(name: str, columnwise: bool, axis: int, length: int, shard: int) -> bool:
+    return (
+        name not in BITS
+        and shard < length
+        and splits_block(parse_format(name), columnwise, axis, shard)
+    )
+
+
+@cache
+def _clean_degrees(name: str, columnwise: bool, axis: int, length: int) -> list[int]:
+    even = (n for n in range(1, MAX_LISTED_DEGREE + 1) if length % n == 0)
+    return [n for n in even if not _splits(name, columnwise, axis, length, length // n)]
+
+
+def _on_the_wire(total_bytes: int, parallel: Parallel | None, timed: bool) -> Row:
+    if parallel is None or parallel.collective is None:
+        return {}
+    ranks = parallel.world_size
+    sent = ceil_div(COLLECTIVES[parallel.collective] * total_bytes * (ranks - 1), ranks)
+    row: Row = {"collective": parallel.collective, "world_size": ranks, "wire_bytes": sent}
+    if parallel.seconds and timed:
+        row["algorithm_gb_per_s"] = total_bytes / parallel.seconds / 1e9
+        row["bus_gb_per_s"] = sent / parallel.seconds / 1e9
+    return row
+
+
+def _findings(rows: Sequence[Row]) -> list[Finding]:
+    findings = []
+    for row in rows:
+        if "tp" not in row:
+            continue
+        axis = ("rows", "cols").index(row["tp_axis"])
+        cut = f"--tp {row['tp']} gives shards of {row['shard_shape'][axis]} {row['tp_axis']}"
+        if row["tp_splits_block"]:
+            message = f"{cut}, which splits {row['orientation']} {row['format']} blocks."
+            findings.append(Finding("tp-splits-block", "warning", row["name"], message))
+        elif row["tp"] <= MAX_LISTED_DEGREE and row["tp"] not in row["tp_degrees"]:
+            findings.append(Finding("tp-uneven", "warning", row["name"], f"{cut}, but not to all."))
+    return list(dict.fromkeys(findings))

@@ -1,0 +1,139 @@
+"""`fpq stats`: scale statistics, errors and blocks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from fpqcli.analysis.blocks import BlockChoice, choose_blocks
+from fpqcli.analysis.engine import Compute, gpu_backend, host_backend
+from fpqcli.analysis.figures import Result, pooled, result_of
+from fpqcli.analysis.hotspots import Hotspots, find_hotspots
+from fpqcli.analysis.measuring import (
+    figures_of,
+    is_plain_simulation,
+    measure_on_host,
+    measure_streamed,
+)
+from fpqcli.analysis.metrics import IDENTITY, METRICS
+from fpqcli.analysis.planning import Request, make_plan
+from fpqcli.analysis.report import Report, Row, dump_keys, grouped, sorted_rows
+from fpqcli.findings import Finding
+
+#: No stored format is this bad on its own original.
+_IMPLAUSIBLE_DB = 6.0
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What to work out beyond the usual figures."""
+
+    #: The columns to show.
+    metrics: Sequence[str] = ()
+    #: Metrics that something else needs.
+    also: Sequence[str] = ()
+    sort: str | None = None
+    blocks: BlockChoice | None = None
+    hotspots: bool = False
+
+
+@dataclass(kw_only=True)
+class StatsReport(Report):
+    results: list[Result]
+    wanted: Wanted
+    #: Only for a single tensor.
+    hotspots: list[Hotspots] = field(default_factory=list)
+    block_count: int = 0
+
+
+#: Hears how many elements have just been done, and how many there are in all.
+Progress = Callable[[int, int], None]
+
+
+def stats_report(
+    request: Request, compute: Compute, wanted: Wanted, progress: Progress = lambda *_: None
+) -> StatsReport:
+    findings: list[Finding] = []
+    host = host_backend(compute, findings)
+    plan = make_plan(request, host)
+    findings += plan.findings
+    cases = [case for group in plan.cases for case in group]
+    if wanted.blocks:
+        wanted.blocks.check(cases, findings)
+    total = sum(case.tensor.numel for case in cases)
+
+    def advance(count: int) -> None:
+        progress(count, total)
+
+    movable = [group for group in plan.cases if is_plain_simulation(group)]
+    gpu = gpu_backend(compute, host, [case for group in movable for case in group], findings)
+    if gpu is None and host.name == "reference":
+        gpu = host, "cpu"
+    sums = measure_streamed(movable, *gpu, advance) if gpu else {}
+    sums |= measure_on_host([group for group in plan.cases if group[0] not in sums], host, advance)
+
+    asked = {*wanted.metrics, *wanted.also, wanted.sort}
+    ranged = "max_blockwise_dynamic_range" in asked
+    extra_keys = dump_keys(case.tensor for case in cases)
+    results = [
+        result_of(
+            case, figures_of(case, sums.pop(case), host if ranged else None), ranged, extra_keys
+        )
+        for case in cases
+    ]
+    shown = wanted.metrics or [
+        m.name for m in METRICS.values() if m.name in asked or not m.on_request
+    ]
+    report = StatsReport(
+        command="stats",
+        source=request.checkpoint.label,
+        backend=(gpu[0] if gpu else host).name,
+        rows=sorted_rows((result.row for result in results), wanted.sort),
+        totals=[pooled(group) for group in grouped(results, _format_and_orientation).values()],
+        columns=[*IDENTITY, *extra_keys, *shown],
+        skipped=plan.skipped,
+        findings=[*findings, *dict.fromkeys(f for result in results for f in _findings(result))],
+        results=results,
+        wanted=wanted,
+    )
+    if overall := _overall(results):
+        report.extra["overall"] = overall
+    if wanted.blocks:
+        report.block_count, report.blocks = choose_blocks(wanted.blocks, results, host)
+    if wanted.hotspots and len(plan.cases) == 1:
+        report.hotspots = [
+            find_hotspots(result, host) for result in results if result.case.has_blocks
+        ]
+        report.extra["hotspots"] = [row for found in report.hotspots for row in found.rows()]
+    return report
+
+
+def _format_and_orientation(result: Result) -> tuple[str, bool]:
+    return result.case.format.name, result.case.columnwise
+
+
+def _overall(results: list[Result]) -> list[Row]:
+    """The whole model, where tensors differ in format but each has only one."""
+    return [
+        pooled(group)
+        for group in grouped(results, lambda result: result.case.columnwise).values()
+        if len({result.case.tensor for result in group}) == len(group)
+        and len({result.case.format.name for result in group}) > 1
+    ]
+
+
+def _findings(result: Result) -> list[Finding]:
+    row, case = result.row, result.case
+    label = f"{'columnwise ' * case.columnwise}{case.format}"
+    messages = {}
+    if row["nonfinite"]:
+        count = row["nonfinite"]
+        messages["nonfinite"] = f"{count:,} NaN or Inf value{'s' * (count > 1)}, measured as zero."
+    if row["flushed_blocks"]:
+        count = f"{row['flushed_blocks']:,} of {row['block_count']:,}"
+        messages["flushed-blocks"] = f"{label} flushes {count} blocks to zero."
+    paired = case.origin == "stored" and case.has_blocks and case.tensor.values is None
+    if paired and row["sqnr_db"] is not None and row["sqnr_db"] < _IMPLAUSIBLE_DB:
+        messages["reference-mismatch"] = (
+            f"{row['sqnr_db']:.1f} dB is too low for {label}. The reference may not be its "
+            "original, or the scales may be in another layout."
+        )
+    return [Finding(code, "warning", row["name"], message) for code, message in messages.items()]

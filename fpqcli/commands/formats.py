@@ -1,0 +1,18 @@
+"""`fpq formats`."""
+
+from fpqcli.analysis.catalogue import format_catalogue
+from fpqcli.commands import options as o
+from fpqcli.commands.running import guarded, standard_output
+from fpqcli.render.formats_view import show_formats
+from fpqcli.render.json_output import write_document
+
+
+@guarded
+def formats(as_json: o.Json = False, debug: o.Debug = False) -> None:
+    """List the formats and their options, with bits per element."""
+    rows = format_catalogue()
+    with standard_output() as screen:
+        if as_json:
+            write_document(screen.stream, "formats", {"formats": iter(rows)})
+        else:
+            show_formats(screen, rows)

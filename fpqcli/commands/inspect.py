@@ -1,0 +1,30 @@
+"""`fpq inspect`."""
+
+from fpqcli.analysis.inventory import inspect_report
+from fpqcli.analysis.metrics import SIZES
+from fpqcli.commands import options as o
+from fpqcli.commands.running import guarded, set_up, sort_key
+from fpqcli.render.files import Outputs
+from fpqcli.render.size_view import show_inspect
+
+
+@guarded
+def inspect(
+    path: o.Location = None,
+    formats: o.Formats = None,
+    include: o.Include = None,
+    exclude: o.Exclude = None,
+    rules: o.Rules = None,
+    orientation: o.Orientation = None,
+    sort: o.Sort = None,
+    everything: o.Everything = False,
+    as_json: o.Json = False,
+    output: o.Output = None,
+    config: o.ConfigFile = None,
+    debug: o.Debug = False,
+) -> None:
+    """List a checkpoint's tensors, formats and bytes. Reads headers only."""
+    key = sort_key(sort, [metric.name for metric in SIZES])
+    setup = set_up(config, include, exclude, Outputs(output or ()), formats, rules, orientation)
+    report = inspect_report(setup.open(path), setup.selection, key)
+    setup.finish(report, as_json, everything, lambda s, n: show_inspect(s, report, everything, n))

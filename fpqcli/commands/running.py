@@ -1,0 +1,172 @@
+"""What every command does before and after its own work."""
+
+import functools
+import math
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ParamSpec
+
+import typer
+
+from fpq_kernels.backend import BACKENDS, BackendError
+from fpq_kernels.elements import FLOAT32_MAX
+from fpq_kernels.formats import suggest
+from fpq_kernels.geometry import SCALE_LAYOUTS
+from fpqcli.analysis.config import Config, load_config
+from fpqcli.analysis.engine import Compute
+from fpqcli.analysis.metrics import DUMP_KEYS, IDENTITY, METRICS, known_key
+from fpqcli.analysis.planning import Request
+from fpqcli.analysis.report import Report
+from fpqcli.analysis.rules import (
+    LimitKey,
+    Rule,
+    Selection,
+    parse_formats,
+    parse_orientations,
+    parse_rule,
+)
+from fpqcli.checkpoints.discovery import default_checkpoint
+from fpqcli.checkpoints.opening import open_checkpoint
+from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.errors import FpqError
+from fpqcli.render import json_output
+from fpqcli.render.files import Outputs
+from fpqcli.render.notes import finding_lines
+from fpqcli.render.screen import Screen
+
+GATE_FAILED, COULD_NOT_RUN = 1, 2
+
+P = ParamSpec("P")
+Texts = Sequence[str] | None
+
+
+def guarded(command: Callable[P, None]) -> Callable[P, None]:
+    """Any failure exits with status 2, so that a crash is never taken for a failed gate."""
+
+    @functools.wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            command(*args, **kwargs)
+        except typer.Exit:
+            raise
+        except Exception as error:
+            if kwargs.get("debug"):
+                traceback.print_exc()
+            message = str(error)
+            if isinstance(error, MemoryError):
+                message = "out of memory."
+            elif not isinstance(error, FpqError | BackendError):
+                message = f"{type(error).__name__}: {error}. Run with --debug, and report it."
+            Screen(sys.stderr).spans([("error: ", "bold red"), (message, "")])
+            raise typer.Exit(COULD_NOT_RUN) from None
+
+    return run
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    selection: Selection
+    outputs: Outputs
+
+    def open(self, location: str | None, scale_layout: str | None = None) -> Checkpoint:
+        layout = scale_layout and one_of(scale_layout, SCALE_LAYOUTS, "--stored-scale-layout")
+        if location == "":
+            raise FpqError("the path is empty. Is a shell variable unset?")
+        checkpoint = open_checkpoint(
+            location or self.config.checkpoint or default_checkpoint(), layout
+        )
+        self.outputs.check(checkpoint.inputs)
+        return checkpoint
+
+    def request(
+        self,
+        location: str | None,
+        reference: str | None,
+        scale_layout: str | None,
+        requantize: bool,
+        amax: float | None,
+        seed: int,
+    ) -> Request:
+        if amax is not None and not (math.isfinite(amax) and 0 < amax <= FLOAT32_MAX):
+            raise FpqError(f"--amax must be above zero and finite in fp32, not {amax}.")
+        checkpoint = self.open(location, scale_layout)
+        original = None if reference is None else self.open(reference)
+        return Request(checkpoint, self.selection, original, requantize, amax, seed)
+
+    def finish(
+        self, report: Report, as_json: bool, everything: bool, view: Callable[[Screen, int], None]
+    ) -> None:
+        """`view` is told how many lines the warnings will take."""
+        self.outputs.write(report)
+        errors = Screen(sys.stderr)
+        notes = [finding for finding in report.findings if as_json or finding.severity != "error"]
+        lines = finding_lines(errors, notes, everything)
+        with standard_output() as screen:
+            if as_json:
+                json_output.write_report(screen.stream, report)
+            else:
+                view(screen, len(lines))
+        for text, style in lines:
+            errors.line(text, style)
+
+
+def set_up(
+    config_file: Path | None,
+    include: Texts,
+    exclude: Texts,
+    outputs: Outputs,
+    formats: Texts = None,
+    rules: Texts = None,
+    orientation: str | None = None,
+    limits: Iterable[tuple[LimitKey, float]] = (),
+) -> Setup:
+    flags = Rule(
+        formats=parse_formats(formats or (), "--format"),
+        orientations=None
+        if orientation is None
+        else parse_orientations(orientation, "--orientation"),
+        limits=dict(limits),
+    )
+    config = load_config(config_file)
+    selection = Selection(
+        [*map(parse_rule, rules or ()), flags, *config.rules], include or (), exclude or ()
+    )
+    outputs.check([config.path] if config.path else [])
+    return Setup(config, selection, outputs)
+
+
+@contextmanager
+def standard_output() -> Iterator[Screen]:
+    """A reader that stops early, as `head` does, changes nothing about the exit status."""
+    try:
+        yield Screen(sys.stdout)
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise FpqError(f"cannot write to standard output ({error.strerror}).") from error
+
+
+def one_of(text: str, choices: Iterable[str], flag: str) -> str:
+    if (word := text.strip().lower()) not in choices:
+        raise FpqError(f"{flag}: there is no {text!r}. {suggest(word, choices)}")
+    return word
+
+
+def compute(device: str, backend: str | None, threads: int | None) -> Compute:
+    return Compute(device.lower(), backend and one_of(backend, BACKENDS, "--backend"), threads)
+
+
+def chosen_metrics(texts: Texts) -> list[str]:
+    words = [known_key(w, "--metrics", "all") for text in texts or () for w in text.split(",")]
+    return list(METRICS if "all" in words else dict.fromkeys(words))
+
+
+def sort_key(text: str | None, metrics: Iterable[str] = METRICS) -> str | None:
+    return text and one_of(text, [*metrics, *IDENTITY, *DUMP_KEYS], "--sort")

@@ -1,0 +1,69 @@
+"""`fpq stats`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from fpqcli.analysis.blocks import parse_blocks
+from fpqcli.analysis.stats import Wanted, stats_report
+from fpqcli.commands import options as o
+from fpqcli.commands.running import chosen_metrics, compute, guarded, set_up, sort_key
+from fpqcli.render.files import Outputs
+from fpqcli.render.progress import Progress
+from fpqcli.render.stats_view import show_stats
+
+Block = Annotated[
+    str | None,
+    o.option(
+        "--block",
+        metavar="WHICH",
+        help="Show blocks: 0 (an index), 3,7 (grid row and column), 0:4, worst:10 or all.",
+    ),
+]
+DumpBlocks = Annotated[
+    list[Path] | None,
+    o.option(
+        "--dump-blocks",
+        metavar="FILE",
+        help="Write the blocks (default: block 0) to .json, .csv or .safetensors.",
+    ),
+]
+
+
+@guarded
+def stats(
+    path: o.Location = None,
+    formats: o.Formats = None,
+    include: o.Include = None,
+    exclude: o.Exclude = None,
+    rules: o.Rules = None,
+    orientation: o.Orientation = None,
+    block: Block = None,
+    dump_blocks: DumpBlocks = None,
+    metrics: o.Metrics = None,
+    sort: o.Sort = None,
+    amax: o.Amax = None,
+    seed: o.Seed = 0,
+    reference: o.Reference = None,
+    requantize: o.Requantize = False,
+    scale_layout: o.StoredScaleLayout = None,
+    everything: o.Everything = False,
+    as_json: o.Json = False,
+    output: o.Output = None,
+    config: o.ConfigFile = None,
+    device: o.Device = "auto",
+    backend: o.BackendName = None,
+    threads: o.Threads = None,
+    debug: o.Debug = False,
+) -> None:
+    """Show scale statistics, error metrics and single blocks."""
+    block = "0" if block is None and dump_blocks else block
+    blocks = None if block is None else parse_blocks(block)
+    wanted = Wanted(chosen_metrics(metrics), sort=sort_key(sort), blocks=blocks, hotspots=True)
+    where = compute(device, backend, threads)
+    outputs = Outputs(output or (), dump_blocks or ())
+    setup = set_up(config, include, exclude, outputs, formats, rules, orientation)
+    request = setup.request(path, reference, scale_layout, requantize, amax, seed)
+    with Progress(sys.stderr) as progress:
+        report = stats_report(request, where, wanted, progress)
+    setup.finish(report, as_json, everything, lambda s, n: show_stats(s, report, everything, n))

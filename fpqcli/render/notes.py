@@ -1,0 +1,49 @@
+"""Findings and skipped tensors, as a few lines of text."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from fpqcli.analysis.report import Skipped, grouped
+from fpqcli.findings import Finding
+from fpqcli.render.screen import Screen
+from fpqcli.render.text import counted
+
+_LABELS = {
+    "error": ("failed", "bold red"),
+    "warning": ("warning", "yellow"),
+    "info": ("note", "dim"),
+}
+
+
+def finding_lines(
+    screen: Screen, findings: Sequence[Finding], everything: bool
+) -> list[tuple[str, str]]:
+    """Text and style. Unless `everything`, one finding of each kind stands for the rest."""
+    lines = []
+    for group in grouped(
+        findings, lambda f: (f.code, f.severity, f.name is None and f.message)
+    ).values():
+        others = len({finding.name for finding in group}) - 1
+        for finding in group if everything else group[:1]:
+            label, style = _LABELS[finding.severity]
+            subject = f"{finding.name}: " if finding.name else ""
+            more = f" Also {counted(others, 'other tensor')}." if others and not everything else ""
+            text = f"{label}: {subject}{finding.message}{more}"
+            lines += [(line, style) for line in screen.wrapped(text, "  ")]
+    return lines
+
+
+def skipped_summary(skipped: Sequence[Skipped]) -> str:
+    if not skipped:
+        return ""
+    kinds = Counter(item.summary for item in skipped).most_common()
+    reasons = [f"{count:,} {kind}" for kind, count in kinds] if len(kinds) > 1 else [kinds[0][0]]
+    return f"Skipped {len({item.name for item in skipped}):,}: {', '.join(reasons)}."
+
+
+def show_skipped(screen: Screen, skipped: Sequence[Skipped]) -> None:
+    for reason, group in grouped(skipped, lambda item: item.reason).items():
+        screen.line()
+        screen.paragraph(f"Skipped ({reason})", "bold", "  ")
+        for item in group:
+            screen.line(f"  {item.name}")

@@ -1,0 +1,92 @@
+"""Names and numbers as text."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from fpqcli.analysis.metrics import METRICS
+
+_INDEX = re.compile(r"(?<![^./_])[0-9]+(?![^./_])")
+
+
+def printable(text: str) -> str:
+    """Spells out control and other invisible characters, so that a name cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def cells(text: str) -> int:
+    """How many columns of a terminal the text takes."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def elided(text: str, width: int) -> str:
+    """Without its middle. The end of a tensor's name says the most, so more of that is kept."""
+    keep = width - 3
+    shortened = text
+    while cells(shortened) > width and keep > 1:
+        shortened = f"{text[: keep // 4]}...{text[-(keep - keep // 4) :]}"
+        keep -= 1
+    return shortened
+
+
+def folded(name: str) -> str:
+    """With each layer or expert number as *, which also makes it a pattern for --tensor."""
+    return _INDEX.sub("*", name)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def shape_text(shape: Sequence[int] | None) -> str:
+    return "?" if shape is None else "x".join(map(str, shape)) or "scalar"
+
+
+def large_count(count: int) -> str:
+    for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if count >= size:
+            return f"{count / size:.1f}{unit}"
+    return f"{count:,}"
+
+
+def byte_size(count: float) -> str:
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if count >= 1024**power * (10 if power == 1 else 1):
+            return f"{count / 1024**power:.2f} {unit}"
+    return f"{count:,.0f} B"
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    if value is None:
+        return "-"
+    if value == 0 or not math.isfinite(value) or 0.01 <= abs(value) < 10**digits:
+        return f"{value:.{digits}g}"
+    return f"{value:.{digits - 1}e}".replace("e-0", "e-").replace("e+0", "e+")
+
+
+def metric_text(name: str, row: dict[str, object]) -> str:
+    value = row.get(name)
+    unit = METRICS[name].unit if name in METRICS else "count"
+    if not isinstance(value, int | float):
+        return "exact" if name == "sqnr_db" and row.get("mse") == 0 else "-"
+    if unit == "bytes":
+        return byte_size(value)
+    if unit == "count":
+        return f"{value:,}"
+    if unit == "ratio" and name != "kurtosis":
+        return f"{value:.6f}"
+    return number(value) if unit in ("value", "percent") else f"{value:.2f}"
+
+
+def heading(name: str) -> str:
+    return METRICS[name].heading if name in METRICS else name
+
+
+def case_label(row: dict[str, object]) -> str:
+    return f"{row['format']}{' col' * (row['orientation'] == 'columnwise')}"
