@@ -8,11 +8,13 @@ one thread takes. Counts rank designs; they are not timings.
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -132,9 +134,11 @@ def main() -> int:
     print(row.format(*header.split(), "").rstrip())
     failures = 0
     for arch in options.target or TARGETS:
-        for case in cases(options.all):
-            job = case.job(arch)
-            listing = disassemble(compile_kernel(job.kernel, job.spec).asm["cubin"])
+        jobs = {case: case.job(arch) for case in cases(options.all)}
+        cubins = (compile_kernel(job.kernel, job.spec).asm["cubin"] for job in jobs.values())
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            listings = pool.map(disassemble, cubins)
+        for (case, job), listing in zip(jobs.items(), listings, strict=True):
             figures = read_figures(listing, job.spec.depth * job.spec.run)
             found = list(faults(case, arch, figures))
             failures += bool(found)

@@ -51,7 +51,8 @@ class TritonBackend(ReferenceBackend):
         else:
             x = x.detach().reshape(geometry.matrix)
             strides = x.stride()
-        values, data, scales, amax = x.data_ptr(), *map(Tensor.data_ptr, out)
+        values, data = x.data_ptr(), out[0].data_ptr()
+        scales, amax = out[1].data_ptr(), out[2].data_ptr()
         aligned = not (values | data) % VECTOR_BYTES
         launch = _quantizer(geometry, x.dtype, strides, aligned, amax_given, x.get_device())
         if launch is None:
@@ -99,12 +100,8 @@ class TritonBackend(ReferenceBackend):
         recipe = self._with_amax(x, recipe)
         fmt, device = recipe.format, x.get_device()
         arch = architecture(device)
-        if (
-            arch is None
-            or recipe.stored is not None
-            or not plans.has_kernels(fmt)
-            or x.numel() == 0
-        ):
+        covered = recipe.stored is None and plans.has_kernels(fmt) and x.numel() > 0
+        if arch is None or not covered:
             measure = super().measure
             return sum((measure(*part) for part in _parts(x, recipe)), Sums())
 
@@ -146,13 +143,10 @@ class TritonBackend(ReferenceBackend):
         return values
 
     def _with_amax(self, x: Tensor, recipe: Recipe) -> Recipe:
+        """Fixes the tensor scale, which neither a tile nor a part can find by itself."""
         fmt = recipe.format
-        if (
-            recipe.amax is None
-            and recipe.stored is None
-            and fmt.has_tensor_scale
-            and not fmt.row_scaled
-        ):
+        shared = fmt.has_tensor_scale and not fmt.row_scaled
+        if shared and recipe.amax is None and recipe.stored is None:
             return replace(recipe, amax=self.amax(x, recipe))
         return recipe
 
@@ -171,11 +165,10 @@ def _quantizer(
     if arch is None or not plans.has_kernels(geometry.format) or 0 in geometry.matrix:
         return None
     memory = Memory(dtype, strides or (geometry.matrix[1], 1), aligned)
-    job, one_tile = plans.quantize(geometry, memory, arch)
+    job, one_tile = plans.quantize(geometry, memory, arch, amax_given)
     quantize = job.on(device)
     if amax_given or one_tile:
-        alone = int(not amax_given)
-        return lambda x, data, scales, amax: quantize(x, data, scales, amax, alone)
+        return quantize
 
     clear = plans.clear_amax(arch).on(device)
     find = plans.find_amax(geometry.matrix, memory, arch).on(device) if job.spec.two_level else None
@@ -184,7 +177,7 @@ def _quantizer(
         clear(amax)
         if find is not None:
             find(x, amax)
-        quantize(x, data, scales, amax, 0)
+        quantize(x, data, scales, amax)
 
     return launch
 

@@ -42,7 +42,9 @@ def describe(shape: Pair, memory: Memory, arch: int) -> Job:
     return Job(tally.describe, *_in_any_order(shape, memory, arch))
 
 
-def quantize(geometry: Geometry, memory: Memory, arch: int) -> tuple[Job, bool]:
+def quantize(
+    geometry: Geometry, memory: Memory, arch: int, amax_given: bool = False
+) -> tuple[Job, bool]:
     """Also tells whether one tile holds the whole matrix."""
     geometry, memory = _refolded(geometry, memory)
     spec = _spec(geometry, memory, arch, with_data=True)
@@ -50,8 +52,10 @@ def quantize(geometry: Geometry, memory: Memory, arch: int) -> tuple[Job, bool]:
     rows, cols = geometry.oriented
     programs, tiles_in_line = _grid(spec, layout[0], cols)
     strides = (*swap_if(geometry.columnwise, memory.strides), *_data_strides(geometry))
-    arguments = tiles_in_line, rows, cols, *strides, *layout, *scale_rule(geometry.format)
-    return Job(codec.quantize, spec, programs, arguments), _grid(spec, rows, cols)[0] == 1
+    one_tile = _grid(spec, rows, cols)[0] == 1
+    alone = int(one_tile and not amax_given)
+    arguments = alone, tiles_in_line, rows, cols, *strides, *layout, *scale_rule(geometry.format)
+    return Job(codec.quantize, spec, programs, arguments), one_tile
 
 
 def dequantize(geometry: Geometry, memory: Memory, arch: int) -> Job:

@@ -30,7 +30,7 @@ class Driver:
         self.arch, self.device, self.stream = arch, DEVICE, 0
         #: A kernel may touch the tensors whose addresses it was given, and nothing else.
         self.extents: dict[int, int] = {}
-        #: The name, spec, device and stream of each launch so far.
+        #: The name, spec and stream of each launch so far.
         self.launches: list[SimpleNamespace] = []
         #: Tests plant faults in the PTX, run a few programs of a large grid, or shuffle them.
         self.edit: Callable[[str], str] = lambda ptx: ptx
@@ -38,6 +38,7 @@ class Driver:
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": 48 << 10},
             load_binary=lambda name, cubin, shared, device: (None, device, 0, 0, 1024),
+            unload_module=lambda module: None,
         )
 
     def get_current_target(self) -> GPUTarget:
