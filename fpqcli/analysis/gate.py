@@ -19,22 +19,26 @@ def apply_limits(report: StatsReport, selection: Selection) -> None:
     if not report.results:
         first = report.skipped[0]
         raise FpqError(f"{report.source}: nothing was checked. {first.name}: {first.reason}.")
-    failures: list[Finding] = []
+    broken: dict[tuple[str, str], list[tuple[float, Finding]]] = {("max", "nonfinite"): []}
     any_limit = False
     for result in report.results:
         row = result.row
         limits = selection.settings(row["name"]).limits
         any_limit = any_limit or bool(limits)
-        broken = [
-            _failure(result, side, metric, value, bound)
-            for (side, metric), bound in {("max", "nonfinite"): 0.0, **limits}.items()
-            if (value := _value(report, result, metric)) is not None
-            and (value < bound if side == "min" else value > bound)
-        ]
-        row["passed"] = not broken
-        failures += broken
+        row["passed"] = True
+        for (side, metric), bound in {("max", "nonfinite"): 0.0, **limits}.items():
+            value = _value(report, result, metric)
+            if (
+                value is not None
+                and (margin := value - bound if side == "min" else bound - value) < 0
+            ):
+                row["passed"] = False
+                failure = _failure(result, side, metric, value, bound)
+                broken.setdefault((side, metric), []).append((margin, failure))
 
-    failures = list(dict.fromkeys(failures))
+    # For each limit, the furthest from it first.
+    ranked = (pair for pairs in broken.values() for pair in sorted(pairs, key=lambda pair: pair[0]))
+    failures = list(dict.fromkeys(failure for _, failure in ranked))
     failed_nonfinite = {f.name for f in failures if f.code == "nonfinite"}
     report.findings = failures + [
         f for f in report.findings if not (f.code == "nonfinite" and f.name in failed_nonfinite)

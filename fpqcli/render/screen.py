@@ -77,7 +77,7 @@ class Screen:
         """
         grid = [[printable(cell) for cell in row] for row in (*headings, *rows)]
         widths = [max(map(cells, column)) for column in zip(*grid, strict=True)]
-        wanted = min(widths[0], 20 if narrow else 38)
+        wanted = min(widths[0], 20 if narrow else 48)
         fixed = max(1, left)
         remaining = list(range(fixed, len(widths)))
         while True:

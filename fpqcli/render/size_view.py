@@ -160,7 +160,7 @@ def _gemm_notes(rows: Sequence[Row]) -> list[str]:
         what = f"shards of {first['name']}" if "tp" in first else first["name"]
         more = f" and {len(group) - 1:,} more" * (len(group) > 1)
         needs = f"rows in multiples of {down} and columns of {across}"
-        notes.append(f"A {label} GEMM cannot take {what}{more}: it needs {needs}.")
+        notes.append(f"The {label} GEMM cannot take {what}{more}: it needs {needs}.")
     return notes
 
 

@@ -124,7 +124,11 @@ def _show_side_by_side(
     cases: list[str],
     metrics: list[str],
 ) -> None:
-    shown = metrics if report.wanted.metrics else [m for m in metrics if m != "block_sqnr_db"][:2]
+    shown = (
+        metrics
+        if report.wanted.metrics
+        else [m for m in metrics if m != "block_sqnr_db"][: 1 + (len(cases) <= 2)]
+    )
     columns = [(metric, case) for metric in shown for case in cases]
     body = []
     for line in lines:
@@ -136,7 +140,9 @@ def _show_side_by_side(
         ["", "", *(heading(metric) for metric, _ in columns)],
         ["layer", "n", *(case for _, case in columns)],
     ]
-    screen.table(headings, body, drop=not report.wanted.metrics)
+    screen.table(
+        headings, body, drop=len(cases) <= 4 and not report.wanted.metrics, narrow=len(cases) > 2
+    )
 
 
 def _show_rows(

@@ -209,7 +209,7 @@ def test_moments_hold_at_any_size_and_offset(backend, count, centre, spread):
     sums = kernels.describe(kernels.from_host(HostMatrix(x, "float32")))
     exact = x.astype(float)
     assert (sums.min, sums.max, sums.least) == (x.min(), x.max(), abs(x).min())
-    assert sums.moments.mean == pytest.approx(exact.mean(), rel=1e-9, abs=1e-7 * spread)
+    assert sums.moments.mean == pytest.approx(exact.mean(), rel=1e-9, abs=0)
     assert sums.l1 == pytest.approx(abs(exact).sum(), rel=1e-6, abs=0)
     for power, moment in ((2, sums.moments.m2), (4, sums.moments.m4)):
         assert moment == pytest.approx(((exact - exact.mean()) ** power).sum(), rel=1e-6, abs=0)

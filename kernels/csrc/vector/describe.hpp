@@ -47,33 +47,33 @@ ValueSums describe_chunk(const char* data, int vectors) {
 
   const u32 exponent = bits(greater(-sums.min, sums.max)) & kExponent;
   const float shrink = from_bits((254u << 23) - lesser(exponent, 253u << 23));
-  vf sum[2] = {}, l1[2] = {};
+  // The sum cancels, so it alone needs fp64.
+  Wide sum[2] = {};
+  vf l1[2] = {};
   for (int i = 0; i < vectors; i += 2) {
     for (int j = 0; j < 2; ++j) {
+      sum[j] += widen(x[i + j]);
       x[i + j] *= shrink;
-      sum[j] += x[i + j];
       l1[j] += abs(x[i + j]);
     }
   }
   const double n = double(sums.count);
-  const float rough = float(widen(sum[0] + sum[1]).sum() / n);
-  const float centre = lesser(greater(rough, sums.min * shrink), sums.max * shrink);
-  vf power[4][2] = {};
+  sums.mean = (sum[0] += sum[1]).sum() / n;
+  const float centre = float(sums.mean * shrink);
+  vf power[3][2] = {};
   for (int i = 0; i < vectors; i += 2) {
     for (int j = 0; j < 2; ++j) {
       const vf d = x[i + j] - centre, square = d * d;
-      power[0][j] += d;
-      power[1][j] += square;
-      power[2][j] = mul_add(square, d, power[2][j]);
-      power[3][j] = mul_add(square, square, power[3][j]);
+      power[0][j] += square;
+      power[1][j] = mul_add(square, d, power[1][j]);
+      power[2][j] = mul_add(square, square, power[2][j]);
     }
   }
 
   const auto total = [](const vf(&pair)[2]) { return (widen(pair[0]) += widen(pair[1])).sum(); };
-  const double unit = 1.0 / shrink, d = total(power[0]) / n;
-  const double s2 = total(power[1]), s3 = total(power[2]), s4 = total(power[3]);
+  const double unit = 1.0 / shrink, d = sums.mean * shrink - centre;
+  const double s2 = total(power[0]), s3 = total(power[1]), s4 = total(power[2]);
   sums.l1 = total(l1) * unit;
-  sums.mean = (centre + d) * unit;
   sums.m2 = greater(0.0, s2 - n * d * d) * unit * unit;
   sums.m3 = (s3 - d * (3 * s2 - 2 * n * d * d)) * unit * unit * unit;
   sums.m4 = greater(0.0, s4 - d * (4 * s3 - d * (6 * s2 - 3 * n * d * d))) * (unit * unit) *
