@@ -199,6 +199,12 @@ _RULES = {
     ),
     rf"(add|sub|mul|div|rcp|fma)\.rn\.{FLOAT}": lambda op, t: (_rounded(op), t),
     r"(add|sub|mul|fma)\.rn\.f32x2": lambda op: (by_halves(_rounded(op), np.float32), "b64"),
+    # From sm_100 on, the last source may be fp32 while the others are half as wide.
+    r"(add|sub|fma)\.rn\.f32\.(b?f16)": lambda op, t: (
+        lambda *sources: _rounded(op)(*(source.astype(np.float32) for source in sources)),
+        *((t, t) if op == "fma" else (t,)),
+        "f32",
+    ),
     r"div\.full\.f32": lambda: (rough_quotient, "f32"),
     r"(abs|neg)\.(b?f16|f32|f64)": lambda op, t: (_OPERATORS[op], t),
     r"abs\.(b?f16)x2": lambda t: (by_halves(np.abs, TYPES[t]), "b32"),
