@@ -1,7 +1,5 @@
 """The `fpq` command."""
 
-import io
-import sys
 from typing import Annotated
 
 import typer
@@ -44,10 +42,3 @@ def _fpq(
 
     Exit status: 0 fine, 1 a gate failed, 2 could not run.
     """
-
-
-def run() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A tensor's name may not exist in the terminal's encoding.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    app()

@@ -65,7 +65,16 @@ def gpu_backend(
     except (ImportError, RuntimeError, AssertionError) as error:
         problems = [str(error).strip().partition("\n")[0]]
     if not problems:
-        return backend, device
+        slow = sorted(
+            fmt.name for fmt in {case.format for case in cases} if not backend.has_kernels(fmt)
+        )
+        if slow and compute.required_gpu:
+            message = (
+                f"no Triton kernel here takes {', '.join(slow)}: the reference runs on {device}."
+            )
+            findings.append(Finding("backend-fallback", "info", None, message))
+        # The C++ kernels beat the reference, even on a GPU.
+        return (backend, device) if compute.required_gpu or not slow else None
     message = f"{device} failed its self-check ({problems[0]}). `fpq selftest` gives the details."
     if compute.required_gpu:
         raise FpqError(f"{message} Or use --device cpu.")

@@ -95,12 +95,12 @@ class Selection:
             return "quantization bookkeeping"
         if settings.skip:
             return f"skipped by rule: {settings.match}"
-        if tensor.kind == "plain" and tensor.dtype not in HIGH_PRECISION:
-            return f"not high-precision floating point: {tensor.dtype}"
         if tensor.numel == 0:
             return "empty"
         if tensor.kind == "plain" and len(tensor.shape or ()) < 2 and not any_axes:
             return "fewer than two axes"
+        if tensor.kind == "plain" and tensor.dtype not in HIGH_PRECISION:
+            return f"not a high-precision float: {tensor.dtype}"
         if not self.include and _OPTIMIZER_STATE.search(tensor.name):
             return "optimizer state: name it with --tensor to include it"
         return None

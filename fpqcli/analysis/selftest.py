@@ -4,7 +4,6 @@ import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import metadata
 from itertools import product
 from typing import Any
 
@@ -25,6 +24,8 @@ class Outcome:
 
 
 def environment() -> dict[str, str]:
+    from importlib import metadata
+
     from fpq_kernels.selfcheck import gpu_descriptions
 
     facts = {"python": platform.python_version(), "platform": platform.platform()}
@@ -74,4 +75,6 @@ def _checks(backend: Backend[Any], device: str, trusted: Backend[Any]) -> Iterat
             )
             for problem in job(fmt, columnwise, dtype)
         ]
-        yield Outcome(backend.name, device, fmt.name, problems)
+        yield Outcome(
+            backend.name if backend.has_kernels(fmt) else "reference", device, fmt.name, problems
+        )

@@ -1,6 +1,7 @@
 """The bytes that a matrix takes in a format, and whether a GEMM can take it."""
 
 import math
+from functools import lru_cache
 
 from fpq_kernels.formats import Format, parse_format
 from fpq_kernels.geometry import Geometry, Pair, ceil_div, swap_if
@@ -19,6 +20,7 @@ def matrix_size(name: str, matrix: Pair, columnwise: bool) -> Size:
     return format_size(parse_format(name), matrix, columnwise)
 
 
+@lru_cache(maxsize=4096)
 def format_size(fmt: Format, matrix: Pair, columnwise: bool) -> Size:
     if 0 in matrix:
         return Size()

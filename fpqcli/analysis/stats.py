@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from fpq_kernels.backend import Backend
 from fpqcli.analysis.blocks import BlockChoice, choose_blocks
+from fpqcli.analysis.cases import Case
 from fpqcli.analysis.engine import Compute, gpu_backend, host_backend
 from fpqcli.analysis.figures import Result, pooled, result_of
 from fpqcli.analysis.hotspots import Hotspots, find_hotspots
@@ -85,7 +88,7 @@ def stats_report(
     report = StatsReport(
         command="stats",
         source=request.checkpoint.label,
-        backend=(gpu[0] if gpu else host).name,
+        backend=_backend_name(gpu[0], movable) if gpu and movable else host.name,
         rows=sorted_rows((result.row for result in results), wanted.sort),
         totals=[pooled(group) for group in grouped(results, _format_and_orientation).values()],
         columns=[*IDENTITY, *extra_keys, *shown],
@@ -104,6 +107,11 @@ def stats_report(
         ]
         report.extra["hotspots"] = [row for found in report.hotspots for row in found.rows()]
     return report
+
+
+def _backend_name(backend: Backend[Any], tensors: list[list[Case]]) -> str:
+    formats = {case.format for cases in tensors for case in cases}
+    return backend.name if any(map(backend.has_kernels, formats)) else "reference"
 
 
 def _format_and_orientation(result: Result) -> tuple[str, bool]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -27,6 +28,7 @@ _BLOCK = 1 << 17
 @dataclass(frozen=True)
 class _Repository:
     name: str
+    revision: str | None
     commit: str
     #: None where the listing leaves it out.
     sizes: dict[str, int | None]
@@ -41,13 +43,18 @@ def locate(location: str) -> tuple[Folder, str]:
     with _reported(location):
         if hub.constants.HF_HUB_OFFLINE:
             cached = (
-                Path(hub.snapshot_download(name, revision=revision, local_files_only=True)) / path
+                Path(
+                    hub.snapshot_download(
+                        name, revision=revision, local_files_only=True, ignore_patterns="*"
+                    )
+                )
+                / path
             )
             folder, member = (cached, "") if cached.is_dir() else (cached.parent, cached.name)
             return LocalFolder(folder, []), member
         info = hub.HfApi().model_info(name, revision=revision, files_metadata=True)
     sizes = {file.rfilename: file.size for file in info.siblings or ()}
-    repository = _Repository(name, info.sha or revision or "main", sizes)
+    repository = _Repository(name, revision, info.sha or revision or "main", sizes)
     if path in sizes:
         parent, _, member = path.rpartition("/")
         return _HubFolder(repository, f"{parent}/" if parent else ""), member
@@ -117,11 +124,23 @@ class _HubFile(File):
         return self.block[offset - self.start : end - self.start]
 
     def map(self, offset: int, count: int) -> NDArray[np.uint8]:
+        return self._downloaded().map(offset, count)
+
+    def json_object(self) -> dict[str, Any]:
+        # Into the cache, so that an offline run finds the configuration beside the weights.
+        self._downloaded()
+        return super().json_object()
+
+    def _downloaded(self) -> LocalFile:
         if self.local is None:
             with _reported(self):
-                name, commit = self.repository.name, self.repository.commit
-                self.local = LocalFile(Path(hub.hf_hub_download(name, self.path, revision=commit)))
-        return self.local.map(offset, count)
+                # Asked for by its name, a branch is recorded in the cache for offline runs.
+                name, revision = self.repository.name, self.repository.revision
+                path = Path(hub.hf_hub_download(name, self.path, revision=revision))
+            if self.repository.commit not in path.parts:
+                raise FileError(self, "the model changed while it was being read. Run again.")
+            self.local = LocalFile(path)
+        return self.local
 
 
 @contextmanager

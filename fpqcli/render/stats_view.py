@@ -83,7 +83,8 @@ def _show_digest(screen: Screen, report: StatsReport, metrics: list[str], reserv
     ][:4]
     footer = f"{skipped_summary(report.skipped)} --all lists all; --tensor NAME shows one."
     cases = list(grouped(report.rows, case_label))
-    side_by_side = len(cases) > 1 and "overall" not in report.extra
+    every_case = len(report.rows) == len(cases) * len({row["name"] for row in report.rows})
+    side_by_side = every_case and 1 < len(cases) <= 4
     below = len(screen.wrapped(footer)) + reserved + (2 + len(worst) if worst else 0)
     room = max(3, SCREEN_LINES - screen.lines - below - 2 - side_by_side)
 
@@ -140,9 +141,7 @@ def _show_side_by_side(
         ["", "", *(heading(metric) for metric, _ in columns)],
         ["layer", "n", *(case for _, case in columns)],
     ]
-    screen.table(
-        headings, body, drop=len(cases) <= 4 and not report.wanted.metrics, narrow=len(cases) > 2
-    )
+    screen.table(headings, body, drop=not report.wanted.metrics, narrow=len(cases) > 2)
 
 
 def _show_rows(

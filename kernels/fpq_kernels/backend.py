@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.formats import suggest
+from fpq_kernels.formats import Format, suggest
 from fpq_kernels.geometry import Geometry
 from fpq_kernels.host import HostMatrix
 from fpq_kernels.recipe import Recipe
@@ -36,6 +36,9 @@ class Backend(Protocol[M]):
     name: str
     #: The most elements to measure at once, for the sake of its temporaries.
     max_items: int
+
+    def has_kernels(self, fmt: Format) -> bool:
+        """False if the format runs through the reference instead."""
 
     def quantize(
         self,

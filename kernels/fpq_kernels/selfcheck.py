@@ -19,16 +19,21 @@ from fpq_kernels.scan import Scan
 SHAPES = ((256, 256), (131, 203))
 
 
-def hard_input(shape: Pair, dtype: str, wide: bool) -> Tensor:
-    """Ties, zeros, outliers, NaN and Inf; if `wide`, rows from subnormal to nearly the largest."""
+#: Finite values of ordinary size take a faster path than the rest, so each needs an input.
+KINDS = ("ordinary", "nonfinite", "wide")
+
+
+def hard_input(shape: Pair, dtype: str, kind: str) -> Tensor:
+    """Ties, zeros, flushed blocks and an outlier; then NaN; then rows of every magnitude."""
     random = torch.Generator().manual_seed(0)
     info = torch.finfo(getattr(torch, dtype))
     x = torch.randn(shape, generator=random, dtype=torch.float64)
     x[32:64] = torch.randint(-48, 49, (32, shape[1]), generator=random) / 8
-    x[64:80] *= 1e-7
+    x[64:80] *= 1e-5
     x[80:96, :64], x[:, 96:128], x[100, 7] = 0.0, 0.0, 48.0
-    x[3, 3], x[70, 150] = math.nan, -math.inf if wide else math.nan
-    if wide:
+    if kind != "ordinary":
+        x[3, 3], x[70, 150] = math.nan, -math.inf if kind == "wide" else math.nan
+    if kind == "wide":
         low, high = math.log2(info.smallest_normal) - 6, math.log2(info.max) - 8
         x *= torch.linspace(low, high, shape[0], dtype=torch.float64).round().exp2()[:, None]
     return x.to(getattr(torch, dtype))
@@ -79,10 +84,10 @@ class SelfCheck:
         run: Callable[[Backend[Any], Tensor], dict[str, Any]],
     ) -> Iterator[str]:
         for shape in SHAPES:
-            for wide in (False, True):
+            for kind in KINDS:
                 orientation = "columnwise" if columnwise else "rowwise"
-                case = f"{job} {fmt} {orientation} {dtype} {shape[0]}x{shape[1]}{' wide' * wide}"
-                x = hard_input(shape, dtype, wide)
+                case = f"{job} {fmt} {orientation} {dtype} {shape[0]}x{shape[1]} {kind}"
+                x = hard_input(shape, dtype, kind)
                 try:
                     found, expected = (run(backend, x.to(device)) for backend, device in self.sides)
                 except Exception as error:  # a compiler or driver can raise anything

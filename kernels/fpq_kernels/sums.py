@@ -1,8 +1,7 @@
 """What the kernels return. Adding two of a kind gives the sums of both parts together."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -32,7 +31,9 @@ class Moments:
             return cls()
         mean = float(values[0] + (values - values[0]) @ counts / count)
         distances = values - mean
-        return cls(count, mean, *(float(distances**power @ counts) for power in (2, 3, 4)))
+        weighted = distances * distances * counts
+        m3, m4 = weighted @ distances, weighted @ (distances * distances)
+        return cls(count, mean, float(weighted.sum()), float(m3), float(m4))
 
     @property
     def std(self) -> float:
@@ -120,12 +121,19 @@ def bin_scales(scales: NDArray[np.float32]) -> NDArray[np.float32]:
     return (scales.view(np.uint32) >> HISTOGRAM_SHIFT << HISTOGRAM_SHIFT).view(np.float32)
 
 
-def _binned(histogram: Mapping[float, int]) -> Counter[float]:
-    result: Counter[float] = Counter()
-    bins = bin_scales(np.array(list(histogram), np.float32)).tolist()
-    for low, count in zip(bins, histogram.values(), strict=True):
-        result[low] += count
-    return result
+def _counted(
+    scales: Iterable[float], counts: Iterable[int], start: Mapping[float, int]
+) -> dict[float, int]:
+    histogram = dict(start)
+    for scale, count in zip(scales, counts, strict=True):
+        histogram[scale] = histogram.get(scale, 0) + count
+    return histogram
+
+
+def _binned(histogram: Mapping[float, int]) -> dict[float, int]:
+    return _counted(
+        bin_scales(np.array(list(histogram), np.float32)).tolist(), histogram.values(), {}
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,23 +157,24 @@ class ScaleSums:
         if len(scales) == 0:
             return cls(binned=binned)
         exact, weights = scales.astype(np.float64), counts.astype(np.float64)
-        keys, where = np.unique(bin_scales(scales) if binned else scales, return_inverse=True)
-        totals = np.bincount(where, weights).astype(np.int64)
+        keys = bin_scales(scales) if binned else scales
         return cls(
             min=float(exact.min()),
             max=float(exact.max()),
             linear=Moments.of(exact, weights),
             log2=Moments.of(np.log2(np.where(exact > 0, exact, 1.0)), weights),
-            histogram=dict(zip(keys.tolist(), totals.tolist(), strict=True)),
+            histogram=_counted(keys.tolist(), counts.tolist(), {}),
             binned=binned,
         )
 
     def __add__(self, other: "ScaleSums") -> "ScaleSums":
         if self.block_count == 0 or other.block_count == 0:
             return self if self.block_count else other
-        histogram = Counter(self.histogram)
-        histogram.update(other.histogram)
-        binned = self.binned or other.binned or len(histogram) > MAX_EXACT_SCALES
+        binned = self.binned or other.binned
+        a, b = (_binned(s.histogram) if binned > s.binned else s.histogram for s in (self, other))
+        histogram = _counted(b, b.values(), a)
+        if not binned and len(histogram) > MAX_EXACT_SCALES:
+            histogram, binned = _binned(histogram), True
         return ScaleSums(
             self.block_count + other.block_count,
             self.flushed_blocks + other.flushed_blocks,
@@ -173,7 +182,7 @@ class ScaleSums:
             max(self.max, other.max),
             self.linear + other.linear,
             self.log2 + other.log2,
-            _binned(histogram) if binned else histogram,
+            histogram,
             binned,
             self.global_scale if self.global_scale == other.global_scale else None,
         )

@@ -35,6 +35,9 @@ class StandIn(ReferenceBackend):
     name = "triton"
     fault = 1.0
 
+    def has_kernels(self, fmt):
+        return fmt.name != "mxfp6"
+
     def measure(self, x, recipe):
         sums = super().measure(x, recipe)
         return replace(sums, errors=replace(sums.errors, error=sums.errors.error * self.fault))
@@ -81,6 +84,8 @@ def test_auto_takes_the_gpu_only_for_a_large_job(model, gpu, monkeypatch):
     assert on_gpu["backend"] == "triton"
     assert_same_rows(on_gpu, on_cpu)
     assert report("stats", model, "--device", "cpu")["backend"] == "cpu"
+    assert report("stats", model, "--format", "mxfp6")["backend"] == "cpu"
+    assert report("stats", model, "--format", "mxfp6", "--device", "cuda")["backend"] == "reference"
     assert "the last GPU is cuda:0" in error("stats", model, "--device", "cuda:1")
 
 
@@ -95,10 +100,12 @@ def test_a_gpu_that_is_wrong_or_broken_is_not_trusted(model, gpu, monkeypatch, f
     )
 
 
-def test_selftest_checks_every_format_on_the_cpu():
+def test_selftest_checks_the_cpu_kernels(monkeypatch):
+    names = ("mxfp8", "nvfp4:rht", "fp8:128x128")
+    monkeypatch.setattr(selftest, "format_catalogue", lambda: [{"format": name} for name in names])
     found = report("selftest", "--device", "cpu")
     assert found["passed"]
-    assert {"mxfp8", "nvfp4:rht", "fp8:128x128"} <= {check["format"] for check in found["checks"]}
+    assert [(c["backend"], c["format"]) for c in found["checks"]] == [("cpu", n) for n in names]
     assert found["environment"]["torch"] == torch.__version__
 
 
@@ -107,7 +114,7 @@ def test_selftest_reports_a_wrong_gpu(gpu, monkeypatch):
     assert "PASSED" in fpq("selftest").stdout
     gpu.fault = 2.0
     text = fpq("selftest", status=1).stdout
-    assert "measure nvfp4 rowwise bfloat16 256x256: mse differs" in text
+    assert "measure nvfp4 rowwise bfloat16 256x256 ordinary: mse differs" in text
 
 
 def test_streaming_is_bounded_and_every_band_is_fetched_ahead(model, gpu, monkeypatch):

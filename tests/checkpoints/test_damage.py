@@ -42,7 +42,7 @@ def analyse(path):
 
 
 def changed(data, seed, reach):
-    """A few changed bytes within the first `reach`, or within the last, where a zip's directory is."""
+    """A few bytes changed within `reach` of the start, or of the end, where a zip's index is."""
     chance, data = random.Random(seed), bytearray(data)
     for _ in range(chance.choice([1, 1, 2, 8])):
         at = chance.randrange(min(reach, len(data))) * chance.choice([1, 1, -1])

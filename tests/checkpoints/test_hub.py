@@ -26,7 +26,7 @@ class Hub(BaseHTTPRequestHandler):
         if re.match(r"/api/models/org/model(/revision/v1)?(\?|$)", self.path):
             siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
             body = json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode()
-        elif (name := self.path.removeprefix(f"/org/model/resolve/{COMMIT}/")) in files:
+        elif (name := re.sub(f"^/org/model/resolve/({COMMIT}|main|v1)/", "", self.path)) in files:
             body = files[name]
         else:
             status = 404
@@ -66,7 +66,7 @@ def hub(workdir):
         "HF_TOKEN": "",
         "NO_PROXY": "127.0.0.1",
     }
-    server.fpq = lambda *args: in_subprocess(*args, env=environment)
+    server.fpq = lambda *args, **more: in_subprocess(*args, env=environment | more)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
@@ -86,6 +86,8 @@ def test_stats_downloads_once(hub):
     for location in ("hf://org/model", "hf://org/model/model.safetensors"):
         assert json.loads(hub.fpq("stats", location, "--json").stdout) == report("stats", "m")
     assert hub.sent < 1.2 * Path("m/model.safetensors").stat().st_size
+    offline = hub.fpq("inspect", "hf://org/model", "--json", HF_HUB_OFFLINE="1")
+    assert json.loads(offline.stdout) == report("inspect", "m")
 
 
 def test_a_missing_model_is_a_short_error(hub):

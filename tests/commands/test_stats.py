@@ -59,7 +59,7 @@ def test_rows_and_totals_match_their_definitions(model, backend):
         )
     assert {item["name"]: item["reason"] for item in found["skipped"]} == {
         "norm": "fewer than two axes",
-        "ids": "not high-precision floating point: int64",
+        "ids": "not a high-precision float: int64",
         "none": "empty",
     }
 

@@ -58,7 +58,8 @@ def saved(path, tensors, **metadata):
 
 def in_subprocess(*args, before="", after="", env=None, **options):
     """`before` and `after` are Python to run around the command."""
-    script = f"import sys\n{before}\nfrom fpqcli.main import run\ntry:\n    run()\nfinally:\n    {after or 'pass'}"
+    body = ["from fpqcli.__main__ import run", "try: run()", f"finally: {after or 'pass'}"]
+    script = "\n".join(["import sys", before, *body])
     command = [sys.executable, "-c", script, *map(str, args)]
     options.setdefault("stdout", subprocess.PIPE)
     return subprocess.run(

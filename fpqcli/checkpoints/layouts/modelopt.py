@@ -46,7 +46,9 @@ def read(pool: Pool) -> None:
         pool.method is None or "_quantization_metadata" in pool.archive.metadata
     ):
         shapes = set()
-        for weight in weights:
+        for weight in {
+            (w[2].dtype, w[2].shape, w[3].dtype, w[3].shape): w for w in weights
+        }.values():
             try:
                 shapes.add(layout_by_shape(build(*weight, None), weight[3]))
             except UnreadableError:

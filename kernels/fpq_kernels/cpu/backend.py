@@ -37,6 +37,9 @@ class CpuBackend:
         self.isa = isa or available[0]
         self.threads = threads or default_threads()
 
+    def has_kernels(self, fmt: Format) -> bool:
+        return True
+
     def quantize(
         self,
         x: "Tensor",

@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Geometry, swap_if
 from fpq_kernels.host import HostMatrix
 from fpq_kernels.recipe import Recipe
@@ -25,6 +26,9 @@ class ReferenceBackend:
         self.device = torch.device(device)
         if threads:
             torch.set_num_threads(threads)
+
+    def has_kernels(self, fmt: Format) -> bool:
+        return True
 
     def quantize(
         self,

@@ -1,0 +1,69 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+CSRC := $(wildcard kernels/csrc/*.?pp kernels/csrc/vector/*.?pp)
+OLD_TRITON := .venv/triton-3.6
+# Each test process runs torch on one thread, since there is a process for each core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
+GPU_STATIC := $(BIN)/python benchmarks/gpu_static.py
+
+.PHONY: demo test lint format benchmark samples
+
+demo: .venv/.installed
+	$(BIN)/fpq inspect
+	@echo
+	$(BIN)/fpq stats
+	@echo
+	$(BIN)/fpq stats sample_checkpoints/activations.safetensors --format nvfp4 --block worst:1
+	@echo
+	$(BIN)/fpq size --shape 4096x14336
+	@echo
+	$(BIN)/fpq check --format nvfp4 --min sqnr_db=20
+
+# The static check follows each run of tests/gpu, whose compiled kernels it reuses.
+test: lint .venv/.triton
+	$(PYTEST)
+ifeq ($(shell uname),Linux)
+	$(GPU_STATIC)
+	PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/gpu
+	PYTHONPATH=$(OLD_TRITON) $(GPU_STATIC)
+endif
+
+lint: .venv/.tools .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CSRC)
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: .venv/.tools
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CSRC)
+
+benchmark: .venv/.tools .venv/.installed
+	$(BIN)/python benchmarks/cpu.py
+
+samples: .venv/.installed
+	$(BIN)/python sample_checkpoints/make_samples.py
+
+.venv/.created: constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) torch
+	@touch $@
+
+.venv/.installed: .venv/.created pyproject.toml CMakeLists.txt $(CSRC)
+	$(PIP) --editable .
+	$(BIN)/python -m compileall -q fpqcli kernels/fpq_kernels
+	@touch $@
+
+.venv/.tools: .venv/.created pyproject.toml
+	$(PIP) --editable ".[dev]"
+	@touch $@ .venv/.installed
+
+# Triton exists only for Linux. A CUDA build of torch brings its own; otherwise this is the newest.
+.venv/.triton: .venv/.created
+ifeq ($(shell uname),Linux)
+	$(PIP) triton
+	$(PIP) --no-deps --upgrade --target $(OLD_TRITON) triton==3.6.0
+endif
+	@touch $@

@@ -1,0 +1,228 @@
+"""Times the CPU kernels and the command beside their peers. docs/performance.md has the method.
+
+python benchmarks/cpu.py [SECTION...]
+"""
+
+import compileall
+import json
+import math
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+import fpq_kernels
+import fpqcli
+import peers
+from fpq_kernels import measure, quantize
+from fpq_kernels.backend import select_backend
+from fpqcli.analysis.catalogue import format_catalogue
+from fpqcli.analysis.engine import Compute
+from fpqcli.analysis.planning import Request
+from fpqcli.analysis.rules import Selection
+from fpqcli.analysis.stats import Wanted, stats_report
+from fpqcli.checkpoints.opening import open_checkpoint
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: From torchao, whose NVFP4 breaks a few ties otherwise than Transformer Engine.
+MODEL_SQNR_DB = {"mxfp8": 31.511, "nvfp4": 20.503}
+MAIN_FORMATS = ("mxfp8", "nvfp4")
+
+missed: list[str] = []
+
+
+def timed(
+    jobs: Mapping[str, Callable[[], object]], rounds: int, calls: Mapping[str, int] | None = None
+) -> dict[str, float]:
+    """Median seconds. Jobs take turns, so that a slow spell of the machine falls on them all."""
+    samples: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(rounds + 1):
+        for name, job in jobs.items():
+            count = calls[name] if calls else 1
+            time.sleep(0.02)  # lets the last job's idle threads stop spinning
+            start = time.perf_counter()
+            for _ in range(count):
+                job()
+            samples[name].append((time.perf_counter() - start) / count)
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
+
+
+def line(work: str, ours: str, peer: str, outcome: str, target: str, met: bool) -> None:
+    print(
+        f"| {work} | {ours} | {peer} | {outcome} | {target}{'' if met else ' MISSED'} |", flush=True
+    )
+    if not met:
+        missed.append(work)
+
+
+def faster(work: str, ours: float, peer: str, theirs: float, target: float) -> None:
+    ratio = theirs / ours
+    against = f"{peer}, {duration(theirs)}"
+    line(work, duration(ours), against, f"{ratio:.1f}x faster", f"{target:g}x", ratio >= target)
+
+
+def within(work: str, ours: float, peer: str, theirs: float, target: float) -> None:
+    ratio = ours / theirs
+    against = f"{peer}, {duration(theirs)}"
+    line(work, duration(ours), against, f"{ratio:.2f}x its time", f"{target:g}x", ratio <= target)
+
+
+def require_agreement(
+    what: str, ours: float | None, sums: tuple[torch.Tensor, torch.Tensor]
+) -> None:
+    theirs = 10 * math.log10(sums[0] / sums[1])
+    if ours is None or abs(ours - theirs) > 0.02:
+        raise SystemExit(f"{what} gives {theirs:.3f} dB, but fpq gives {ours}")
+
+
+def measuring(x: torch.Tensor) -> None:
+    for fmt in MAIN_FORMATS:
+        fused, torchao = (torch.compile(getattr(peers, f"{k}_{fmt}")) for k in ("fused", "torchao"))
+        for name, peer in (("the fused peer", fused), ("torchao", torchao)):
+            require_agreement(name, measure(x, fmt).sqnr_db, peer(x))
+        t = timed(
+            {
+                "ours": partial(measure, x, fmt),
+                "fused": partial(fused, x),
+                "ao": partial(torchao, x),
+            },
+            9,
+        )
+        faster(f"`measure` {fmt}", t["ours"], "fused `torch.compile`", t["fused"], 2.5)
+        faster(f"`measure` {fmt}", t["ours"], "compiled torchao", t["ao"], 30)
+
+
+def quantizing(x: torch.Tensor) -> None:
+    for fmt, target in zip(MAIN_FORMATS, (2, 3.5), strict=True):
+        jobs: dict[str, Callable[[], object]] = {"copy": partial(torch.empty_like(x).copy_, x)}
+        for way, columnwise in (("row", False), ("column", True)):
+            out = quantize(x, fmt, columnwise=columnwise)
+            jobs[f"quantize {way}"] = partial(quantize, x, fmt, columnwise=columnwise, out=out)
+            jobs[f"measure {way}"] = partial(measure, x, fmt, columnwise=columnwise)
+        t = timed(jobs, 21)
+        within(f"`quantize` {fmt}, `out=`", t["quantize row"], "copy", t["copy"], target)
+        for job in ("quantize", "measure"):
+            within(
+                f"`{job}` {fmt}, columnwise", t[f"{job} column"], "rowwise", t[f"{job} row"], 1.5
+            )
+
+
+def small_calls(x: torch.Tensor) -> None:
+    small = x[:32, :128].contiguous()
+    for fmt in MAIN_FORMATS:
+        jobs = {
+            "new": partial(quantize, small, fmt),
+            "out": partial(quantize, small, fmt, out=quantize(small, fmt)),
+            "ao": partial(getattr(peers, f"torchao_quantize_{fmt}"), small),
+        }
+        # Samples of similar length, since the first milliseconds after a pause run slower.
+        t = timed(jobs, 21, calls={"new": 10_000, "out": 15_000, "ao": 400})
+        faster(f"32x128 {fmt}", t["new"], "eager torchao", t["ao"], 12)
+        faster(f"32x128 {fmt}, `out=`", t["out"], "eager torchao", t["ao"], 30)
+
+
+def every_format(x: torch.Tensor) -> None:
+    names = [row["format"] for row in format_catalogue()] + ["nvfp4:4over6:2d", "nvfp4:2d:rht:sr"]
+    t = timed({name: partial(measure, x, name) for name in names}, 7)
+    for name in (name for name in names if name != "nvfp4"):
+        costly = {"rht", "sr", "4over6"} & set(name.split(":"))
+        within(f"`measure` {name}", t[name], "nvfp4", t["nvfp4"], 4 if costly else 2)
+
+
+def stored(x: torch.Tensor) -> None:
+    data, scale, amax = quantize(x, "nvfp4")
+    tensors = {
+        "w.weight_packed": data,
+        "w.weight_scale": scale,
+        "w.weight_global_scale": 2688 / amax,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        quantized, original = f"{folder}/q.safetensors", f"{folder}/x.safetensors"
+        save_file(tensors, quantized)
+        save_file({"w.weight": x}, original)
+
+        def ours() -> float:
+            request = Request(open_checkpoint(quantized), Selection(), open_checkpoint(original))
+            return stats_report(request, Compute("cpu"), Wanted()).totals[0]["sqnr_db"]
+
+        theirs = partial(peers.compressed_tensors_sums, quantized, original)
+        require_agreement("compressed-tensors", ours(), theirs())
+        t = timed({"ours": ours, "theirs": theirs}, 5)
+    faster(
+        "stored nvfp4 against its original",
+        t["ours"],
+        "compressed-tensors and torch sums",
+        t["theirs"],
+        10,
+    )
+
+
+def whole_process(_: torch.Tensor) -> None:
+    from huggingface_hub import hf_hub_download
+
+    # pip compiles an installed package, torch included, to bytecode; an editable install is not.
+    for package in (fpqcli, fpq_kernels):
+        compileall.compile_dir(Path(package.__file__).parent, quiet=1)
+    command = [
+        str(Path(sys.executable).with_name("fpq")),
+        "stats",
+        hf_hub_download(MODEL, "model.safetensors"),
+    ]
+    run = partial(subprocess.run, check=True, capture_output=True, text=True)
+    totals = json.loads(run([*command, "--json"]).stdout)["totals"]
+    if any(abs(row["sqnr_db"] - MODEL_SQNR_DB[row["format"]]) > 0.001 for row in totals):
+        raise SystemExit(f"the totals of {MODEL} are not {MODEL_SQNR_DB}")
+    t = timed(
+        {
+            "ours": partial(run, command),
+            "torch": partial(run, [sys.executable, "-c", "import torch"]),
+        },
+        7,
+    )
+    within("`fpq stats` SmolLM2-135M", t["ours"], "`import torch`", t["torch"], 0.5)
+    # A child starts with its parent's peak, so a small process has to be the parent.
+    watcher = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], capture_output=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    peak = int(run([sys.executable, "-c", watcher, *command]).stdout)
+    megabytes = peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    line("the same, peak memory", f"{megabytes:.0f} MB", "", "", "400 MB", megabytes < 400)
+
+
+SECTIONS = {
+    "measure": measuring,
+    "quantize": quantizing,
+    "small": small_calls,
+    "formats": every_format,
+    "stored": stored,
+    "process": whole_process,
+}
+
+
+def main(names: list[str]) -> int:
+    if unknown := set(names) - SECTIONS.keys():
+        raise SystemExit(f"unknown section {min(unknown)}: choose from {', '.join(SECTIONS)}")
+    kernels = select_backend("cpu")
+    torch.set_num_threads(kernels.threads)
+    print(f"{kernels.isa}, {kernels.threads} threads, torch {torch.__version__}\n")
+    print("| Work | fpq | Peer | Ratio | Target |\n|---|---|---|---|---|")
+    x = torch.randn(8192, 8192, generator=torch.Generator().manual_seed(0)).bfloat16()
+    for name in names or SECTIONS:
+        SECTIONS[name](x)
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,19 @@
+"""The check that the command runs before it trusts a GPU passes on kernels that are right."""
+
+import pytest
+
+pytest.importorskip("triton", reason="triton is not installed")
+
+from fpq_kernels.backend import select_backend
+from fpq_kernels.formats import parse_format
+from fpq_kernels.gpu.backend import TritonBackend
+from fpq_kernels.selfcheck import SelfCheck
+
+
+@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4"])
+def test_the_compiled_kernels_pass(executor, fmt):
+    executor(90)
+    backend = TritonBackend("cpu")
+    assert backend.has_kernels(parse_format(fmt))
+    check = SelfCheck(backend, "cpu", select_backend("cpu"))
+    assert list(check.measuring(parse_format(fmt), False, "bfloat16")) == []
