@@ -21,7 +21,7 @@ demo: .venv/.installed
 	$(BIN)/fpq check --format nvfp4 --min sqnr_db=20
 
 # The static check follows each run of tests/gpu, whose compiled kernels it reuses.
-test: lint .venv/.triton
+test: lint
 	$(PYTEST)
 ifeq ($(shell uname),Linux)
 	$(GPU_STATIC)
@@ -29,7 +29,7 @@ ifeq ($(shell uname),Linux)
 	PYTHONPATH=$(OLD_TRITON) $(GPU_STATIC)
 endif
 
-lint: .venv/.tools .venv/.installed
+lint: .venv/.tools .venv/.installed .venv/.triton
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CSRC)
