@@ -94,5 +94,8 @@ def pooled(results: Iterable[Result]) -> Row:
     """One row for them all: sums are pooled, and decibels never averaged."""
     group = list(results)
     figures = reduce(add, (result.figures for result in group))
+    if not all(result.case.has_error for result in group):
+        # The error of some of the rows is not the error of them all.
+        figures = replace(figures, sums=replace(figures.sums, errors=ErrorSums()))
     with_block_range = "max_blockwise_dynamic_range" in group[0].row
     return pooled_identity([result.row for result in group]) | figures.keys(with_block_range)

@@ -28,7 +28,6 @@ def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | Non
         for row in _rows(tensor)
     ]
     unread = [t for t in tensors if t.kind in ("unsupported", "auxiliary")]
-    reasons = [selection.why_not(tensor, Rule()) or "" for tensor in unread]
     what_if = replace(selection, rules=[*selection.rules, Rule(formats=DEFAULT_FORMATS)])
     return Report(
         command="inspect",
@@ -36,9 +35,7 @@ def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | Non
         rows=sorted_rows(rows, sort),
         totals=size_totals(rows),
         columns=[*IDENTITY, *extra_keys, *(metric.name for metric in SIZES), "producer"],
-        skipped=[
-            Skipped(t.name, r, r.partition(":")[0]) for t, r in zip(unread, reasons, strict=True)
-        ],
+        skipped=[Skipped(t, selection.why_not(t, Rule()) or "") for t in unread],
         findings=findings,
         extra={
             "summary": _summary(checkpoint, tensors),

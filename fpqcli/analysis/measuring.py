@@ -10,10 +10,11 @@ from fpq_kernels.geometry import Window
 from fpq_kernels.host import HostMatrix
 from fpq_kernels.scan import Scan, bands
 from fpq_kernels.sums import Sums, ValueSums
-from fpqcli.analysis.cases import Case
+from fpqcli.analysis.cases import BAND_ITEMS, Case
 from fpqcli.analysis.figures import Figures
 from fpqcli.analysis.report import grouped
 from fpqcli.checkpoints.pairing import Original
+from fpqcli.checkpoints.tensors import Tensor, planes_of
 
 #: Elements on a GPU at once. The pipeline holds the next band too.
 DEVICE_BAND_ITEMS = 1 << 26
@@ -67,6 +68,14 @@ def measure_streamed(
             return Scan(backend, shape, lambda w: pipeline.get(*request(case, part, w)), items)
 
         return _measure(tensors, scan_of, advance)
+
+
+def count_nonfinite(tensor: Tensor, backend: Backend[Any]) -> int:
+    assert tensor.values is not None
+    planes = map(planes_of(tensor.values, tensor.view), range(tensor.view.parts))
+    windows = bands(tensor.view.matrix, min(BAND_ITEMS, backend.max_items))
+    matrices = (backend.from_host(plane.read(window)) for plane in planes for window in windows)
+    return sum(backend.describe(x).nonfinite for x in matrices)
 
 
 def figures_of(

@@ -19,6 +19,7 @@ from fpqcli.findings import Finding
 
 #: The rows of a tensor that tell apart the ways in which its original might be arranged.
 _SAMPLE_ROWS = 128
+UNPAIRED = "unpaired"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Plan:
     #: For each tensor that has any.
     cases: list[list[Case]] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+    #: Floating tensors that are part of the model and were not ruled out, but have no case.
+    unmeasured: list[Tensor] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
 
@@ -61,12 +64,15 @@ class _Planner:
             compared = self.reference is not None and not tensor.in_quantized_file
             if reason := selection.why_not(tensor, settings, any_axes=compared):
                 self.skip(tensor, reason)
-                if tensor.kind == "unsupported":
+                if tensor.kind == "unsupported" and not settings.skip:
                     self.warn("unsupported", tensor, f"fpq cannot read {tensor.reason}.")
             elif cases := (self.quantized if tensor.copies else self.plain)(tensor, settings):
                 plan.cases.append(cases)
+                continue
+            if tensor.kind == "plain" and not selection.why_not(tensor, settings, any_axes=True):
+                plan.unmeasured.append(tensor)
         self.check_amax()
-        self.check_reference(everything=len(tensors) == len(self.request.checkpoint.tensors))
+        self.check_reference()
         return plan
 
     def plain(self, tensor: Tensor, settings: Rule) -> list[Case]:
@@ -84,8 +90,8 @@ class _Planner:
             fmt = replace(parse_format("mxfp8"), name=tensor.dtype)
             if case := self.paired(Case(tensor, fmt, False, "stored", own, own.planes)):
                 cases.append(case)
-            elif not formats:
-                self.skip(tensor, "unpaired: not in the reference")
+            else:
+                self.skip(tensor, f"{UNPAIRED}: not in the reference")
         else:
             formats = formats or DEFAULT_FORMATS
         for name in formats or () if len(tensor.shape or ()) > 1 else ():
@@ -93,6 +99,11 @@ class _Planner:
                 cases.append(
                     self.simulated(Case(tensor, scaled_format(name), columnwise, "simulated", own))
                 )
+        if tensor.view.parts > 1 and any(case.origin == "simulated" for case in cases):
+            message = "it is taken for a stack of experts, each with its own tensor scale."
+            if tensor.input_first and not settings.orientations:
+                message += " Its input axis is the rows: exporters use --orientation columnwise."
+            self.plan.findings.append(Finding("stack-of-experts", "info", tensor.name, message))
         return cases
 
     def quantized(self, tensor: Tensor, settings: Rule) -> list[Case]:
@@ -144,6 +155,9 @@ class _Planner:
             self.warn("unpaired", tensor, f"{self.reference.why_unpaired(tensor)}.")
             return None
         best = min(candidates, key=self.sample_error) if len(candidates) > 1 else candidates[0]
+        if partner := self.reference.guessed_partner(tensor):
+            message = f"it is compared with {partner}, the nearest name in the reference."
+            self.plan.findings.append(Finding("paired-by-guess", "info", tensor.name, message))
         if isinstance(best.basis, Original) and best.basis.how:
             message = f"its original is rearranged to match: {best.basis.how}."
             self.plan.findings.append(Finding("rearranged", "info", tensor.name, message))
@@ -165,7 +179,7 @@ class _Planner:
             message = f"--amax does not apply to {', '.join(others)}."
             self.plan.findings.append(Finding("amax-ignored", "info", None, message))
 
-    def check_reference(self, everything: bool) -> None:
+    def check_reference(self) -> None:
         findings, reference = self.plan.findings, self.reference
         if reference is None:
             if any(not case.has_error for group in self.plan.cases for case in group):
@@ -175,12 +189,14 @@ class _Planner:
         if any(tensor.values is None for tensor in reference.used):
             message = "the reference is quantized too, so errors are against its decoded values."
             findings.append(Finding("quantized-reference", "warning", None, message))
-        for tensor in reference.left_over() if everything else ():
-            if self.request.selection.why_not(tensor, Rule()) is None:
+        selection = self.request.selection
+        for tensor in reference.left_over():
+            name = tensor.name
+            if selection.takes(name) and not selection.why_not(tensor, selection.settings(name)):
                 self.warn("unpaired-reference", tensor, "it is in the reference only.")
 
     def skip(self, tensor: Tensor, reason: str) -> None:
-        self.plan.skipped.append(Skipped(tensor.name, reason, reason.partition(":")[0]))
+        self.plan.skipped.append(Skipped(tensor, reason))
 
     def warn(self, code: str, tensor: Tensor, message: str) -> None:
         self.plan.findings.append(Finding(code, "warning", tensor.name, message))

@@ -19,10 +19,17 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Skipped:
-    name: str
+    tensor: Tensor
+    #: Any detail follows a colon.
     reason: str
-    #: Reasons that differ only in detail share this.
-    summary: str
+
+    @property
+    def name(self) -> str:
+        return self.tensor.name
+
+    @property
+    def summary(self) -> str:
+        return self.reason.partition(":")[0]
 
 
 @dataclass(kw_only=True)

@@ -23,6 +23,7 @@ _OPTIMIZER_STATE = re.compile(
     r"(^|[./])(optim(izer)?(_?states?)?(_dict)?|opt_state)[./]"
     r"|(^|[./])((max_)?exp_avg(_sq)?|momentum_buffer)($|[./])"
 )
+_NAMES_STATE = re.compile("opt|state|exp_?avg|avg_sq|momentum")
 
 #: "min" or "max", and a metric.
 LimitKey = tuple[str, str]
@@ -52,12 +53,7 @@ class Selection:
         names = [tensor.name for tensor in checkpoint.tensors]
         if not names:
             raise FpqError(f"{checkpoint.label}: it holds no tensors.")
-        chosen = [
-            tensor
-            for tensor in checkpoint.tensors
-            if (not self.include or any(matches(p, tensor.name) for p in self.include))
-            and not any(matches(p, tensor.name) for p in self.exclude)
-        ]
+        chosen = [tensor for tensor in checkpoint.tensors if self.takes(tensor.name)]
         patterns = [("--tensor", p) for p in self.include] + [
             ("--exclude", p) for p in self.exclude
         ]
@@ -75,6 +71,10 @@ class Selection:
             findings.append(Finding("unmatched-pattern", "warning", None, message))
         return chosen
 
+    def takes(self, name: str) -> bool:
+        included = not self.include or any(matches(pattern, name) for pattern in self.include)
+        return included and not any(matches(pattern, name) for pattern in self.exclude)
+
     def settings(self, name: str) -> Rule:
         """Each setting comes from the first matching rule that has it."""
         rules = [rule for rule in self.rules if matches(rule.match, name)]
@@ -89,19 +89,23 @@ class Selection:
 
     def why_not(self, tensor: Tensor, settings: Rule, any_axes: bool = False) -> str | None:
         """Why a tensor can be neither measured nor quantized, if so."""
+        if settings.skip:
+            return f"skipped by rule: {settings.match}"
         if tensor.kind == "unsupported":
             return f"unsupported: {tensor.reason} ({tensor.nbytes:,} bytes)"
         if tensor.kind == "auxiliary":
             return "quantization bookkeeping"
-        if settings.skip:
-            return f"skipped by rule: {settings.match}"
         if tensor.numel == 0:
             return "empty"
         if tensor.kind == "plain" and len(tensor.shape or ()) < 2 and not any_axes:
             return "fewer than two axes"
         if tensor.kind == "plain" and tensor.dtype not in HIGH_PRECISION:
             return f"not a high-precision float: {tensor.dtype}"
-        if not self.include and _OPTIMIZER_STATE.search(tensor.name):
+        # A pattern for a layer also matches that layer's optimizer state, without meaning to.
+        naming = [p for p in self.include if p in ("*", tensor.name) or _NAMES_STATE.search(p)]
+        if _OPTIMIZER_STATE.search(tensor.name) and not any(
+            matches(p, tensor.name) for p in naming
+        ):
             return "optimizer state: name it with --tensor to include it"
         return None
 

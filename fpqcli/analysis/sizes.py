@@ -3,21 +3,23 @@
 import math
 from functools import lru_cache
 
-from fpq_kernels.formats import Format, parse_format
+from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Geometry, Pair, ceil_div, swap_if
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.tensors import Size
+
+#: A format, or the name of a plain dtype.
+Storage = Format | str
 
 #: cuBLASLt wants each row of an operand to start on such a boundary.
 _ROW_BYTES = 16
 
 
-def matrix_size(name: str, matrix: Pair, columnwise: bool) -> Size:
-    """`name` is a format or a plain dtype."""
-    if name in BITS:
+def matrix_size(fmt: Storage, matrix: Pair, columnwise: bool) -> Size:
+    if isinstance(fmt, str):
         rows, cols = swap_if(columnwise, matrix)
-        return Size(rows * ceil_div(cols * BITS[name], 8))
-    return format_size(parse_format(name), matrix, columnwise)
+        return Size(rows * ceil_div(cols * BITS[fmt], 8))
+    return format_size(fmt, matrix, columnwise)
 
 
 @lru_cache(maxsize=4096)

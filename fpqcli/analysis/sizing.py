@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -19,8 +19,8 @@ from fpqcli.analysis.report import (
     size_totals,
     sorted_rows,
 )
-from fpqcli.analysis.rules import DEFAULT_FORMATS, Selection
-from fpqcli.analysis.sizes import gemm_multiples, matrix_size, splits_block
+from fpqcli.analysis.rules import DEFAULT_FORMATS, Rule, Selection
+from fpqcli.analysis.sizes import Storage, gemm_multiples, matrix_size, splits_block
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.tensors import Checkpoint, Size, Tensor, view_of
 from fpqcli.errors import FpqError
@@ -78,18 +78,9 @@ def size_report(
         if not (reason or settings.formats or tensor.copies) and tensor.in_quantized_file:
             reason = "left in high precision: pass --format to size it"
         if reason:
-            skipped.append(Skipped(tensor.name, reason, reason.partition(":")[0]))
-        elif settings.formats or not tensor.copies:
-            own = (tensor.copies[0].columnwise,) if tensor.copies else (False,)
-            for name in settings.formats or DEFAULT_FORMATS:
-                # A plain dtype needs no second copy: a GEMM reads it either way.
-                for columnwise in (settings.orientations or own)[: 1 if name in BITS else 2]:
-                    rows.append(_row(tensor, name, columnwise, None, parallel, bare))
+            skipped.append(Skipped(tensor, reason))
         else:
-            rows += [
-                _row(tensor, c.format.name, c.columnwise, c.size, parallel, bare)
-                for c in tensor.copies
-            ]
+            rows += [_row(tensor, *copy, parallel, bare) for copy in _copies(tensor, settings)]
 
     totals = size_totals(rows)
     for total, group in zip(totals, grouped(rows, _case).values(), strict=True):
@@ -142,13 +133,28 @@ def whole_model(tensors: Sequence[Tensor], rows: Sequence[Row]) -> list[Row]:
     return overall
 
 
+def _copies(tensor: Tensor, settings: Rule) -> Iterator[tuple[Storage, bool, Size | None]]:
+    """How each copy is held, whether it is columnwise, and its size if it is in the file."""
+    stored = {copy.columnwise: copy for copy in tensor.copies}
+    if stored and not settings.formats:
+        for columnwise in settings.orientations or stored:
+            copy = stored.get(columnwise)
+            yield (copy or tensor.copies[0]).format, columnwise, copy.size if copy else None
+        return
+    orientations = settings.orientations or (next(iter(stored), False),)
+    for name in settings.formats or DEFAULT_FORMATS:
+        # A plain dtype needs no second copy: a GEMM reads it either way.
+        for columnwise in orientations[: 1 if name in BITS else 2]:
+            yield name if name in BITS else parse_format(name), columnwise, None
+
+
 def _case(row: Row) -> tuple[str, str]:
     return row["format"], row["orientation"]
 
 
 def _row(
     tensor: Tensor,
-    name: str,
+    fmt: Storage,
     columnwise: bool,
     stored: Size | None,
     parallel: Parallel | None,
@@ -156,16 +162,18 @@ def _row(
 ) -> Row:
     parts, matrix = tensor.view
     degree = parallel.degree if parallel else 1
-    axis = int(bare or bool(_CUT_BY_COLUMNS.search(tensor.name))) ^ _holds_input_first(tensor)
+    axis = int(bare or bool(_CUT_BY_COLUMNS.search(tensor.name))) ^ tensor.input_first
     if parallel and parallel.axis is not None:
         axis = parallel.axis
     shards = _shards(matrix, axis, degree)
-    size = sum((matrix_size(name, shard, columnwise) * n for shard, n in shards.items()), Size())
+    size = sum((matrix_size(fmt, shard, columnwise) * n for shard, n in shards.items()), Size())
     as_stored = stored is not None and degree == 1
-    row = identity(tensor, tensor.dtype, name, columnwise, "stored" if as_stored else "simulated")
+    row = identity(
+        tensor, tensor.dtype, str(fmt), columnwise, "stored" if as_stored else "simulated"
+    )
     row |= size_keys(stored if stored and as_stored else size * parts, tensor.numel)
 
-    multiples = None if name in BITS else gemm_multiples(parse_format(name), columnwise)
+    multiples = None if isinstance(fmt, str) else gemm_multiples(fmt, columnwise)
     fits = multiples and all(n % m == 0 for s in shards for n, m in zip(s, multiples, strict=True))
     row |= {"gemm_ready": fits, "gemm_multiples": multiples and list(multiples)}
     if degree > 1:
@@ -174,16 +182,11 @@ def _row(
             "tp": degree,
             "tp_axis": ("rows", "cols")[axis],
             "shard_shape": list(largest),
-            "shard_bytes": matrix_size(name, largest, columnwise).total_bytes * parts,
-            "tp_splits_block": _splits(name, columnwise, axis, matrix[axis], largest[axis]),
-            "tp_degrees": _clean_degrees(name, columnwise, axis, matrix[axis]),
+            "shard_bytes": matrix_size(fmt, largest, columnwise).total_bytes * parts,
+            "tp_splits_block": _splits(fmt, columnwise, axis, matrix[axis], largest[axis]),
+            "tp_degrees": _clean_degrees(fmt, columnwise, axis, matrix[axis]),
         }
     return row
-
-
-def _holds_input_first(tensor: Tensor) -> bool:
-    """Fused experts that are stored columnwise are [experts, in, out]."""
-    return len(tensor.shape or ()) == 3 and bool(tensor.copies) and tensor.copies[0].columnwise
 
 
 def _shards(matrix: Pair, axis: int, degree: int) -> Counter[Pair]:
@@ -194,18 +197,16 @@ def _shards(matrix: Pair, axis: int, degree: int) -> Counter[Pair]:
     return Counter({(matrix[0], n) if axis else (n, matrix[1]): c for n, c in lengths.items()})
 
 
-def _splits(name: str, columnwise: bool, axis: int, length: int, shard: int) -> bool:
+def _splits(fmt: Storage, columnwise: bool, axis: int, length: int, shard: int) -> bool:
     return (
-        name not in BITS
-        and shard < length
-        and splits_block(parse_format(name), columnwise, axis, shard)
+        not isinstance(fmt, str) and shard < length and splits_block(fmt, columnwise, axis, shard)
     )
 
 
 @cache
-def _clean_degrees(name: str, columnwise: bool, axis: int, length: int) -> list[int]:
+def _clean_degrees(fmt: Storage, columnwise: bool, axis: int, length: int) -> list[int]:
     even = (n for n in range(1, MAX_LISTED_DEGREE + 1) if length % n == 0)
-    return [n for n in even if not _splits(name, columnwise, axis, length, length // n)]
+    return [n for n in even if not _splits(fmt, columnwise, axis, length, length // n)]
 
 
 def _on_the_wire(total_bytes: int, parallel: Parallel | None, timed: bool) -> Row:

@@ -11,6 +11,7 @@ from fpqcli.analysis.engine import Compute, gpu_backend, host_backend
 from fpqcli.analysis.figures import Result, pooled, result_of
 from fpqcli.analysis.hotspots import Hotspots, find_hotspots
 from fpqcli.analysis.measuring import (
+    count_nonfinite,
     figures_of,
     is_plain_simulation,
     measure_on_host,
@@ -36,6 +37,8 @@ class Wanted:
     sort: str | None = None
     blocks: BlockChoice | None = None
     hotspots: bool = False
+    #: Look for NaN and Inf in the floating tensors that are not quantized, too.
+    skipped_nonfinite: bool = False
 
 
 @dataclass(kw_only=True)
@@ -45,6 +48,7 @@ class StatsReport(Report):
     #: Only for a single tensor.
     hotspots: list[Hotspots] = field(default_factory=list)
     block_count: int = 0
+    skipped_nonfinite: dict[str, int] = field(default_factory=dict)
 
 
 #: Hears how many elements have just been done, and how many there are in all.
@@ -99,6 +103,8 @@ def stats_report(
     )
     if overall := _overall(results):
         report.extra["overall"] = overall
+    if wanted.skipped_nonfinite:
+        report.skipped_nonfinite = {t.name: count_nonfinite(t, host) for t in plan.unmeasured}
     if wanted.blocks:
         report.block_count, report.blocks = choose_blocks(wanted.blocks, results, host)
     if wanted.hotspots and len(plan.cases) == 1:
@@ -138,10 +144,10 @@ def _findings(result: Result) -> list[Finding]:
     if row["flushed_blocks"]:
         count = f"{row['flushed_blocks']:,} of {row['block_count']:,}"
         messages["flushed-blocks"] = f"{label} flushes {count} blocks to zero."
-    paired = case.origin == "stored" and case.has_blocks and case.tensor.values is None
+    paired = case.origin == "stored" and not (case.has_blocks and case.tensor.values)
     if paired and row["sqnr_db"] is not None and row["sqnr_db"] < _IMPLAUSIBLE_DB:
         messages["reference-mismatch"] = (
             f"{row['sqnr_db']:.1f} dB is too low for {label}. The reference may not be its "
-            "original, or the scales may be in another layout."
+            f"original{', or the scales may be in another layout' * case.has_blocks}."
         )
     return [Finding(code, "warning", row["name"], message) for code, message in messages.items()]

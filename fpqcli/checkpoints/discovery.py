@@ -1,7 +1,7 @@
 """Works out which files of a folder make up a checkpoint."""
 
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from fpqcli.checkpoints.containers import dcp, limits, shards
 from fpqcli.checkpoints.containers.archive import Archive
@@ -67,7 +67,10 @@ def _walk(folder: Folder, path: str, depth: int) -> Iterator[tuple[str, Archive]
     if depth > limits.NESTING:
         raise LimitError(folder, "the depth of folders", limits.NESTING)
     if name := _model_file(folder):
-        yield path.rstrip("/"), _read_set(folder, name)
+        archive = _read_set(folder, name)
+        read = {PurePosixPath(file.label).name for file in archive.files}
+        archive.unread = [n for n in folder.files() if n.endswith(".safetensors") and n not in read]
+        yield path.rstrip("/"), archive
         return
     for name in _checkpoint_files(folder):
         yield path + name, _read_set(folder, name)
@@ -84,7 +87,7 @@ def _model_file(folder: Folder) -> str | None:
     if any(name.endswith(".distcp") for name in names):
         raise FileError(folder, f"its {dcp.METADATA} file is missing: the save did not finish.")
     indexes = [name for name in names if name.endswith(".index.json")]
-    if indexes or "config.json" in names:
+    if indexes or "config.json" in names or {"model.safetensors", "pytorch_model.bin"} <= {*names}:
         return next((name for name in (*_MODEL_FILES, *indexes) if name in names), None)
     return None
 

@@ -34,6 +34,8 @@ _PREFIXES = frozenset(
         *("base_model", "language_model", "transformer", "diffusion_model"),
     )
 )
+#: A prefix with one of these names another network, not a wrapper round the same one.
+_TOWERS = re.compile("vis(ion|ual)|audio|image|(en|de)coder|draft|mtp")
 _SYNONYMS = {
     "block_sparse_moe": "mlp",
     "feed_forward": "mlp",
@@ -82,7 +84,7 @@ class NameIndex:
         """By the key itself, or else with an unknown prefix on either side."""
         found = self.by_key.get(key) or self._suffixes().get(key)
         for start in range(1, len(key) - 1):
-            if not found and key[start:] not in self.taken:
+            if not found and key[start:] not in self.taken and _is_wrapper(key[:start]):
                 found = self.by_key.get(key[start:])
         return found[0] if found and len(found) == 1 else None
 
@@ -91,5 +93,10 @@ class NameIndex:
             self._by_suffix = defaultdict(list)
             for key, tensors in self.by_key.items():
                 for start in range(1, len(key)) if key not in self.taken else ():
-                    self._by_suffix[key[start:]] += tensors
+                    if _is_wrapper(key[:start]):
+                        self._by_suffix[key[start:]] += tensors
         return self._by_suffix
+
+
+def _is_wrapper(prefix: Key) -> bool:
+    return not any(map(_TOWERS.search, prefix))

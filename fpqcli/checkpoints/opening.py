@@ -36,6 +36,9 @@ def open_checkpoint(location: str, scale_layout: str | None = None) -> Checkpoin
     by_path = len(archives) > 1 or "/" in archives[0][0]
     for member, archive in archives:
         found = read_tensors(archive, scale_layout, findings)
+        for unread in archive.unread:
+            message = f"{unread} is not part of the model's index or main file, and was not read."
+            findings.append(Finding("unread-file", "warning", None, message))
         _name(found, member, archive, by_path)
         tensors += found
         check_count(location, len(tensors))

@@ -65,12 +65,17 @@ class Reference:
         found = list(self._whole(tensor, self._array(source))) if source else []
         return found or list(self._from_experts(tensor))
 
+    def guessed_partner(self, tensor: Tensor) -> str | None:
+        """The name of the tensor's original, if that does not follow from its own."""
+        source = self.index.named(tensor.name) or self.only
+        return source.name if source and key_of(source.name) != key_of(tensor.name) else None
+
     def left_over(self) -> list[Tensor]:
         """The reference's tensors that no tensor of the checkpoint stands for."""
         for tensor in self.checkpoint.tensors:
             if source := self.index.named(tensor.name):
                 self.used.add(source)
-            elif tensor.kind == "plain":
+            elif _has_values(tensor):
                 self.originals(tensor)
         return [tensor for tensor in self.index.by_name.values() if tensor not in self.used]
 
@@ -115,8 +120,7 @@ class Reference:
                 )
         swapped = (*theirs[:-2], *theirs[:-3:-1])
         if len(shape) > 1 and swapped == shape and (theirs != shape or view.parts > 1):
-            flipped = Array(array.dtype, shape, lambda: array.load().swapaxes(-1, -2))
-            yield Original(planes_of(flipped, view), array.dtype, "transposed")
+            yield Original(planes_of(array.swapped(), view), array.dtype, "transposed")
 
     def _row_orders(self, tensor: Tensor) -> Iterator[NDArray[np.intp]]:
         """For Llama-like models, llama.cpp interleaves the halves of each q and k head."""

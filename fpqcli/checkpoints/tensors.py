@@ -18,6 +18,7 @@ from fpqcli.checkpoints.containers.archive import Array, Loader, Shape, costly, 
 from fpqcli.findings import Finding
 
 _STACK = re.compile(r"expert|_exps\b|moe|switch_mlp|(^|[./_])(weight|w[0-9]*)$", re.IGNORECASE)
+_ACTIVATION = re.compile(r"(in|out)puts?$|(^|[./_])(acts?|activations?|hidden(_states)?)$", re.I)
 _GATHER_ITEMS = 1 << 22
 
 
@@ -31,7 +32,7 @@ class View(NamedTuple):
 def view_of(name: str, shape: Shape) -> View:
     if len(shape) >= 3 and shape[-1] < 16:
         return View(1, (shape[0], math.prod(shape[1:])))  # a convolution
-    if len(shape) == 3 and _STACK.search(name):
+    if len(shape) == 3 and _STACK.search(name) and not _ACTIVATION.search(name):
         return View(shape[0], (shape[1], shape[2]))
     return View(1, matrix_shape(shape))
 
@@ -128,10 +129,14 @@ class Tensor:
     nbytes: int = 0
     #: Why an unsupported tensor cannot be read.
     reason: str = ""
+    #: It is unsupported because some of its arrays are missing.
+    incomplete: bool = False
     producer: str | None = None
     rescaling: Rescaling | None = None
     #: The exporter padded its rows and columns to a multiple of this, and did not say from what.
     padded_to: int = 1
+    #: A stack of experts as [experts, in, out], the transpose of the usual.
+    input_first: bool = False
     #: Whether its file holds any quantized tensor.
     in_quantized_file: bool = False
     step: int | None = None

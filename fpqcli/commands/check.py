@@ -62,7 +62,7 @@ def check(
         # Passing without the comparison that was asked for would be a wrong answer.
         raise FileError(setup.config.path, "this version checks limits only. Remove `baseline`.")
     limited = limited_metrics(setup.selection)
-    wanted = Wanted(chosen_metrics(metrics), limited, sort_key(sort))
+    wanted = Wanted(chosen_metrics(metrics), limited, sort_key(sort), skipped_nonfinite=True)
     request = setup.request(path, reference, scale_layout, requantize, amax, seed)
     with Progress(sys.stderr) as progress:
         report = stats_report(request, where, wanted, progress)

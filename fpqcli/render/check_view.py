@@ -33,7 +33,8 @@ def show_check(
     else:
         screen.paragraph(skipped_summary(report.skipped), "dim")
     if failures:
-        failed = len({failure.name for failure in failures})
-        screen.line(f"FAILED: {failed:,} of {counted(len(names), 'tensor')}.", "bold red")
+        failing = {failure.name for failure in failures}
+        failed = len(failing)
+        screen.line(f"FAILED: {failed:,} of {counted(len(names | failing), 'tensor')}.", "bold red")
     else:
         screen.line(f"PASSED: {counted(len(names), 'tensor')}.", "bold green")

@@ -61,7 +61,7 @@ def _metrics(report: StatsReport) -> list[str]:
         return list(report.wanted.metrics)
     totals = report.totals
     errors = [*_WITH_ERROR, *["overflow_pct"] * any(row["overflow_pct"] for row in totals)]
-    if all(row["mse"] is None for row in totals):
+    if all(row["mse"] is None for row in report.rows):
         usual = [*_SCALES[:3], "scale_log2_std", "amax", *_SCALES[3:]]
     elif all(row["block_count"] is None for row in totals):
         usual = ["sqnr_db", "mse", "max_abs_error", "cosine", "gain", "total_bytes"]

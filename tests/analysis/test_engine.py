@@ -94,7 +94,8 @@ def test_a_gpu_that_is_wrong_or_broken_is_not_trusted(model, gpu, monkeypatch, f
     gpu.fault = fault
     monkeypatch.setattr(engine, "_CPU_ELEMENTS_PER_SECOND_PER_THREAD", 1.0)
     found = report("stats", model)
-    assert (found["backend"], codes(found)[0]) == ("cpu", "gpu-self-check")
+    assert found["backend"] == "cpu"
+    assert "gpu-self-check" in codes(found)
     assert "failed its self-check (measure mxfp8 rowwise" in error(
         "stats", model, "--device", "cuda"
     )

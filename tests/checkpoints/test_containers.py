@@ -151,6 +151,8 @@ def test_a_model_folder_ignores_its_training_files():
     torch.save({"state": gaussian(4, 32)}, "m/optimizer.pt")
     Path("m/config.json").write_text("{}")
     assert_holds("m", WEIGHTS)
+    saved("m/mtp.safetensors", WEIGHTS)
+    assert "mtp.safetensors is not part" in report("stats", "m")["findings"][0]["message"]
 
 
 def test_a_folder_of_dumps_is_named_by_path():

@@ -278,3 +278,70 @@ def test_fp8_with_no_scale_is_read_as_it_is():
     data = X.clamp(-448, 448).to(E4M3)
     assert_decodes_to(saved("m.safetensors", {"w.weight": data}), data.float(), "fp8")
     assert "no-scale" in codes(report("stats", "m.safetensors"))
+
+
+@pytest.mark.parametrize("swizzled", [False, True])
+@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4"])
+def test_a_transposed_torchao_tensor_is_columnwise(fmt, swizzled):
+    x = X[:256, :256]
+    if fmt == "nvfp4":
+        tensor = NVFP4Tensor.to_nvfp4(x.contiguous(), is_swizzled_scales=swizzled)
+    else:
+        tensor = MXTensor.to_mx(x.contiguous(), E4M3, is_swizzled_scales=swizzled)
+    torch.save({"w.weight": tensor.t()}, "m.pt")
+    assert_decodes_to("m.pt", tensor.dequantize(torch.float32).T, fmt, original=x.T)
+
+
+@pytest.mark.parametrize("names", [("weight", "modelopt"), ("weight_packed", "compressed-tensors")])
+@pytest.mark.parametrize("lost", ["scale", "scale_2"])
+def test_a_missing_scale_is_never_taken_for_one_and_stops_a_gate(names, lost):
+    tensors = modelopt_nvfp4("w.weight", X) | modelopt_nvfp4("v.weight", X)
+    tensors[f"w.{names[0]}"] = tensors.pop("w.weight")
+    del tensors[f"w.weight_{lost}"]
+    path = configured(tensors, quant_method=names[1])
+    assert list(rows("stats", path)) == ["v.weight"]
+    assert "missing, perhaps in another shard" in error("check", path)
+    fpq("check", path, "--rule", "w.*=skip")
+
+
+def test_nvfp4_of_no_known_producer_may_lack_a_tensor_scale():
+    tensor = NVFP4Tensor.to_nvfp4(X)
+    path = saved("m.safetensors", {"w.weight": tensor.qdata, "w.weight_scale": tensor.scale})
+    assert_decodes_to(path, tensor.dequantize(torch.float32), "nvfp4")
+    assert "no-scale" in codes(report("stats", path))
+
+
+def test_recorded_transforms_count_in_any_layout():
+    x, factors = gaussian(40, 64), gaussian(64).abs() + 0.5
+    tensors, _ = single_file(x / factors, swizzled=True)
+    tensors["w.weight"] = tensors["w.weight"] >> 4 | tensors["w.weight"] << 4
+    reference = "--reference", saved("x.safetensors", {"w.weight": x})
+    path = saved(
+        "m.safetensors", tensors | {"w.pre_quant_scale": factors}, _quantization_metadata="{}"
+    )
+    expected = oracle.sqnr_db(x, oracle.decoded((x / factors).numpy(), "nvfp4") * factors.numpy())
+    assert rows("stats", path, *reference)["w.weight"]["sqnr_db"] == pytest.approx(
+        expected, abs=1e-4
+    )
+    path = saved("m.safetensors", modelopt_nvfp4("w.weight", x) | {"w.svdquant_lora_a": x})
+    assert "transform-lost" in codes(report("stats", path, *reference))
+
+
+def test_oddities_do_not_make_a_checkpoint_quantized():
+    others = {"mask": torch.eye(4).to_sparse(), "ids.weight": torch.ones(2, 2).long()}
+    torch.save({"w.weight": X, "vq.codebooks": X, "vq.weight": X} | others, "m.pt")
+    assert {row["name"] for row in report("stats", "m.pt")["tensors"]} == {
+        "w.weight",
+        "vq.codebooks",
+        "vq.weight",
+    }
+
+
+def test_a_stored_tensor_is_sized_in_the_orientations_asked_for():
+    tensors = {"w.weight": torch.ones(100, 70).to(E4M3), "w.weight_scale_inv": torch.ones(2, 2)}
+    path = configured(tensors, quant_method="fp8", weight_block_size=[64, 64])
+    found = report("size", path, "--orientation", "both")["tensors"]
+    assert [(r["format"], r["origin"], r["data_bytes"], r["scale_bytes"]) for r in found] == [
+        ("fp8:64x64", "stored", 7000, 16),
+        ("fp8:64x64", "simulated", 7000, 16),
+    ]

@@ -35,7 +35,25 @@ def compared(ours, theirs):
 def test_names_pair_across_wrappers_and_conventions(ours, theirs):
     decoy = {"layers.1.w": X + 1}
     found = compared({ours: X} | decoy, {theirs: X} | decoy)
-    assert ([row["mse"] for row in found["tensors"]], found["findings"]) == ([0, 0], [])
+    assert [row["mse"] for row in found["tensors"]] == [0, 0]
+    assert codes(found) == ["paired-by-guess"] * ("my_wrapper" in ours + theirs)
+
+
+def test_another_network_is_not_a_wrapper():
+    ours, theirs = {"model.layers.0.w": X, "a": X}, {"vision_tower.encoder.layers.0.w": X, "a": X}
+    for found in (compared(ours, theirs), compared(theirs, ours)):
+        assert [row["name"] for row in found["tensors"]] == ["a"]
+
+
+def test_a_guess_that_looks_wrong_is_called_out():
+    found = compared({"q_proj.weight": X}, {"k_proj.weight": gaussian(32, 64, seed=1)})
+    assert codes(found) == ["paired-by-guess", "reference-mismatch"]
+
+
+def test_a_filter_hides_only_what_it_filters():
+    compared({"a": X, "b": X}, {"a": X, "b": X, "gone": X, "other": X})
+    found = report("stats", "a.safetensors", "--reference", "b.safetensors", "--exclude", "[bo]*")
+    assert [(f["code"], f["name"]) for f in found["findings"]] == [("unpaired-reference", "gone")]
 
 
 def test_whatever_stays_unpaired_is_listed():
@@ -52,7 +70,7 @@ def test_whatever_stays_unpaired_is_listed():
 def test_an_unpaired_quantized_tensor_keeps_its_other_figures():
     found = compared(modelopt_nvfp4("a.w", X) | modelopt_nvfp4("b.w", X), {"a.w": X})
     assert [row["sqnr_db"] is None for row in found["tensors"]] == [False, True]
-    assert found["totals"][0]["sqnr_db"] == found["tensors"][0]["sqnr_db"]
+    assert found["totals"][0]["sqnr_db"] is None
     assert (
         "b.w: the limit"
         in fpq(

@@ -7,6 +7,7 @@ import torch
 from support import oracle
 from support.cli import SAMPLES, codes, error, fpq, in_subprocess, report, saved
 from support.tensors import gaussian
+from support.writers import modelopt_nvfp4
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -107,3 +108,33 @@ def test_a_crash_is_not_a_failed_gate(model, monkeypatch):
     monkeypatch.setattr("fpqcli.commands.check.apply_limits", lambda *_: 1 / 0)
     assert "Traceback" not in fpq("check", model, status=2).stderr
     assert "Traceback" in fpq("check", model, "--debug", status=2).stderr
+
+
+def test_nan_fails_in_tensors_that_are_not_quantized_too():
+    bad = torch.full((4, 4), torch.nan)
+    path = saved("m.safetensors", modelopt_nvfp4("w", X) | {"norm": bad[0], "embed": bad})
+    found = report("check", path, status=1)
+    assert [(f["name"], f["message"]) for f in found["findings"][:2]] == [
+        ("embed", "16 NaN or Inf."),
+        ("norm", "4 NaN or Inf."),
+    ]
+    assert "FAILED: 2 of 3" in fpq("check", path, status=1).stdout
+    fpq("check", path, "--exclude", "norm", "--rule", "embed=skip")
+
+
+def test_a_gate_never_passes_on_what_it_could_not_compare(model):
+    reference = (
+        "--reference",
+        saved("b.safetensors", {"w": X[:5], "exact": torch.full((4, 32), 6.0)}),
+    )
+    assert "cannot check norm: unpaired" in error("check", model, *reference, "--min", "sqnr_db=1")
+    assert "cannot check w" in error(
+        "check", model, *reference, "--min", "sqnr_db=1", "--exclude", "norm"
+    )
+    assert "nothing was checked" in error(
+        "check", model, *reference, "--format", "nvfp4", "--tensor", "norm"
+    )
+    assert "needs blocks" in error("check", model, "--reference", model, "--min", "block_sqnr_db=1")
+    assert "already nvfp4" in error(
+        "check", SAMPLES / "mixed", "--tensor", "*.mlp.*", "--format", "mxfp4"
+    )

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -153,3 +155,10 @@ def test_a_model_keeps_its_unquantized_tensors():
 )
 def test_bad_arguments(args, cause):
     assert cause in error("size", *args)
+
+
+def test_experts_that_hold_their_input_first_are_cut_the_other_way():
+    saved("m/model.safetensors", {"experts.gate_up_proj": torch.ones(2, 64, 128)})
+    Path("m/config.json").write_text('{"model_type": "gpt_oss"}')
+    assert report("size", "m", "--tp", "2")["tensors"][0]["shard_shape"] == [64, 64]
+    assert "--orientation columnwise" in report("stats", "m")["findings"][0]["message"]

@@ -84,13 +84,13 @@ def test_convolutions_experts_and_activations_are_viewed_differently():
     tensors = {
         "conv.weight": gaussian(8, 5, 3, 3),
         "mlp.experts.up_proj": gaussian(3, 20, 32) * torch.tensor([1, 100, 1e4])[:, None, None],
-        "hidden": gaussian(3, 20, 32) * torch.tensor([1, 100, 1e4])[:, None, None],
+        "moe.input": gaussian(3, 20, 32) * torch.tensor([1, 100, 1e4])[:, None, None],
     }
     found = rows("stats", saved("m.safetensors", tensors), "--format", "nvfp4")
     views = {
         "conv.weight": [tensors["conv.weight"].reshape(8, 45).numpy()],
         "mlp.experts.up_proj": list(tensors["mlp.experts.up_proj"].numpy()),
-        "hidden": [tensors["hidden"].reshape(60, 32).numpy()],
+        "moe.input": [tensors["moe.input"].reshape(60, 32).numpy()],
     }
     for name, matrices in views.items():
         assert_figures(found[name], oracle.metrics(matrices, "nvfp4"))
@@ -100,9 +100,10 @@ def test_convolutions_experts_and_activations_are_viewed_differently():
 
 def test_optimizer_state_is_measured_only_when_named():
     path = saved(
-        "m.safetensors", {"w": gaussian(4, 32), "optimizer.state.0.exp_avg": gaussian(4, 32)}
+        "m.safetensors", {"w": gaussian(4, 32), "optimizer.state.w.exp_avg": gaussian(4, 32)}
     )
     assert list(rows("stats", path, "--format", "mxfp8")) == ["w"]
+    assert list(rows("stats", path, "--format", "mxfp8", "--tensor", "*w*")) == ["w"]
     assert len(rows("stats", path, "--format", "mxfp8", "--tensor", "*exp_avg")) == 1
 
 

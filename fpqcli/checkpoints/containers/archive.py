@@ -26,6 +26,8 @@ class Array:
     shape: Shape
     #: Its bits, as `item_type`. Elements narrower than a byte come packed along the last axis.
     load: Loader
+    #: Its last two axes are swapped in memory. Packed elements then lie down its columns.
+    transposed: bool = False
 
     @property
     def numel(self) -> int:
@@ -34,6 +36,11 @@ class Array:
     @property
     def nbytes(self) -> int:
         return -(-self.numel * BITS[self.dtype] // 8)
+
+    def swapped(self) -> "Array":
+        """With its last two axes exchanged. For whole-byte elements."""
+        shape = (*self.shape[:-2], *self.shape[:-3:-1])
+        return Array(self.dtype, shape, lambda: self.load().swapaxes(-1, -2), not self.transposed)
 
     def floats(self) -> NDArray[np.float32]:
         return to_float32(self.load(), self.dtype)
@@ -56,6 +63,8 @@ class Archive:
     files: list[File]
     entries: dict[str, Array | Foreign]
     metadata: dict[str, Any] = field(default_factory=dict)
+    #: Weight files in its model folder that are no part of it.
+    unread: list[str] = field(default_factory=list)
     #: The configuration files beside it, by name.
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
 

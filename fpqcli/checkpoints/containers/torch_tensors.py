@@ -155,9 +155,12 @@ class TensorFinder:
                 file, f"the size of the expanded view {name!r}", limits.REPEATED_ELEMENTS
             )
         load = partial(_view, data, item, offset, shape, strides)
-        if dtype in _PAIRS:
-            return Array(_PAIRS[dtype], (*shape[:-1], 2 * (shape[-1] if shape else 1)), load)
-        return Array(dtype, shape, load)
+        transposed = len(shape) > 1 and min(shape[-2:]) > 1 and strides[-2] < strides[-1]
+        if dtype not in _PAIRS:
+            return Array(dtype, shape, load, transposed)
+        if transposed:
+            return Foreign(f"a transposed {dtype} view", shape, numel)
+        return Array(_PAIRS[dtype], (*shape[:-1], 2 * (shape[-1] if shape else 1)), load)
 
 
 def _view(data: Loader, dtype: str, offset: int, shape: Shape, strides: Shape) -> NDArray[Any]:

@@ -17,6 +17,7 @@ from fpqcli.checkpoints.layouts import (
     transformer_engine,
 )
 from fpqcli.checkpoints.layouts.pool import Pool
+from fpqcli.checkpoints.layouts.rescalings import recorded_rescaling
 from fpqcli.checkpoints.tensors import Tensor
 from fpqcli.findings import Finding
 
@@ -33,6 +34,7 @@ _READERS = (
     modelopt.read,
     leftovers.read,
 )
+_INPUT_FIRST_MODELS = ("gpt_oss", "llama4")
 
 
 def read_tensors(
@@ -41,7 +43,17 @@ def read_tensors(
     pool = Pool(archive, scale_layout, findings)
     for read in _READERS:
         read(pool)
-    quantized = any(tensor.kind in ("quantized", "unsupported") for tensor in pool.tensors)
+    quantized = any(
+        tensor.kind in ("quantized", "unsupported") and tensor.name not in pool.oddities
+        for tensor in pool.tensors
+    )
+    transposes_experts = str(pool.config.get("model_type")).startswith(_INPUT_FIRST_MODELS)
     for tensor in pool.tensors:
         tensor.in_quantized_file = quantized
+        if tensor.copies:
+            tensor.rescaling = tensor.rescaling or recorded_rescaling(pool, tensor.name)
+        if tensor.view.parts > 1:
+            tensor.input_first = (
+                tensor.copies[0].columnwise if tensor.copies else transposes_experts
+            )
     return pool.tensors

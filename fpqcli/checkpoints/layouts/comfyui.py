@@ -25,13 +25,10 @@ def read(pool: Pool) -> None:
 
 
 def _build(pool: Pool, name: str, codes: Array, scale: Array) -> Tensor:
+    tensor_scale = TensorScale.of(pool.array(f"{name}_scale_2"))
+    layout = pool.scale_layout or "swizzled"
     tensor = scaled_weight(
-        name,
-        codes,
-        scale,
-        TensorScale.of(pool.array(f"{name}_scale_2")),
-        scale_layout=pool.scale_layout or "swizzled",
-        high_nibble_first=True,
+        name, codes, scale, tensor_scale, scale_layout=layout, high_nibble_first=True
     )
     tensor.padded_to = tensor.copies[0].format.block_cols or 1
     return tensor

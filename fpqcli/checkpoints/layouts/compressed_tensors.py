@@ -4,9 +4,9 @@ from functools import partial
 
 from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.layouts.form import TensorScale
-from fpqcli.checkpoints.layouts.pool import Pool, table
+from fpqcli.checkpoints.layouts.pool import Pool
 from fpqcli.checkpoints.layouts.scaled_weights import could_be_codes, scaled_weight
-from fpqcli.checkpoints.tensors import Rescaling, Tensor
+from fpqcli.checkpoints.tensors import Tensor
 
 
 def read(pool: Pool) -> None:
@@ -19,7 +19,4 @@ def read(pool: Pool) -> None:
 
 def _build(pool: Pool, name: str, codes: Array, scale: Array) -> Tensor:
     tensor_scale = TensorScale.of(pool.array(f"{name}_global_scale"), "divisor")
-    tensor = scaled_weight(name, codes, scale, tensor_scale, scale_layout=pool.scale_layout)
-    if table(pool.quantization.get("transform_config")):
-        tensor.rescaling = Rescaling("a rotation")
-    return tensor
+    return scaled_weight(name, codes, scale, tensor_scale, scale_layout=pool.scale_layout)

@@ -11,7 +11,7 @@ import numpy as np
 
 from fpqcli.checkpoints.containers.archive import Array, Foreign
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
-from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError
+from fpqcli.checkpoints.layouts.pool import MissingPartError, Pool, UnreadableError
 from fpqcli.checkpoints.layouts.scaled_weights import FP8_OPTIONS, scaled_weight
 from fpqcli.checkpoints.tensors import Size, Stored, Tensor, plain_tensor
 from fpqcli.findings import Finding
@@ -21,7 +21,6 @@ _MARKS = {
     "qweight": "GPTQ or AWQ integer quantization",
     "weight.absmax": "bitsandbytes quantization",
     "SCB": "bitsandbytes quantization",
-    "weight_packed": "packed integer quantization",
     "W_q": "HQQ quantization",
     "q_weight": "EXL2 quantization",
     "trellis": "EXL3 quantization",
@@ -39,12 +38,15 @@ _BOOKKEEPING = re.compile(
     re.VERBOSE,
 )
 _SCALE_ENDS = ("_scale", "_scales", "_scale_inv", ".scale", ".scales", ".scale_inv")
+_NEVER_CODES = (*HIGH_PRECISION, "int64", "bool", "complex64", "complex128")
 _ONE = Array("float32", (), lambda: np.ones((), np.float32))
 
 
 def read(pool: Pool) -> None:
     for name, entry in pool.foreign(""):
-        pool.refuse(name, [name], entry.kind)
+        pool.refuse(name, [name], UnreadableError(entry.kind))
+        if not entry.kind.startswith("GGUF"):
+            pool.oddities.add(name)
     modules: dict[str, dict[str, str]] = defaultdict(dict)
     for name in pool.entries:
         if found := _MEMBER.fullmatch(name):
@@ -57,31 +59,38 @@ def read(pool: Pool) -> None:
 
     for name, array in list(pool.entries.items()):
         assert not isinstance(array, Foreign)
-        if _BOOKKEEPING.search(name):
+        if _BOOKKEEPING.search(name) or (pool.method and name.endswith((".scales", ".biases"))):
             pool.tensors.append(
                 Tensor(name, array.shape, array.dtype, "auxiliary", nbytes=array.nbytes)
             )
         elif array.dtype in FP8_OPTIONS and len(array.shape) > 1 and array.numel:
             pool.claim(name, [name], partial(_unscaled, pool, name, array), None)
         elif array.dtype.startswith("float") and BITS[array.dtype] <= 8 and len(array.shape) > 1:
-            pool.refuse(name, [name], f"{array.dtype} without scales that fpq can read")
+            pool.refuse(
+                name, [name], UnreadableError(f"{array.dtype} without scales that fpq can read")
+            )
         else:
             pool.tensors.append(plain_tensor(name, array))
 
 
-def _unknown_layout(pool: Pool, members: dict[str, str]) -> tuple[str, str] | None:
+def _unknown_layout(pool: Pool, members: dict[str, str]) -> tuple[str, UnreadableError] | None:
     """The member that shows that a module is quantized, and how."""
     for mark, reason in _MARKS.items():
-        if mark in members:
-            return mark, reason
-    weight = pool.array(members["weight"]) if "weight" in members else None
-    if weight is None or weight.dtype in HIGH_PRECISION or len(weight.shape) < 2:
+        if mark in members and len(members.keys() - {"bias"}) > 1:
+            dtypes = {array.dtype for name in members.values() if (array := pool.array(name))}
+            if "." in mark or not dtypes <= set(HIGH_PRECISION):
+                return mark, UnreadableError(reason)
+    mark = next(
+        (member for member in ("weight", "weight_packed", "qweight") if member in members), ""
+    )
+    weight = pool.array(members[mark]) if mark else None
+    if weight is None or weight.dtype in _NEVER_CODES or len(weight.shape) < 2:
         return None
-    if any("scale" in member and "input" not in member for member in members):
-        return "weight", f"{weight.dtype} data with scales in an unknown layout"
+    if any(re.search("(?<!input_)(?<!global_)scale(?!_2)", member) for member in members):
+        return mark, UnreadableError(f"{weight.dtype} data with scales in an unknown layout")
     if weight.dtype in FP8_OPTIONS and pool.method is None:
         return None
-    return "weight", f"{weight.dtype} data whose scales are missing, perhaps in another shard"
+    return mark, MissingPartError(f"{weight.dtype} data whose scales are")
 
 
 def _unscaled(pool: Pool, name: str, array: Array) -> Tensor:
@@ -95,6 +104,6 @@ def _unscaled(pool: Pool, name: str, array: Array) -> Tensor:
     tensor = scaled_weight(name, array, _ONE)
     (copy,) = tensor.copies
     tensor.copies = (Stored(copy.format, False, Size(array.nbytes), copy.read),)
-    message = "FP8 tensors that have no scale beside them are read with a scale of 1."
-    pool.findings.append(Finding("no-scale", "warning", None, message))
+    message = "it is FP8 with no scale that fpq knows of, so the scale is taken as 1."
+    pool.findings.append(Finding("no-scale", "warning", name, message))
     return tensor

@@ -1,26 +1,18 @@
 """NVIDIA ModelOpt, and Quark and others that use its names: `weight` and `weight_scale`."""
 
-import re
 from functools import partial
 
 from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.layouts.form import TensorScale
-from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError, table
+from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError
 from fpqcli.checkpoints.layouts.scaled_weights import (
     configured_tiles,
     could_be_codes,
     layout_by_shape,
     scaled_weight,
 )
-from fpqcli.checkpoints.tensors import Rescaling, Tensor
+from fpqcli.checkpoints.tensors import Tensor
 from fpqcli.findings import Finding
-
-_PROJECTION = re.compile(r"(.*\.)(self_attn|mlp)\.(q|k|v|o|gate|up|down)_proj\.weight")
-_NORMS = {"self_attn": "input_layernorm", "mlp": "post_attention_layernorm"}
-#: A layer whose input factor is not stored had it folded into the rows of this earlier one.
-_FOLDED_INTO = {"o": "v", "down": "up"}
-#: Families whose norms multiply by their weight itself, not by one plus it.
-_PLAIN_NORMS = ("llama", "mistral", "qwen2", "qwen3", "phi3", "granite")
 
 
 def read(pool: Pool) -> None:
@@ -32,23 +24,27 @@ def read(pool: Pool) -> None:
         if (codes := pool.array(name)) and could_be_codes(codes)
     ]
     tiles = configured_tiles(pool)
+    two_level_file = pool.method or any(name.endswith("weight_scale_2") for name in pool.entries)
 
     def build(name: str, scale_name: str, codes: Array, scale: Array, layout: str | None) -> Tensor:
         if pool.array(f"{name}_g_idx") or _has_zero_point(pool, name):
             raise UnreadableError("it has zero points or reordered groups")
         tensor_scale = TensorScale.of(pool.array(f"{scale_name}_2"))
-        tensor = scaled_weight(name, codes, scale, tensor_scale, tiles=tiles, scale_layout=layout)
-        tensor.rescaling = _rescaling(pool, name)
-        return tensor
+        one_level = tensor_scale is None and not two_level_file and scale.dtype == "float8_e4m3fn"
+        if one_level:
+            message = "it has no tensor scale beside it, so that is taken as 1."
+            pool.findings.append(Finding("no-scale", "warning", name, message))
+        return scaled_weight(
+            name, codes, scale, tensor_scale, tiles=tiles, scale_layout=layout, one_level=one_level
+        )
 
     layout = pool.scale_layout
     if layout is None and (
         pool.method is None or "_quantization_metadata" in pool.archive.metadata
     ):
         shapes = set()
-        for weight in {
-            (w[2].dtype, w[2].shape, w[3].dtype, w[3].shape): w for w in weights
-        }.values():
+        kinds = {(w[2].dtype, w[2].shape, w[3].dtype, w[3].shape): w for w in weights}
+        for weight in kinds.values():
             try:
                 shapes.add(layout_by_shape(build(*weight, None), weight[3]))
             except UnreadableError:
@@ -87,27 +83,3 @@ def _guess_layout(pool: Pool, shapes: set[str | None]) -> str | None:
         Finding("scale-layout-guess", "info" if sure else "warning", None, message)
     )
     return layout
-
-
-def _rescaling(pool: Pool, name: str) -> Rescaling | None:
-    """AWQ multiplies a weight's columns by a factor, and divides the layer's input by it."""
-    if table(pool.quantization.get("transform_config")):
-        return Rescaling("a rotation")
-    module = name.removesuffix(".weight")
-    layer = table(table(pool.quantization.get("quantized_layers")).get(module))
-    algorithm = str(layer.get("quant_algo", pool.quantization.get("quant_algo")))
-    entries = pool.archive.entries
-    factors = entries.get(f"{module}.pre_quant_scale")
-    own = Rescaling("an AWQ factor", factors if isinstance(factors, Array) else None)
-    if "AWQ" not in algorithm and "_SQ" not in algorithm:
-        return own if own.factors else None
-    found = _PROJECTION.fullmatch(name)
-    if not found:
-        return own
-    prefix, block, role = found.groups()
-    for later, earlier in _FOLDED_INTO.items():
-        if role == earlier and f"{prefix}{block}.{later}_proj.pre_quant_scale" not in entries:
-            return Rescaling("an AWQ factor")
-    if own.factors or role in _FOLDED_INTO or pool.config.get("model_type") not in _PLAIN_NORMS:
-        return own
-    return Rescaling("an AWQ factor", norm=f"{prefix}{_NORMS[block]}.weight")

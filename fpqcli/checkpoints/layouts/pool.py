@@ -14,11 +14,20 @@ class UnreadableError(Exception):
     """The arrays are named like a layout but do not fit it. Reading them anyway could be wrong."""
 
 
+class MissingPartError(UnreadableError):
+    """A layout that fpq knows, but not all of it is here."""
+
+    def __init__(self, what_is: str) -> None:
+        super().__init__(f"{what_is} missing, perhaps in another shard")
+
+
 class Pool:
     def __init__(self, archive: Archive, scale_layout: str | None, findings: list[Finding]) -> None:
         self.archive, self.scale_layout, self.findings = archive, scale_layout, findings
         self.entries = dict(archive.entries)
         self.tensors: list[Tensor] = []
+        #: Unsupported for some reason other than quantization, as a sparse tensor is.
+        self.oddities: set[str] = set()
 
     def array(self, name: str) -> Array | None:
         entry = self.entries.get(name)
@@ -41,14 +50,16 @@ class Pool:
         try:
             tensor = build()
         except UnreadableError as error:
-            self.refuse(name, parts, str(error), producer)
+            self.refuse(name, parts, error, producer)
             return
         for part in parts:
             self.entries.pop(part, None)
         tensor.producer = producer
         self.tensors.append(tensor)
 
-    def refuse(self, name: str, parts: list[str], reason: str, producer: str | None = None) -> None:
+    def refuse(
+        self, name: str, parts: list[str], reason: UnreadableError, producer: str | None = None
+    ) -> None:
         entries = [self.entries.pop(part) for part in dict.fromkeys(parts) if part in self.entries]
         first = entries[0]
         tensor = Tensor(
@@ -57,7 +68,8 @@ class Pool:
             first.kind if isinstance(first, Foreign) else first.dtype,
             "unsupported",
             nbytes=sum(entry.nbytes for entry in entries),
-            reason=reason,
+            reason=str(reason),
+            incomplete=isinstance(reason, MissingPartError),
             producer=producer,
         )
         self.tensors.append(tensor)

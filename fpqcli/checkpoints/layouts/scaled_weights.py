@@ -27,7 +27,7 @@ from fpqcli.checkpoints.layouts.form import (
     swizzled_grid,
     swizzled_scales,
 )
-from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError, table
+from fpqcli.checkpoints.layouts.pool import MissingPartError, Pool, UnreadableError, table
 from fpqcli.checkpoints.tensors import Tensor, View, view_of
 
 FP8_OPTIONS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
@@ -48,8 +48,12 @@ def scaled_weight(
     tiles: Sequence[Pair] = (),
     scale_layout: str | None = None,
     high_nibble_first: bool = False,
+    one_level: bool = False,
 ) -> Tensor:
-    """`scale_layout` settles shapes that fit either layout, and what padding means."""
+    """`scale_layout` settles shapes that fit either layout, and what padding means.
+
+    NVFP4 must have its tensor scale unless `one_level`.
+    """
     for fmt, columnwise in _block_formats(codes, scale, tensor_scale is not None):
         shape = _logical_shape(codes, fmt, columnwise)
         view = stacked_view(shape)
@@ -57,6 +61,8 @@ def scaled_weight(
         grid = rows, ceil_div(cols, fmt.block_cols)
         scales = _byte_scales(scale, fmt, view.parts, grid, columnwise, scale_layout)
         if scales is not None:
+            if fmt.rule == "two_level" and tensor_scale is None and not one_level:
+                raise MissingPartError("NVFP4 whose tensor scale is")
             read = code_rows(codes, view.parts, rows, columnwise)
             if high_nibble_first and fmt.element.bits == 4:
                 read = _swapped_nibbles(read)

@@ -19,7 +19,7 @@ from fpqcli.checkpoints.layouts.form import (
 )
 from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError, table
 from fpqcli.checkpoints.layouts.scaled_weights import FP8_OPTIONS, as_tile, scaled_weight
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import Rescaling, Tensor
 
 _MX_FORMATS = {
     "float8_e4m3fn": "mxfp8",
@@ -50,6 +50,13 @@ def read(pool: Pool) -> None:
 
 
 def _build(name: str, cls: str, fields: Mapping[Any, Any]) -> Tensor:
+    tensor = _decodable(name, cls, fields)
+    if isinstance(factors := fields.get("act_pre_scale"), Array):
+        tensor.rescaling = Rescaling("a smoothing factor", factors)
+    return tensor
+
+
+def _decodable(name: str, cls: str, fields: Mapping[Any, Any]) -> Tensor:
     codes, scale, block = fields.get("qdata"), fields.get("scale"), fields.get("block_size")
     if not isinstance(codes, Array) or not isinstance(scale, Array):
         raise UnreadableError(f"torchao {cls}")
@@ -69,10 +76,16 @@ def _build(name: str, cls: str, fields: Mapping[Any, Any]) -> Tensor:
     if spelling is None or not codes.shape or codes.nbytes > codes.numel:
         raise UnreadableError(f"torchao {cls} of this element type or block size")
     fmt = parse_format(spelling)
+    # torchao transposes a tensor by transposing its arrays. Blocks then run down the columns.
+    columnwise = codes.transposed
+    if columnwise:
+        codes, scale = codes.swapped(), scale.swapped() if len(scale.shape) > 1 else scale
     packing = 1 if codes.dtype == "float4_e2m1fn" else fmt.element.codes_per_byte
     shape = (*codes.shape[:-1], codes.shape[-1] * packing)
+    rows, cols = stacked_view(shape).matrix
+    if columnwise:
+        shape = (*shape[:-2], cols, rows)
     view = stacked_view(shape)
-    rows, cols = view.matrix
     grid, encoding = (
         (rows, ceil_div(cols, fmt.block_cols)),
         "e4m3" if cls == "NVFP4Tensor" else "e8m0",
@@ -81,11 +94,13 @@ def _build(name: str, cls: str, fields: Mapping[Any, Any]) -> Tensor:
     if not isinstance(swizzled, bool):
         raise UnreadableError(f"a torchao {cls} that does not say whether it is swizzled")
     if not swizzled and len(scale.shape) > 1 and scale.shape[-1] != grid[1]:
-        raise UnreadableError(f"a transposed torchao {cls}")
+        raise UnreadableError(f"a torchao {cls} whose scales do not fit it")
     scales = (swizzled_scales if swizzled else grid_scales)(scale, encoding, view.parts, grid)
     second = fields.get("per_tensor_scale")
     tensor_scale = TensorScale(second) if isinstance(second, Array) else None
-    copy = stored_copy(fmt, view, code_rows(codes, view.parts, rows), scales, tensor_scale)
+    copy = stored_copy(
+        fmt, view, code_rows(codes, view.parts, rows), scales, tensor_scale, columnwise
+    )
     return quantized_tensor(name, shape, view, copy)
 
 
