@@ -47,6 +47,7 @@ class Report:
     extra: dict[str, Any] = field(default_factory=dict)
     #: Reads the chosen blocks afresh each time, so that they need not fit in memory.
     blocks: "Callable[[], Iterable[BlockBatch]] | None" = None
+    block_count: int = 0
 
 
 def orientation_name(columnwise: bool) -> str:

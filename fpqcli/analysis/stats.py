@@ -47,7 +47,6 @@ class StatsReport(Report):
     wanted: Wanted
     #: Only for a single tensor.
     hotspots: list[Hotspots] = field(default_factory=list)
-    block_count: int = 0
     skipped_nonfinite: dict[str, int] = field(default_factory=dict)
 
 

@@ -103,7 +103,7 @@ class Setup:
         self, report: Report, as_json: bool, everything: bool, view: Callable[[Screen, int], None]
     ) -> None:
         """`view` is told how many lines the warnings will take."""
-        self.outputs.write(report)
+        self.outputs.write(report, sys.stderr)
         errors = Screen(sys.stderr)
         notes = [finding for finding in report.findings if as_json or finding.severity != "error"]
         lines = finding_lines(errors, notes, everything)

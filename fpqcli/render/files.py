@@ -5,13 +5,16 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
+from fpqcli.analysis.blocks import BlockBatch
 from fpqcli.analysis.report import Report
 from fpqcli.errors import FileError
 from fpqcli.render import csv_output, json_output, safetensors_output
+from fpqcli.render.progress import Progress
 
 _REPORT_WRITERS = {".json": json_output.write_report, ".csv": csv_output.write_report}
 _BLOCK_WRITERS = {".json": json_output.write_blocks, ".csv": csv_output.write_blocks}
@@ -45,16 +48,26 @@ class Outputs:
                     raise FileError(path, "this is named as an output twice.")
                 seen.add(target)
 
-    def write(self, report: Report) -> None:
+    def write(self, report: Report, progress: TextIO) -> None:
+        watched = replace(
+            report, blocks=partial(_watched, report, progress) if report.blocks else None
+        )
         for paths, writers in ((self.reports, _REPORT_WRITERS), (self.blocks, _BLOCK_WRITERS)):
             for path in paths:
                 with _replacing(path) as stream:
                     if (write := writers.get(path.suffix.lower())) is None:
-                        safetensors_output.write_blocks(stream, report, path.resolve().parent)
+                        safetensors_output.write_blocks(stream, watched, path.resolve().parent)
                         continue
                     text = io.TextIOWrapper(stream, "utf-8", newline="")
-                    write(text, report)
+                    write(text, watched)
                     text.detach()
+
+
+def _watched(report: Report, stream: TextIO) -> Iterator[BlockBatch]:
+    with Progress(stream, "wrote", "blocks") as progress:
+        for batch in report.blocks() if report.blocks else ():
+            yield batch
+            progress(len(batch.index), report.block_count)
 
 
 @contextmanager

@@ -17,7 +17,14 @@ _LINE_INTERVAL_SECONDS = 5.0
 class Progress:
     """A bar on a terminal. In a log, a plain line now and then, ever less often."""
 
-    def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        stream: TextIO,
+        verb: str = "measured",
+        noun: str = "elements",
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.verb, self.noun = verb, noun
         self.stream, self.clock, self.styled = stream, clock, is_styled(stream)
         self.start, self.done = clock(), 0
         self.due = _BAR_DELAY_SECONDS if self.styled else _LINE_INTERVAL_SECONDS
@@ -33,8 +40,8 @@ class Progress:
             bar.update(bar.task_ids[0], completed=self.done)
         else:
             self.due = elapsed + min(60.0, max(_LINE_INTERVAL_SECONDS, elapsed / 2))
-            share = f"{100 * self.done // total}% of {large_count(total)} elements"
-            print(f"measured {share} in {elapsed:.0f} s", file=self.stream, flush=True)
+            share = f"{100 * self.done // total}% of {large_count(total)} {self.noun}"
+            print(f"{self.verb} {share} in {elapsed:.0f} s", file=self.stream, flush=True)
 
     def __enter__(self) -> Self:
         return self
@@ -50,6 +57,6 @@ class Progress:
         bar = rich.progress.Progress(
             console=rich.console.Console(file=self.stream), transient=True, redirect_stdout=False
         )
-        bar.add_task("Measuring", total=total)
+        bar.add_task(self.verb, total=total)
         bar.start()
         return bar

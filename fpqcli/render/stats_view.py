@@ -141,7 +141,7 @@ def _show_side_by_side(
         ["", "", *(heading(metric) for metric, _ in columns)],
         ["layer", "n", *(case for _, case in columns)],
     ]
-    screen.table(headings, body, drop=not report.wanted.metrics, narrow=len(cases) > 2)
+    screen.table(headings, body, drop=not report.wanted.metrics, narrow=True)
 
 
 def _show_rows(
