@@ -52,7 +52,7 @@ def check(
     threads: o.Threads = None,
     debug: o.Debug = False,
 ) -> None:
-    """The CI gate: exit 1 if a tensor breaks a limit or holds NaN or Inf."""
+    """Gate CI: exit 1 on a broken limit, NaN or Inf."""
     limits = [*_limits("min", minimums), *_limits("max", maximums)]
     where = compute(device, backend, threads)
     setup = set_up(

@@ -13,7 +13,7 @@ def option(*names: str, metavar: str | None = None, help: str, **more: Any) -> A
 Location = Annotated[
     str | None,
     typer.Argument(
-        metavar="[PATH]",
+        metavar="PATH",
         show_default=False,
         help="A checkpoint file, shard index, folder or hf://org/model. Default: the "
         "configuration's, else the one in this folder.",

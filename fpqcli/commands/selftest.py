@@ -13,7 +13,7 @@ from fpqcli.render.selftest_view import show_environment, show_outcome
 
 @guarded
 def selftest(device: o.Device = "auto", as_json: o.Json = False, debug: o.Debug = False) -> None:
-    """Check the kernels on this machine, and print what a bug report needs."""
+    """Check this machine's kernels, for a bug report."""
     checks = run_checks(compute(device, None, None))
     facts, outcomes = environment(), []
     with standard_output() as screen:

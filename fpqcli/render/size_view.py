@@ -142,10 +142,11 @@ def _show_tensors(screen: Screen, rows: Sequence[Row], everything: bool, reserve
 def _show_overall(screen: Screen, overall: Sequence[Row], baseline: str = "now") -> None:
     for row in overall:
         share = f"{100 * row['model_bytes'] / row['current_bytes']:.1f}%"
-        rest = f", with {byte_size(row['other_bytes'])} left as it is" * bool(row["other_bytes"])
+        rest = f" ({byte_size(row['other_bytes'])} unchanged)" * bool(row["other_bytes"])
         against = "its size now" if baseline == "now" else baseline
-        screen.line(
-            f"As {row['format']}: {byte_size(row['model_bytes'])}, {share} of {against}{rest}"
+        screen.paragraph(
+            f"As {row['format']}: {byte_size(row['model_bytes'])}, {share} of {against}{rest}",
+            indent="  ",
         )
 
 

@@ -79,7 +79,7 @@ def _show_digest(screen: Screen, report: StatsReport, metrics: list[str], reserv
         row
         for rows in grouped(report.rows, case_label).values()
         for row in sorted_rows(rows, key)[: max(1, 3 // len(report.totals))]
-        if row[key] is not None
+        if row.get(key) is not None
     ][:4]
     footer = f"{skipped_summary(report.skipped)} --all lists all; --tensor NAME shows one."
     cases = list(grouped(report.rows, case_label))

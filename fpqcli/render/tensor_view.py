@@ -15,7 +15,8 @@ _VALUES = ("min", "max", "mean", "std", "kurtosis", "dynamic_range")
 _MAX_BARS = 6
 _MAX_OUTLIERS = 12
 _SHADES = " .:-=+*#%@"
-_COLOURS = (233, 17, 18, 54, 90, 125, 161, 202, 214, 227)
+_BLOCKS = " ░░▒▒▓▓███"
+_COLOURS = (240, 25, 62, 97, 133, 168, 203, 208, 214, 226)
 
 
 def show_tensor(screen: Screen, report: StatsReport, metrics: Sequence[str]) -> None:
@@ -35,7 +36,7 @@ def show_tensor(screen: Screen, report: StatsReport, metrics: Sequence[str]) -> 
             zero = f", and {row['zero_blocks']:,} that decode to zero" * bool(row["zero_blocks"])
             live = row["block_count"] - row["zero_blocks"]
             screen.line()
-            screen.line(f"Scales of {live:,} {case_label(row)} blocks{zero}", "bold")
+            screen.paragraph(f"Scales of {live:,} {case_label(row)} blocks{zero}", "bold")
             _show_histogram(screen, row["scale_histogram"])
     if report.hotspots:
         worst = max(report.hotspots, key=lambda found: found.result.row["mse"] or 0)
@@ -85,7 +86,7 @@ def _show_heat(screen: Screen, found: Hotspots) -> None:
 
     def cell(level: int, count: int) -> tuple[str, str]:
         return (
-            ("█" * count, f"color({_COLOURS[level]})")
+            (_BLOCKS[level] * count, f"color({_COLOURS[level]})")
             if screen.draws
             else (_SHADES[level] * count, "")
         )

@@ -212,6 +212,11 @@ def test_sort_puts_the_worst_first(model, key, rising):
     assert "layers." in fpq("stats", model, "--sort", key).stdout
 
 
+def test_a_sort_key_that_no_row_has_changes_nothing(model):
+    assert report("stats", model, "--sort", "step") == report("stats", model)
+    assert "layers." in fpq("stats", model, "--sort", "step").stdout
+
+
 def test_files_hold_what_json_prints(model):
     printed = report("stats", model, "--output", "r.json", "--output", "r.CSV")
     assert json.loads(Path("r.json").read_text()) == printed
