@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 from fpq_kernels.formats import parse_format
 from fpq_kernels.geometry import Pair, ceil_div
@@ -22,7 +22,7 @@ from fpqcli.analysis.report import (
 from fpqcli.analysis.rules import DEFAULT_FORMATS, Rule, Selection
 from fpqcli.analysis.sizes import Storage, gemm_multiples, matrix_size, splits_block
 from fpqcli.checkpoints.containers.dtypes import BITS
-from fpqcli.checkpoints.tensors import Checkpoint, Size, Tensor, view_of
+from fpqcli.checkpoints.tensors import Checkpoint, Size, Tensor, View, view_of
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 
@@ -160,18 +160,24 @@ def _row(
     parallel: Parallel | None,
     bare: bool,
 ) -> Row:
-    parts, matrix = tensor.view
     degree = parallel.degree if parallel else 1
     axis = int(bare or bool(_CUT_BY_COLUMNS.search(tensor.name))) ^ tensor.input_first
     if parallel and parallel.axis is not None:
         axis = parallel.axis
+    stored = stored if degree == 1 else None
+    row = identity(tensor, tensor.dtype, str(fmt), columnwise, "stored" if stored else "simulated")
+    return row | _figures(tensor.view, fmt, columnwise, stored, axis, degree)
+
+
+@lru_cache(maxsize=4096)
+def _figures(
+    view: View, fmt: Storage, columnwise: bool, stored: Size | None, axis: int, degree: int
+) -> Row:
+    """Cached, since a model has few shapes however many tensors it has."""
+    parts, matrix = view
     shards = _shards(matrix, axis, degree)
     size = sum((matrix_size(fmt, shard, columnwise) * n for shard, n in shards.items()), Size())
-    as_stored = stored is not None and degree == 1
-    row = identity(
-        tensor, tensor.dtype, str(fmt), columnwise, "stored" if as_stored else "simulated"
-    )
-    row |= size_keys(stored if stored and as_stored else size * parts, tensor.numel)
+    row = size_keys(stored or size * parts, parts * matrix[0] * matrix[1])
 
     multiples = None if isinstance(fmt, str) else gemm_multiples(fmt, columnwise)
     fits = multiples and all(n % m == 0 for s in shards for n, m in zip(s, multiples, strict=True))
@@ -203,7 +209,6 @@ def _splits(fmt: Storage, columnwise: bool, axis: int, length: int, shard: int) 
     )
 
 
-@cache
 def _clean_degrees(fmt: Storage, columnwise: bool, axis: int, length: int) -> list[int]:
     even = (n for n in range(1, MAX_LISTED_DEGREE + 1) if length % n == 0)
     return [n for n in even if not _splits(fmt, columnwise, axis, length, length // n)]

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Pair, Window, matrix_shape
 from fpq_kernels.host import HostMatrix
 from fpq_kernels.stored import StoredMatrix
-from fpqcli.checkpoints.containers.archive import Array, Loader, Shape, costly, to_float32
+from fpqcli.checkpoints.containers.archive import Array, Items, Loader, Shape, costly, to_float32
 from fpqcli.findings import Finding
 
 _STACK = re.compile(r"expert|_exps\b|moe|switch_mlp|(^|[./_])(weight|w[0-9]*)$", re.IGNORECASE)
@@ -84,7 +83,7 @@ def planes_of(array: Array, view: View) -> Callable[[int], Plane]:
     shape = (view.parts, *view.matrix)
     copy = costly(lambda: np.ascontiguousarray(array.load()).reshape(shape))
 
-    def stack() -> NDArray[Any]:
+    def stack() -> Items:
         items = array.load()
         is_view = items.flags.c_contiguous or items.shape in (shape, view.matrix)
         return items.reshape(shape) if is_view else copy()

@@ -16,7 +16,9 @@ from fpqcli.checkpoints.containers.files import File
 from fpqcli.errors import DamagedError, LimitError
 
 Shape = tuple[int, ...]
-Loader = Callable[[], NDArray[Any]]
+#: An alias, since subscripting NDArray in a closure's signature costs more than the closure.
+Items = NDArray[Any]
+Loader = Callable[[], Items]
 
 
 @dataclass(frozen=True, slots=True)

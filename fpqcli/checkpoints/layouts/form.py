@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +12,13 @@ from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Pair, Window, ceil_div, round_up
 from fpq_kernels.scale_tables import E4M3_VALUES, E8M0_VALUES, two_level
 from fpq_kernels.stored import StoredMatrix
-from fpqcli.checkpoints.containers.archive import Array, Shape, to_float32
+from fpqcli.checkpoints.containers.archive import Array, Items, Shape, to_float32
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.layouts.pool import UnreadableError
 from fpqcli.checkpoints.tensors import Size, Stored, Tensor, View
 
 #: From a part and a range of its oriented rows to those rows.
-Rows = Callable[[int, slice], NDArray[Any]]
+Rows = Callable[[int, slice], Items]
 
 Meaning = Literal["multiplier", "divisor", "amax"]
 
@@ -68,7 +68,7 @@ class TensorScale:
 def rows_of(array: Array, parts: int, rows: int, transposed: bool = False) -> Rows:
     """For an array that is `parts` matrices of `rows` rows, or of their transposes."""
 
-    def read(part: int, span: slice) -> NDArray[Any]:
+    def read(part: int, span: slice) -> Items:
         if transposed:
             return array.load().reshape(parts, -1, rows)[part, :, span].T
         return array.load().reshape(parts, rows, -1)[part, span]
@@ -80,7 +80,7 @@ def code_rows(array: Array, parts: int, rows: int, transposed: bool = False) -> 
     """The same as bytes. Wider integers hold codes in little-endian order."""
     read = rows_of(array, parts, rows, transposed)
 
-    def as_bytes(part: int, span: slice) -> NDArray[Any]:
+    def as_bytes(part: int, span: slice) -> Items:
         items = read(part, span)
         return items if items.itemsize == 1 else np.ascontiguousarray(items).view(np.uint8)
 
@@ -123,7 +123,7 @@ def swizzled_scales(array: Array, encoding: str, parts: int, grid: Pair) -> Scal
         if array.numel != math.prod(swizzled_grid(parts * rows, blocks)):
             raise UnreadableError(f"swizzled scales of shape {list(array.shape)} do not fit it")
 
-    def read(part: int, span: slice) -> NDArray[Any]:
+    def read(part: int, span: slice) -> Items:
         start, stop = part * pitch + span.start, part * pitch + span.stop
         tiles = array.load().reshape(-1, width // 4, 32, 4, 4)[start // 128 : ceil_div(stop, 128)]
         plain = tiles.transpose(0, 3, 2, 1, 4).reshape(-1, width)

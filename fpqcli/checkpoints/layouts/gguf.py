@@ -1,13 +1,11 @@
 """GGUF's MXFP4 and NVFP4, whose blocks hold their own scales."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fpq_kernels.formats import parse_format
-from fpqcli.checkpoints.containers.archive import Array, Foreign
+from fpqcli.checkpoints.containers.archive import Array, Foreign, Items
 from fpqcli.checkpoints.layouts.form import (
     Scales,
     TensorScale,
@@ -39,15 +37,15 @@ def _build(name: str, entry: Foreign, tensor_scale: Array | None) -> Tensor:
     half = fmt.block_cols // 2
     packed = rows_of(entry.fields["blocks"], view.parts, view.matrix[0])
 
-    def records(part: int, span: slice) -> NDArray[Any]:
+    def records(part: int, span: slice) -> Items:
         rows = packed(part, span)
         return rows.reshape(len(rows), -1, count * (1 + half))
 
-    def scales(part: int, span: slice) -> NDArray[Any]:
+    def scales(part: int, span: slice) -> Items:
         rows = records(part, span)
         return rows[..., :count].reshape(len(rows), -1)
 
-    def codes(part: int, span: slice) -> NDArray[Any]:
+    def codes(part: int, span: slice) -> Items:
         # A block's low nibbles are its first half and the high ones its second. Two neighbouring
         # bytes, read as one number, give a byte of each half.
         rows = records(part, span)

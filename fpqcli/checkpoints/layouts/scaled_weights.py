@@ -9,12 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fpq_kernels.formats import WHOLE, Format, parse_format
 from fpq_kernels.geometry import Pair, ceil_div, swap_if
 from fpq_kernels.stored import BLOCK_SIDES
-from fpqcli.checkpoints.containers.archive import Array, Shape
+from fpqcli.checkpoints.containers.archive import Array, Items, Shape
 from fpqcli.checkpoints.layouts.form import (
     Rows,
     Scales,
@@ -209,7 +208,7 @@ def _fp8_blocks(view: View, shape: Shape, tiles: Sequence[Pair]) -> tuple[Pair, 
 
 
 def _swapped_nibbles(read: Rows) -> Rows:
-    def swapped(part: int, span: slice) -> NDArray[Any]:
+    def swapped(part: int, span: slice) -> Items:
         data = read(part, span)
         return data >> 4 | data * np.uint8(16)
 
