@@ -93,7 +93,8 @@ class BlockReader:
         if case.format.row_scaled and recipe.source is None and recipe.amax is None:
             recipe = self._with_row_amax(scan, recipe, window)
         sums = scan.block_sums(recipe, window)
-        codes, decoded = self.backend.round_trip(scan.window(window), recipe.for_window(*window))
+        local = recipe.for_window(*window)
+        codes, decoded = self.backend.round_trip(scan.window(window), local)
 
         block = swap_if(case.columnwise, geometry.block)
         index = np.arange(first, first + count, dtype=np.int64)
@@ -103,7 +104,7 @@ class BlockReader:
             for n, side, size in zip(cell, block, geometry.matrix, strict=True)
         )
         sizes = np.diff(rows).ravel() * np.diff(cols).ravel()
-        stored = recipe.for_window(*window).stored
+        stored = local.stored
         has_codes = (
             getattr(stored, "table", None) is not None if stored else case.format.scale_bytes == 1
         )

@@ -12,7 +12,7 @@ from fpq_kernels.backend import Backend
 from fpqcli.analysis.block_reader import BlockBatch, BlockReader
 from fpqcli.analysis.cases import Case
 from fpqcli.analysis.figures import Result
-from fpqcli.analysis.report import grouped
+from fpqcli.analysis.report import format_and_orientation, grouped
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 
@@ -83,7 +83,7 @@ def choose_blocks(
     """How many blocks there are, and a function that reads them."""
     if choice.worst:
         ranked = [r for r in results if r.case.has_error and r.case.has_blocks]
-        groups = grouped(ranked, lambda r: (r.case.format.name, r.case.columnwise)).values()
+        groups = grouped(ranked, lambda r: format_and_orientation(r.row)).values()
         picks = [pick for group in groups for pick in _worst(group, choice.worst, backend)]
     else:
         picks = [(r, indices) for r in results if (indices := choice.indices(r.case))]

@@ -35,6 +35,10 @@ class Case:
     seed: int = 0
 
     @property
+    def label(self) -> str:
+        return f"{'columnwise ' * self.columnwise}{self.format}"
+
+    @property
     def has_error(self) -> bool:
         return self.basis is not self.stored
 

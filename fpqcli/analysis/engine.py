@@ -73,7 +73,7 @@ def gpu_backend(
                 f"no Triton kernel here takes {', '.join(slow)}: the reference runs on {device}."
             )
             findings.append(Finding("backend-fallback", "info", None, message))
-        # The C++ kernels beat the reference, even on a GPU.
+        # Without a Triton kernel, `auto` has no estimate that favours the GPU.
         return (backend, device) if compute.required_gpu or not slow else None
     message = f"{device} failed its self-check ({problems[0]}). `fpq selftest` gives the details."
     if compute.required_gpu:

@@ -106,8 +106,9 @@ def _failure(result: Result, side: str, metric: str, value: float, bound: float)
     # Enough digits to show that the value is on the wrong side.
     shown = next(text for n in range(5, 18) if float(text := f"{value:.{n}g}") != bound)
     where = "below the minimum" if side == "min" else "above the maximum"
-    label = f"{'columnwise ' * case.columnwise}{case.format}"
-    return Finding("limit", "error", name, f"{label} {metric} is {shown}, {where} of {bound:.15g}.")
+    return Finding(
+        "limit", "error", name, f"{case.label} {metric} is {shown}, {where} of {bound:.15g}."
+    )
 
 
 def _nonfinite(name: str, count: float, allowed: float) -> Finding:

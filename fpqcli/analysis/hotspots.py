@@ -90,9 +90,7 @@ def find_hotspots(result: Result, backend: Backend[Any]) -> Hotspots:
 
     for part in range(parts):
         scan = case.scan(part, backend, _BAND_ITEMS)
-        for window in bands(
-            scan.shape, scan.items, case.columnwise and case.format.needs_whole_rows
-        ):
+        for window in bands(scan.shape, scan.items, case.recipe(part).needs_whole_columns):
             x = _finite(reader.values(scan, part, window), unit, result)
             spans = (
                 slice(part * height + window[0].start, part * height + window[0].stop),

@@ -90,9 +90,14 @@ def size_of_row(row: Row) -> Size:
     return Size(row["data_bytes"], row["scale_bytes"], row["padding_bytes"])
 
 
+def format_and_orientation(row: Row) -> tuple[str, str]:
+    """What the rows of one total share."""
+    return row["format"], row["orientation"]
+
+
 def size_totals(rows: Iterable[Row]) -> list[Row]:
     totals = []
-    for group in grouped(rows, lambda row: (row["format"], row["orientation"])).values():
+    for group in grouped(rows, format_and_orientation).values():
         total = pooled_identity(group)
         totals.append(total | size_keys(sum(map(size_of_row, group), Size()), total["numel"]))
     return totals

@@ -13,6 +13,7 @@ from fpqcli.analysis.report import (
     Report,
     Row,
     Skipped,
+    format_and_orientation,
     grouped,
     identity,
     size_keys,
@@ -83,7 +84,7 @@ def size_report(
             rows += [_row(tensor, *copy, parallel, bare) for copy in _copies(tensor, settings)]
 
     totals = size_totals(rows)
-    for total, group in zip(totals, grouped(rows, _case).values(), strict=True):
+    for total, group in zip(totals, grouped(rows, format_and_orientation).values(), strict=True):
         total["gemm_ready"] = (
             None if total["format"] in BITS else all(r["gemm_ready"] for r in group)
         )
@@ -146,10 +147,6 @@ def _copies(tensor: Tensor, settings: Rule) -> Iterator[tuple[Storage, bool, Siz
         # A plain dtype needs no second copy: a GEMM reads it either way.
         for columnwise in orientations[: 1 if name in BITS else 2]:
             yield name if name in BITS else parse_format(name), columnwise, None
-
-
-def _case(row: Row) -> tuple[str, str]:
-    return row["format"], row["orientation"]
 
 
 def _row(

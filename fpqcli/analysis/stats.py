@@ -19,7 +19,14 @@ from fpqcli.analysis.measuring import (
 )
 from fpqcli.analysis.metrics import IDENTITY, METRICS
 from fpqcli.analysis.planning import Request, make_plan
-from fpqcli.analysis.report import Report, Row, dump_keys, grouped, sorted_rows
+from fpqcli.analysis.report import (
+    Report,
+    Row,
+    dump_keys,
+    format_and_orientation,
+    grouped,
+    sorted_rows,
+)
 from fpqcli.findings import Finding
 
 #: No stored format is this bad on its own original.
@@ -93,7 +100,10 @@ def stats_report(
         source=request.checkpoint.label,
         backend=_backend_name(gpu[0], movable) if gpu and movable else host.name,
         rows=sorted_rows((result.row for result in results), wanted.sort),
-        totals=[pooled(group) for group in grouped(results, _format_and_orientation).values()],
+        totals=[
+            pooled(group)
+            for group in grouped(results, lambda r: format_and_orientation(r.row)).values()
+        ],
         columns=[*IDENTITY, *extra_keys, *shown],
         skipped=plan.skipped,
         findings=[*findings, *dict.fromkeys(f for result in results for f in _findings(result))],
@@ -119,10 +129,6 @@ def _backend_name(backend: Backend[Any], tensors: list[list[Case]]) -> str:
     return backend.name if any(map(backend.has_kernels, formats)) else "reference"
 
 
-def _format_and_orientation(result: Result) -> tuple[str, bool]:
-    return result.case.format.name, result.case.columnwise
-
-
 def _overall(results: list[Result]) -> list[Row]:
     """The whole model, where tensors differ in format but each has only one."""
     return [
@@ -135,18 +141,17 @@ def _overall(results: list[Result]) -> list[Row]:
 
 def _findings(result: Result) -> list[Finding]:
     row, case = result.row, result.case
-    label = f"{'columnwise ' * case.columnwise}{case.format}"
     messages = {}
     if row["nonfinite"]:
         count = row["nonfinite"]
         messages["nonfinite"] = f"{count:,} NaN or Inf value{'s' * (count > 1)}, measured as zero."
     if row["flushed_blocks"]:
         count = f"{row['flushed_blocks']:,} of {row['block_count']:,}"
-        messages["flushed-blocks"] = f"{label} flushes {count} blocks to zero."
+        messages["flushed-blocks"] = f"{case.label} flushes {count} blocks to zero."
     paired = case.origin == "stored" and not (case.has_blocks and case.tensor.values)
     if paired and row["sqnr_db"] is not None and row["sqnr_db"] < _IMPLAUSIBLE_DB:
         messages["reference-mismatch"] = (
-            f"{row['sqnr_db']:.1f} dB is too low for {label}. The reference may not be its "
+            f"{row['sqnr_db']:.1f} dB is too low for {case.label}. The reference may not be its "
             f"original{', or the scales may be in another layout' * case.has_blocks}."
         )
     return [Finding(code, "warning", row["name"], message) for code, message in messages.items()]

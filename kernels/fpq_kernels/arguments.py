@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fpq_kernels.backend import Backend, select_backend
-from fpq_kernels.elements import FLOAT32_MAX, INPUT_DTYPES
+from fpq_kernels.elements import FLOAT32_MAX, INPUT_DTYPES, dtype_name
 from fpq_kernels.formats import Format, FormatError, parse_format
 from fpq_kernels.geometry import Geometry, stores_transpose
 
@@ -54,7 +54,7 @@ def prepare(
     backend: str | None,
 ) -> Call:
     fmt = parse_format(spelling)
-    if str(dtype).removeprefix("torch.") not in INPUT_DTYPES:
+    if dtype_name(dtype) not in INPUT_DTYPES:
         raise TypeError(f"dtype must be bfloat16, float16 or float32, not {dtype}")
     geometry = Geometry(fmt, tuple(shape), bool(columnwise), scale_layout)
     results = (

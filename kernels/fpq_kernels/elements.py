@@ -10,6 +10,11 @@ BFLOAT16_MAX = float.fromhex("0x1.fep127")
 INPUT_DTYPES = {"bfloat16": BFLOAT16_MAX, "float16": 65504.0, "float32": FLOAT32_MAX}
 
 
+def dtype_name(dtype: object) -> str:
+    """Of a torch dtype, which this module must not import."""
+    return str(dtype).removeprefix("torch.")
+
+
 @dataclass(frozen=True)
 class Element:
     """A sign bit, an exponent and a mantissa, with subnormals."""

@@ -63,6 +63,11 @@ class Format:
         return self.rule == "two_level" or self.is_one_block
 
     @property
+    def has_one_amax(self) -> bool:
+        """Whether every scale derives from the amax of the whole matrix."""
+        return self.has_tensor_scale and not self.row_scaled
+
+    @property
     def needs_whole_rows(self) -> bool:
         """Whether a scale depends on all of its row, and on no other."""
         return self.row_scaled or (self.block_cols == WHOLE and not self.is_one_block)

@@ -39,6 +39,11 @@ class Recipe:
     #: There is no original: the matrix being measured is the stored one's own decoding.
     alone: bool = False
 
+    @property
+    def needs_whole_columns(self) -> bool:
+        """Whether the untransposed matrix must be read in bands of columns."""
+        return self.columnwise and self.format.needs_whole_rows
+
     def for_window(self, rows: slice, cols: slice) -> "Recipe":
         """The recipe that gives a window the bytes that it has as part of the whole."""
         amax = self.amax

@@ -19,7 +19,7 @@ def scale_table(fmt: Format, amax: NDArray[np.float32] | None) -> NDArray[np.flo
 
 def tensor_scale(fmt: Format, amax: NDArray[np.float32] | None) -> float | None:
     """The fp32 scale that every block shares, if there is one."""
-    if amax is None or not fmt.has_tensor_scale or fmt.row_scaled:
+    if amax is None or not fmt.has_one_amax:
         return None
     if fmt.rule == "two_level":
         return float(two_level(fmt, np.ones(1, np.float32), amax[0])[0])

@@ -53,7 +53,7 @@ class Scan(Generic[M]):
     def with_amax(self, recipe: Recipe) -> Recipe:
         """Fixes the tensor scale, which no band can find by itself."""
         fmt = recipe.format
-        if recipe.source or recipe.amax is not None or not fmt.has_tensor_scale or fmt.row_scaled:
+        if recipe.source or recipe.amax is not None or not fmt.has_one_amax:
             return recipe
         if self.values is not None and not fmt.rht:
             return replace(recipe, amax=np.array([self.values.amax], np.float32))
@@ -69,7 +69,9 @@ class Scan(Generic[M]):
         recipes = [self.with_amax(recipe) for recipe in recipes]
         totals = [Sums()] * len(recipes)
         for by_columns in (False, True):
-            chosen = [n for n, recipe in enumerate(recipes) if _needs_columns(recipe) == by_columns]
+            chosen = [
+                n for n, recipe in enumerate(recipes) if recipe.needs_whole_columns == by_columns
+            ]
             for window in bands(self.shape, self.items, by_columns) if chosen else ():
                 x = self.window(window)
                 for n in chosen:
@@ -85,7 +87,7 @@ class Scan(Generic[M]):
     def row_passes(recipes: Sequence[Recipe]) -> int:
         """How often `describe` and then `measure` go through the bands of rows."""
         own_amax = sum(r.format.rht and r.amax is None for r in recipes)
-        return 1 + own_amax + (not all(map(_needs_columns, recipes)))
+        return 1 + own_amax + (not all(r.needs_whole_columns for r in recipes))
 
     def blocks(self, recipe: Recipe) -> Iterator[tuple[int, Window, BlockSums]]:
         """Bands of the scale grid in order, each with its first grid row and its window."""
@@ -107,7 +109,3 @@ class Scan(Generic[M]):
         if recipe.format.is_one_block:
             return BlockSums.join([sums])
         return sums.transpose() if Geometry(recipe.format, (), recipe.columnwise).upright else sums
-
-
-def _needs_columns(recipe: Recipe) -> bool:
-    return recipe.columnwise and recipe.format.needs_whole_rows

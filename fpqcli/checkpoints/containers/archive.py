@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fpq_kernels.geometry import ceil_div
 from fpq_kernels.host import HostMatrix
 from fpqcli.checkpoints.containers import limits
 from fpqcli.checkpoints.containers.dtypes import BITS, item_type
@@ -37,7 +38,7 @@ class Array:
 
     @property
     def nbytes(self) -> int:
-        return -(-self.numel * BITS[self.dtype] // 8)
+        return ceil_div(self.numel * BITS[self.dtype], 8)
 
     def swapped(self) -> "Array":
         """With its last two axes exchanged. For whole-byte elements."""

@@ -5,6 +5,7 @@ import struct
 from functools import partial
 from typing import Any
 
+from fpq_kernels.geometry import round_up
 from fpqcli.checkpoints.containers import limits
 from fpqcli.checkpoints.containers.archive import (
     Archive,
@@ -84,7 +85,7 @@ def read(file: File) -> Archive:
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment <= 0 or alignment & (alignment - 1):
         raise DamagedError(file, "its alignment is not a power of two")
-    start = -(-header.position // alignment) * alignment
+    start = round_up(header.position, alignment)
     records.sort(key=lambda record: (record[3], math.prod(record[1])))
     ends = [*(record[3] for record in records[1:]), file.size - start]
     entries = {}

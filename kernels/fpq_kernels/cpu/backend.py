@@ -13,6 +13,7 @@ from fpq_kernels.cpu import _native
 from fpq_kernels.cpu.plan import address, make_plan, padded_scale_bytes, stored_plan
 from fpq_kernels.cpu.scales import free_scale_sums
 from fpq_kernels.cpu.threads import default_threads
+from fpq_kernels.elements import dtype_name
 from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Geometry, Pair, swap_if
 from fpq_kernels.host import HostMatrix
@@ -81,7 +82,7 @@ class CpuBackend:
 
         items = x.view(torch.int16) if x.dtype is torch.bfloat16 else x
         _ = x.data_ptr() or _no_memory(x)
-        return HostMatrix(items.numpy(), _dtype_name(x.dtype))
+        return HostMatrix(items.numpy(), dtype_name(x.dtype))
 
     def from_host(self, x: HostMatrix) -> HostMatrix:
         return x
@@ -103,9 +104,9 @@ class CpuBackend:
 
     def measure(self, x: HostMatrix, recipe: Recipe) -> Sums:
         fmt = recipe.format
-        geometry, _ = self._plan(x, recipe)
+        geometry, plan = self._plan(x, recipe)
         amax = self._scaling_amax(x, recipe)
-        found, histogram = self._measure(x, recipe, amax, [0] * 6)
+        found, histogram = self._measure(plan, x, recipe, amax, [0] * 6)
         if isinstance(stored := recipe.stored, StoredMatrix):
             table, global_scale = stored.table, stored.tensor_scale
         else:
@@ -141,12 +142,12 @@ class CpuBackend:
         )
 
     def block_sums(self, x: HostMatrix, recipe: Recipe) -> BlockSums:
-        geometry, _ = self._plan(x, recipe)
+        geometry, plan = self._plan(x, recipe)
         grid = (geometry.oriented[0], 1) if recipe.format.is_one_block else geometry.oriented_grid
         scale_inv, amax, least = (np.empty(grid, np.float32) for _ in range(3))
         code, error, signal = np.empty(grid, np.uint8), np.empty(grid), np.empty(grid)
         addresses = [address(array) for array in (scale_inv, amax, least, code, error, signal)]
-        self._measure(x, recipe, self._scaling_amax(x, recipe), addresses)
+        self._measure(plan, x, recipe, self._scaling_amax(x, recipe), addresses)
         return BlockSums(scale_inv, code, amax, least, error, signal)
 
     def round_trip(
@@ -198,10 +199,15 @@ class CpuBackend:
         return self.amax(x, recipe) if recipe.amax is None else recipe.amax
 
     def _measure(
-        self, x: HostMatrix, recipe: Recipe, amax: NDArray[np.float32] | None, blocks: list[int]
+        self,
+        plan: _native.Plan,
+        x: HostMatrix,
+        recipe: Recipe,
+        amax: NDArray[np.float32] | None,
+        blocks: list[int],
     ) -> tuple[_native.ErrorSums, NDArray[np.uint64]]:
         histogram = np.zeros(_native.HISTOGRAM_BINS, np.uint64)
-        found = self._plan(x, recipe)[1].measure(
+        found = plan.measure(
             address(x.array),
             address(amax),
             address(histogram),
@@ -218,7 +224,7 @@ def _tensor_plan(
     isa: str, geometry: Geometry, dtype: "torch.dtype", strides: Pair
 ) -> tuple[_native.Plan, int]:
     in_bytes = strides[0] * dtype.itemsize, strides[1] * dtype.itemsize
-    return make_plan(isa, geometry, _dtype_name(dtype), in_bytes), padded_scale_bytes(geometry)
+    return make_plan(isa, geometry, dtype_name(dtype), in_bytes), padded_scale_bytes(geometry)
 
 
 @lru_cache(maxsize=1024)
@@ -235,10 +241,6 @@ def _unpacked(data: NDArray[np.uint8], fmt: Format, cols: int) -> NDArray[np.uin
     # As little-endian pairs of bytes, each with one code.
     wide = data.astype("<u2", order="C")
     return np.asarray((wide | wide << 4) & 0x0F0F).view(np.uint8)[:, :cols]
-
-
-def _dtype_name(dtype: "torch.dtype") -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _no_memory(x: "Tensor") -> int:

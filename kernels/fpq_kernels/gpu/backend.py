@@ -144,9 +144,7 @@ class TritonBackend(ReferenceBackend):
 
     def _with_amax(self, x: Tensor, recipe: Recipe) -> Recipe:
         """Fixes the tensor scale, which neither a tile nor a part can find by itself."""
-        fmt = recipe.format
-        shared = fmt.has_tensor_scale and not fmt.row_scaled
-        if shared and recipe.amax is None and recipe.stored is None:
+        if recipe.format.has_one_amax and recipe.amax is None and recipe.stored is None:
             return replace(recipe, amax=self.amax(x, recipe))
         return recipe
 

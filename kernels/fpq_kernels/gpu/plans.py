@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fpq_kernels.elements import FLOAT32_MAX
+from fpq_kernels.elements import FLOAT32_MAX, dtype_name
 from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Geometry, Pair, ceil_div, swap_if
 from fpq_kernels.gpu import codec, tally
@@ -138,7 +138,7 @@ def _spec(geometry: Geometry, memory: Memory, arch: int, with_data: bool) -> Spe
     if not memory.aligned or walk == "strided" or (data_walk == "across" and rows % DEPTH):
         walk = data_walk = "strided"
     blocking = fmt.rule == "two_level", fmt.block_rows, fmt.block_cols
-    return Spec(arch, _dtype_name(memory), walk, data_walk, fmt.element, *blocking)
+    return Spec(arch, dtype_name(memory.dtype), walk, data_walk, fmt.element, *blocking)
 
 
 def _grid(spec: Spec, rows: int, cols: int) -> Pair:
@@ -174,7 +174,7 @@ def _in_any_order(shape: Pair, memory: Memory, arch: int) -> tuple[Spec, int, tu
     shape, strides = swap_if(by_columns, shape), swap_if(by_columns, memory.strides)
     if _folds(shape, strides):
         shape, strides = (shape[0] * shape[1] // TILE_COLS, TILE_COLS), (TILE_COLS, 1)
-    spec = Spec(arch, _dtype_name(memory))
+    spec = Spec(arch, dtype_name(memory.dtype))
     if memory.aligned and _walk(shape, strides, memory.dtype.itemsize) == "along":
         spec = replace(spec, walk="along")
     elif shape[0] >= TILE_COLS:
@@ -182,7 +182,3 @@ def _in_any_order(shape: Pair, memory: Memory, arch: int) -> tuple[Spec, int, tu
         shape, strides = swap_if(True, shape), swap_if(True, strides)
     programs, tiles_in_line = _grid(spec, *shape)
     return spec, programs, (tiles_in_line, *shape, *strides)
-
-
-def _dtype_name(memory: Memory) -> str:
-    return str(memory.dtype).removeprefix("torch.")

@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fpq_kernels.elements import dtype_name
 from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Geometry, swap_if
 from fpq_kernels.host import HostMatrix
@@ -41,7 +42,9 @@ class ReferenceBackend:
         fmt = geometry.format
         data, scale_inv, amax = out
         matrix = _oriented(x.detach().reshape(geometry.matrix), geometry.columnwise)
-        result = codec.quantize(matrix, fmt, _dtype_name(x), amax if amax_given else None, seed)
+        result = codec.quantize(
+            matrix, fmt, dtype_name(x.dtype), amax if amax_given else None, seed
+        )
 
         codes = casts.pack(fmt.element, casts.encode(fmt.element, result.elements))
         _raw(data).copy_((codes.T if geometry.upright else codes).reshape(data.shape))
@@ -127,7 +130,7 @@ def _quantized(x: Tensor, recipe: Recipe) -> tuple[Tensor, codec.Quantized]:
     values = finite(_oriented(x, recipe.columnwise))
     amax = None if recipe.amax is None else torch.from_numpy(recipe.amax).to(x.device)
     return values, codec.quantize(
-        values, recipe.format, _dtype_name(x), amax, recipe.seed, recipe.origin
+        values, recipe.format, dtype_name(x.dtype), amax, recipe.seed, recipe.origin
     )
 
 
@@ -137,7 +140,3 @@ def _oriented(x: Tensor, columnwise: bool) -> Tensor:
 
 def _raw(x: Tensor) -> Tensor:
     return x if x.dtype is torch.float32 else x.view(torch.uint8)
-
-
-def _dtype_name(x: Tensor) -> str:
-    return str(x.dtype).removeprefix("torch.")
