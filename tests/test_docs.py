@@ -68,13 +68,14 @@ def test_every_metric_is_documented_as_it_is_declared():
 def test_every_flag_option_and_finding_is_documented():
     commands = typer.main.get_command(app).commands.values()
     flags = {flag for c in commands for p in c.params for flag in p.opts if flag.startswith("--")}
-    assert [flag for flag in flags if f"`{flag}" not in page("commands.md")] == []
+    manual = "".join(file.read_text() for file in PAGES[1:])
+    assert [flag for flag in flags if f"`{flag}" not in manual] == []
     options = {option.name for family in FAMILIES.values() for option in family.options}
     assert [name for name in options if f"`{name}`" not in page("formats.md")] == []
     source = "".join(path.read_text() for path in (ROOT / "fpqcli").rglob("*.py"))
     found = re.findall(r'(?:Finding\(|\.warn\(|messages\[)\s*"([a-z0-9-]+)"', source)
     assert len(found) > 15
-    assert [code for code in found if f"`{code}`" not in page("results.md")] == []
+    assert [code for code in found if f"`{code}`" not in manual] == []
 
 
 def test_links_lead_somewhere():

@@ -23,6 +23,7 @@ from fpqcli.analysis.report import (
 from fpqcli.analysis.rules import DEFAULT_FORMATS, Rule, Selection
 from fpqcli.analysis.sizes import Storage, gemm_multiples, matrix_size, splits_block
 from fpqcli.checkpoints.containers.dtypes import BITS
+from fpqcli.checkpoints.roles import is_row_parallel
 from fpqcli.checkpoints.tensors import Checkpoint, Size, Tensor, View, view_of
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
@@ -30,12 +31,6 @@ from fpqcli.findings import Finding
 #: How many times a ring sends (N - 1) / N of the buffer from each rank.
 COLLECTIVES = {"all-gather": 1, "reduce-scatter": 1, "all-reduce": 2}
 MAX_LISTED_DEGREE = 64
-
-#: Row-parallel layers, whose weights are cut along their input axis: the columns.
-_CUT_BY_COLUMNS = re.compile(
-    r"(^|[./_])(o_proj|out_proj|down_proj|fc2|dense_4h_to_h|linear_proj|wo|w2|attn_output|ffn_down)"
-    r"([./_]|$)"
-)
 
 
 @dataclass(frozen=True)
@@ -158,7 +153,7 @@ def _row(
     bare: bool,
 ) -> Row:
     degree = parallel.degree if parallel else 1
-    axis = int(bare or bool(_CUT_BY_COLUMNS.search(tensor.name))) ^ tensor.input_first
+    axis = int(bare or is_row_parallel(tensor.name)) ^ tensor.input_first
     if parallel and parallel.axis is not None:
         axis = parallel.axis
     stored = stored if degree == 1 else None
