@@ -13,7 +13,8 @@ find_package(nanobind CONFIG REQUIRED)
 option(FPQ_CHECKED "Build with sanitizers, and the 16-lane kernels for any processor" OFF)
 
 set(CSRC kernels/csrc)
-nanobind_add_module(_native NOMINSIZE ${CSRC}/bindings.cpp ${CSRC}/driver.cpp ${CSRC}/pool.cpp)
+nanobind_add_module(_native NOMINSIZE
+  ${CSRC}/bindings.cpp ${CSRC}/driver.cpp ${CSRC}/lost_pages.cpp ${CSRC}/pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 if(FPQ_CHECKED)
   set(SANITIZERS -fsanitize=address,undefined -fno-sanitize-recover=all)

@@ -2,7 +2,9 @@
 
 
 class FpqError(Exception):
-    pass
+    def __reduce__(self) -> tuple[object, ...]:
+        """Subclasses take other arguments than the message, which is all that crosses processes."""
+        return FpqError, (str(self),)
 
 
 class FileError(FpqError):
@@ -20,6 +22,11 @@ class TruncatedError(FileError):
 class DamagedError(FileError):
     def __init__(self, file: object, detail: str) -> None:
         super().__init__(file, f"the file is damaged: {detail}. Download or export it again.")
+
+
+class MissingShardError(FileError):
+    def __init__(self, named_by: object, shard: object) -> None:
+        super().__init__(named_by, f"its shard {shard} is missing. Download or copy it too.")
 
 
 class LimitError(FileError):

@@ -14,7 +14,8 @@ from fpq_kernels.recipe import Recipe
 from fpq_kernels.scan import Scan
 from fpq_kernels.stored import StoredMatrix
 from fpqcli.checkpoints.pairing import Original
-from fpqcli.checkpoints.tensors import Plane, Stored, Tensor
+from fpqcli.checkpoints.stored import Stored
+from fpqcli.checkpoints.tensors import Plane, Tensor
 
 #: Elements read at once on the CPU. Small enough that a second format finds them in the cache.
 BAND_ITEMS = 1 << 23

@@ -13,7 +13,7 @@ from fpqcli.analysis.metrics import ERRORS, SCALES
 from fpqcli.analysis.report import Row, identity, pooled_identity, size_keys
 from fpqcli.analysis.sizes import format_size
 from fpqcli.checkpoints.pairing import Original
-from fpqcli.checkpoints.tensors import Size, Stored
+from fpqcli.checkpoints.stored import Size, Stored
 
 
 @dataclass(frozen=True, slots=True)

@@ -65,7 +65,7 @@ def _require_checkable(report: StatsReport, selection: Selection) -> None:
         settings = selection.settings(item.name)
         needs_original = any(metric in NEEDS_ORIGINAL for _, metric in settings.limits)
         if not settings.skip and (
-            item.tensor.incomplete or (item.summary == UNPAIRED and needs_original)
+            item.tensor.fault == "missing-scale" or (item.summary == UNPAIRED and needs_original)
         ):
             advice = "Mend that, or leave it out with --exclude."
             raise FpqError(f"{report.source}: cannot check {item.name}: {item.reason}. {advice}")

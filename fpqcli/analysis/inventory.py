@@ -15,7 +15,8 @@ from fpqcli.analysis.report import (
 )
 from fpqcli.analysis.rules import DEFAULT_FORMATS, Rule, Selection
 from fpqcli.analysis.sizing import size_report
-from fpqcli.checkpoints.tensors import Checkpoint, Size, Tensor
+from fpqcli.checkpoints.stored import Size
+from fpqcli.checkpoints.tensors import Checkpoint, Tensor
 
 
 def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | None) -> Report:

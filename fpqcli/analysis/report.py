@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from fpqcli.analysis.metrics import DUMP_KEYS, METRICS, SIZES
 from fpqcli.checkpoints.opening import natural_order
-from fpqcli.checkpoints.tensors import Size, Tensor
+from fpqcli.checkpoints.stored import Size
+from fpqcli.checkpoints.tensors import Tensor
 from fpqcli.findings import Finding
 
 if TYPE_CHECKING:

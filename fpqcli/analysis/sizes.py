@@ -6,7 +6,7 @@ from functools import lru_cache
 from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Geometry, Pair, ceil_div, swap_if
 from fpqcli.checkpoints.containers.dtypes import BITS
-from fpqcli.checkpoints.tensors import Size
+from fpqcli.checkpoints.stored import Size
 
 #: A format, or the name of a plain dtype.
 Storage = Format | str

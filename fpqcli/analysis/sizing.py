@@ -24,7 +24,8 @@ from fpqcli.analysis.rules import DEFAULT_FORMATS, Rule, Selection
 from fpqcli.analysis.sizes import Storage, gemm_multiples, matrix_size, splits_block
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.roles import is_row_parallel
-from fpqcli.checkpoints.tensors import Checkpoint, Size, Tensor, View, view_of
+from fpqcli.checkpoints.stored import Size
+from fpqcli.checkpoints.tensors import Checkpoint, Tensor, View, view_of
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 

@@ -126,6 +126,10 @@ class _HubFile(File):
     def map(self, offset: int, count: int) -> NDArray[np.uint8]:
         return self._downloaded().map(offset, count)
 
+    def read_ahead(self, offset: int, count: int) -> None:
+        if self.local:
+            self.local.read_ahead(offset, count)
+
     def json_object(self) -> dict[str, Any]:
         # Into the cache, so that an offline run finds the configuration beside the weights.
         self._downloaded()

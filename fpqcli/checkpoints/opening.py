@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from fpqcli.checkpoints import discovery
 from fpqcli.checkpoints.containers.archive import Archive, check_count
 from fpqcli.checkpoints.containers.files import Folder, LocalFolder
+from fpqcli.checkpoints.containers.shards import require_indexed
 from fpqcli.checkpoints.layouts import read_tensors
 from fpqcli.checkpoints.tensors import Checkpoint, Tensor
 from fpqcli.findings import Finding
@@ -15,8 +16,13 @@ _RANK = re.compile(r"(?<![a-z])rank[_=-]?([0-9]{1,18})", re.I)
 _DIGITS = re.compile(r"([0-9]{1,18})")
 
 
-def open_checkpoint(location: str, scale_layout: str | None = None) -> Checkpoint:
-    """`scale_layout` overrides the guess where a file does not say whether it is swizzled."""
+def open_checkpoint(
+    location: str, scale_layout: str | None = None, trust_index: bool = True
+) -> Checkpoint:
+    """`scale_layout` overrides the guess where a file does not say whether it is swizzled.
+
+    Without `trust_index`, what an index names but the folder lacks is left out, and no error.
+    """
     inputs: list[Path] = []
     folder: Folder
     if location.startswith("hf://"):
@@ -35,6 +41,8 @@ def open_checkpoint(location: str, scale_layout: str | None = None) -> Checkpoin
     findings: list[Finding] = []
     by_path = len(archives) > 1 or "/" in archives[0][0]
     for member, archive in archives:
+        if trust_index:
+            require_indexed(archive)
         found = read_tensors(archive, scale_layout, findings)
         for unread in archive.unread:
             message = f"{unread} is not part of the model's index or main file, and was not read."
@@ -53,6 +61,7 @@ def open_checkpoint(location: str, scale_layout: str | None = None) -> Checkpoin
         inputs=inputs,
         metadata={key: value for _, archive in archives for key, value in archive.metadata.items()},
         findings=list(dict.fromkeys(findings)),
+        archives=[(f"{member}/" if by_path else "", archive) for member, archive in archives],
     )
 
 

@@ -9,16 +9,24 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Pair, Window, matrix_shape
 from fpq_kernels.host import HostMatrix
-from fpq_kernels.stored import StoredMatrix
-from fpqcli.checkpoints.containers.archive import Array, Items, Loader, Shape, costly, to_float32
+from fpqcli.checkpoints.containers.archive import (
+    Archive,
+    Array,
+    Items,
+    Loader,
+    Shape,
+    costly,
+    gathered,
+    to_float32,
+)
+from fpqcli.checkpoints.containers.lost_pages import confirm_no_lost_pages
+from fpqcli.checkpoints.stored import Size, Stored
 from fpqcli.findings import Finding
 
 _STACK = re.compile(r"expert|_exps\b|moe|switch_mlp|(^|[./_])(weight|w[0-9]*)$", re.IGNORECASE)
 _ACTIVATION = re.compile(r"(in|out)puts?$|(^|[./_])(acts?|activations?|hidden(_states)?)$", re.I)
-_GATHER_ITEMS = 1 << 22
 
 
 class View(NamedTuple):
@@ -37,27 +45,6 @@ def view_of(name: str, shape: Shape) -> View:
 
 
 @dataclass(frozen=True, slots=True)
-class Size:
-    data_bytes: int = 0
-    scale_bytes: int = 0
-    padding_bytes: int = 0
-
-    @property
-    def total_bytes(self) -> int:
-        return self.data_bytes + self.scale_bytes + self.padding_bytes
-
-    def __add__(self, other: "Size") -> "Size":
-        return Size(
-            self.data_bytes + other.data_bytes,
-            self.scale_bytes + other.scale_bytes,
-            self.padding_bytes + other.padding_bytes,
-        )
-
-    def __mul__(self, count: int) -> "Size":
-        return Size(self.data_bytes * count, self.scale_bytes * count, self.padding_bytes * count)
-
-
-@dataclass(frozen=True, slots=True)
 class Plane:
     """A high-precision matrix that is read a window at a time."""
 
@@ -65,15 +52,7 @@ class Plane:
     load: Loader
 
     def read(self, window: Window) -> HostMatrix:
-        rows, cols = window
-        whole = self.load()
-        items = whole[window]
-        if items.shape[1] < whole.shape[1] and len(items) * whole.shape[1] > _GATHER_ITEMS:
-            # A band of columns touches every page, so each piece gets a mapping of its own.
-            step = max(1, _GATHER_ITEMS // whole.shape[1])
-            starts = range(rows.start, rows.stop, step)
-            pieces = (self.load()[at : min(at + step, rows.stop), cols].copy() for at in starts)
-            items = np.concatenate(list(pieces))
+        items = gathered(lambda rows: self.load()[rows], *window)
         if self.dtype == "float64":
             return HostMatrix(to_float32(items, self.dtype), "float32")
         return HostMatrix(items, self.dtype)
@@ -89,17 +68,6 @@ def planes_of(array: Array, view: View) -> Callable[[int], Plane]:
         return items.reshape(shape) if is_view else copy()
 
     return lambda part: Plane(array.dtype, lambda: stack()[part])
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Stored:
-    """One quantized copy of a tensor."""
-
-    format: Format
-    columnwise: bool
-    size: Size
-    #: From a part and a window of it, untransposed.
-    read: Callable[[int, Window], StoredMatrix]
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,8 +96,10 @@ class Tensor:
     nbytes: int = 0
     #: Why an unsupported tensor cannot be read.
     reason: str = ""
-    #: It is unsupported because some of its arrays are missing.
-    incomplete: bool = False
+    #: It is unsupported because it is broken: fpq knows its layout.
+    fault: Literal["missing-scale", "scale-shape", None] = None
+    #: What it is made of in the file.
+    arrays: tuple[Array, ...] = ()
     producer: str | None = None
     rescaling: Rescaling | None = None
     #: The exporter padded its rows and columns to a multiple of this, and did not say from what.
@@ -152,7 +122,9 @@ class Tensor:
 
 def plain_tensor(name: str, array: Array) -> Tensor:
     view = view_of(name, array.shape)
-    return Tensor(name, array.shape, array.dtype, "plain", view, array, nbytes=array.nbytes)
+    return Tensor(
+        name, array.shape, array.dtype, "plain", view, array, (), array.nbytes, arrays=(array,)
+    )
 
 
 @dataclass
@@ -167,3 +139,12 @@ class Checkpoint:
     #: The key-value metadata of its files.
     metadata: dict[str, Any]
     findings: list[Finding]
+    #: Each with the start of the names of its tensors.
+    archives: list[tuple[str, Archive]] = field(default_factory=list)
+
+    def confirm_unchanged(self) -> None:
+        """Nothing that was read from its files can be trusted until this has passed."""
+        for _, archive in self.archives:
+            for file in archive.files:
+                file.confirm_unchanged()
+        confirm_no_lost_pages(self.label)

@@ -12,6 +12,7 @@
 #include <tuple>
 
 #include "driver.hpp"
+#include "lost_pages.hpp"
 
 namespace nb = nanobind;
 using namespace fpq;
@@ -178,6 +179,8 @@ NB_MODULE(_native, m) {
     return names;
   });
   m.def("describe", describe);
+  m.def("survive_lost_pages", survive_lost_pages);
+  m.def("lost_pages", lost_pages);
 
   nb::class_<Plan>(m, "Plan")
       .def("__init__", make_plan, "isa"_a, "element"_a, "scale_element"_a, "rule"_a, "block"_a,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from fpq_kernels.geometry import ceil_div
 from fpq_kernels.host import HostMatrix
 from fpqcli.checkpoints.containers import limits
 from fpqcli.checkpoints.containers.dtypes import BITS, item_type
-from fpqcli.checkpoints.containers.files import File
+from fpqcli.checkpoints.containers.files import Extent, File
 from fpqcli.errors import DamagedError, LimitError
 
 Shape = tuple[int, ...]
@@ -21,8 +21,12 @@ Shape = tuple[int, ...]
 Items = NDArray[Any]
 Loader = Callable[[], Items]
 
+#: The most of a mapping that reading one window may touch.
+_TOUCHED_BYTES = 1 << 25
 
-@dataclass(frozen=True, slots=True)
+
+# Not frozen, which would make it several times slower to build.
+@dataclass(slots=True)
 class Array:
     dtype: str
     #: Counts elements, whatever their width.
@@ -31,6 +35,8 @@ class Array:
     load: Loader
     #: Its last two axes are swapped in memory. Packed elements then lie down its columns.
     transposed: bool = False
+    #: Where it is, if it is just one range of a file.
+    extent: Extent | None = None
 
     @property
     def numel(self) -> int:
@@ -70,6 +76,17 @@ class Archive:
     unread: list[str] = field(default_factory=list)
     #: The configuration files beside it, by name.
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: Where its index and its shards disagree.
+    index_faults: list["IndexFault"] = field(default_factory=list)
+    has_index: bool = False
+
+
+@dataclass(frozen=True)
+class IndexFault:
+    kind: Literal["absent-shard", "absent-tensor", "unlisted-tensor"]
+    index: File
+    shard: str
+    arrays: list[str]
 
 
 def to_float32(items: NDArray[Any], dtype: str) -> NDArray[np.float32]:
@@ -82,7 +99,31 @@ def to_float32(items: NDArray[Any], dtype: str) -> NDArray[np.float32]:
 
 def dense_array(dtype: str, shape: Shape, data: Loader) -> Array:
     """From a loader of row-major bytes."""
-    return Array(dtype, shape, partial(_as_items, data, dtype, shape))
+    extent = data if isinstance(data, Extent) else None
+    return Array(dtype, shape, partial(_as_items, data, dtype, shape), False, extent)
+
+
+def gathered(read: Callable[[slice], Items], rows: slice, cols: slice) -> Items:
+    """`read(rows)[:, cols]`, in bounded memory, for a `read` that maps its file afresh each time.
+
+    Touching a page makes its neighbours resident too, so a window that is thinly spread over a
+    file is copied out in pieces, each through a mapping of its own.
+    """
+    items = read(rows)[:, cols]
+    if len(items) * items.strides[0] + items.shape[1] * items.strides[1] <= _TOUCHED_BYTES:
+        return items
+    axis = int(items.strides[1] > items.strides[0])
+    if items.strides[axis] <= 2 * items.itemsize * items.shape[1 - axis]:
+        return items
+    out = np.empty_like(items)
+    step = max(1, _TOUCHED_BYTES // items.strides[axis])
+    for at in range(0, items.shape[axis], step):
+        if axis:
+            out[:, at : at + step] = read(rows)[:, cols][:, at : at + step]
+        else:
+            span = slice(rows.start + at, min(rows.start + at + step, rows.stop))
+            out[at : at + step] = read(span)[:, cols]
+    return out
 
 
 def _as_items(data: Loader, dtype: str, shape: Shape) -> NDArray[Any]:

@@ -6,7 +6,8 @@ import mmap
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpqcli.checkpoints.containers import limits
-from fpqcli.errors import DamagedError, FileError, LimitError, TruncatedError
+from fpqcli.errors import DamagedError, FileError, LimitError, MissingShardError, TruncatedError
+
+#: Up to this size, copying is quicker than setting up a mapping.
+_COPIED_BYTES = 1 << 17
+_SHRANK = "it shrank while it was being read"
 
 
 class File(ABC):
@@ -39,6 +44,12 @@ class File(ABC):
     def map(self, offset: int, count: int) -> NDArray[np.uint8]:
         """For data. Pages are read when touched, and let go with the last view of the array."""
 
+    def read_ahead(self, offset: int, count: int) -> None:  # noqa: B027
+        """A hint that this range is about to be mapped."""
+
+    def confirm_unchanged(self) -> None:  # noqa: B027
+        """Raises if it is no longer the file that was opened."""
+
     def stream(self) -> io.BufferedReader:
         return io.BufferedReader(_Stream(self), 1 << 16)
 
@@ -55,7 +66,9 @@ class LocalFile(File):
             if not path.is_file():
                 path.stat()
                 raise FileError(path, "not a regular file.")
-            super().__init__(str(path), path.stat().st_size)
+            status = path.stat()
+        super().__init__(str(path), status.st_size)
+        self.modified = status.st_mtime_ns
 
     def read(self, offset: int, count: int) -> bytes:
         if offset >= self.size:
@@ -67,14 +80,53 @@ class LocalFile(File):
     def map(self, offset: int, count: int) -> NDArray[np.uint8]:
         if count == 0:
             return np.empty(0, np.uint8)
-        skip = offset % mmap.ALLOCATIONGRANULARITY
-        with _reported(self), self.path.open("rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size < offset + count:
-                raise TruncatedError(self, "it shrank while it was being read")
-            pages = mmap.mmap(
-                file.fileno(), count + skip, access=mmap.ACCESS_READ, offset=offset - skip
-            )
+        try:
+            descriptor = os.open(self.label, os.O_RDONLY)
+            try:
+                if (
+                    count <= _COPIED_BYTES
+                    and len(data := os.pread(descriptor, count, offset)) == count
+                ):
+                    return np.frombuffer(data, np.uint8)
+                self._compare(os.fstat(descriptor))
+                skip = offset % mmap.ALLOCATIONGRANULARITY
+                pages = mmap.mmap(
+                    descriptor, count + skip, access=mmap.ACCESS_READ, offset=offset - skip
+                )
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise _unreadable(self, error) from error
+        except ValueError:  # mmap looks at the size again
+            raise TruncatedError(self, _SHRANK) from None
         return np.frombuffer(pages, np.uint8, count, skip)
+
+    def read_ahead(self, offset: int, count: int) -> None:
+        # Whoever reads the range reports what is wrong with it.
+        with suppress(OSError, AttributeError), self.path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), offset, count, os.POSIX_FADV_WILLNEED)
+
+    def confirm_unchanged(self) -> None:
+        with _reported(self):
+            self._compare(self.path.stat())
+
+    def _compare(self, status: os.stat_result) -> None:
+        if status.st_size < self.size:
+            raise TruncatedError(self, _SHRANK)
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+            raise FileError(self, "it changed while it was being read. Run again once it is whole.")
+
+
+@dataclass(slots=True)
+class Extent:
+    """A range of a file. Calling it maps the range."""
+
+    file: File
+    offset: int
+    size: int
+
+    def __call__(self) -> NDArray[np.uint8]:
+        return self.file.map(self.offset, self.size)
 
 
 class Slice(File):
@@ -119,12 +171,16 @@ class Folder(ABC):
 
     def member(self, name: object, named_by: File) -> File:
         """A file that another one refers to. It must be within this folder."""
-        parts = name.replace("\\", "/").split("/") if isinstance(name, str) else [""]
-        if "" in parts or ".." in parts or "\0" in str(name):
-            raise DamagedError(named_by, f"{name!r} is not the name of a file in its folder")
-        if not self.has(str(name)):
-            raise FileError(named_by, f"its shard {name} is missing. Download or copy it too.")
+        if not self.has(member_name(name, named_by)):
+            raise MissingShardError(named_by, name)
         return self.file(str(name))
+
+
+def member_name(name: object, named_by: File) -> str:
+    parts = name.replace("\\", "/").split("/") if isinstance(name, str) else [""]
+    if "" in parts or ".." in parts or "\0" in str(name):
+        raise DamagedError(named_by, f"{name!r} is not the name of a file in its folder")
+    return str(name)
 
 
 class LocalFolder(Folder):
@@ -185,10 +241,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _reported(what: object) -> Iterator[None]:
     try:
         yield
-    except FileNotFoundError:
-        raise FileError(what, "no such file or folder.") from None
     except OSError as error:
-        raise FileError(what, f"cannot read it ({error.strerror or error}).") from error
+        raise _unreadable(what, error) from error
+
+
+def _unreadable(what: object, error: OSError) -> FileError:
+    if isinstance(error, FileNotFoundError):
+        return FileError(what, "no such file or folder.")
+    return FileError(what, f"cannot read it ({error.strerror or error}).")
 
 
 class _Stream(io.RawIOBase):

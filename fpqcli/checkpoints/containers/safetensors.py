@@ -1,7 +1,6 @@
 """safetensors: a header length, a JSON header, then every tensor's bytes with no gap."""
 
 import math
-from functools import partial
 
 from fpqcli.checkpoints.containers import limits
 from fpqcli.checkpoints.containers.archive import (
@@ -15,7 +14,7 @@ from fpqcli.checkpoints.containers.archive import (
     is_count,
 )
 from fpqcli.checkpoints.containers.dtypes import BITS
-from fpqcli.checkpoints.containers.files import File, parse_json_object
+from fpqcli.checkpoints.containers.files import Extent, File, parse_json_object
 from fpqcli.errors import DamagedError, LimitError
 
 DTYPES = {
@@ -70,7 +69,7 @@ def read(file: File) -> Archive:
         if math.prod(shape) * BITS[DTYPES[code]] != 8 * (end - begin):
             problem = f"{name!r} has {end - begin:,} bytes, which is wrong for {code} {list(shape)}"
             raise DamagedError(file, problem)
-        data = partial(file.map, start + begin, end - begin)
+        data = Extent(file, start + begin, end - begin)
         entries[name] = dense_array(DTYPES[code], shape, data)
 
     reached = 0

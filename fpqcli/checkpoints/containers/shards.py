@@ -2,10 +2,10 @@
 
 import re
 
-from fpqcli.checkpoints.containers.archive import Archive, check_count
+from fpqcli.checkpoints.containers.archive import Archive, IndexFault, check_count
 from fpqcli.checkpoints.containers.detect import read_file
-from fpqcli.checkpoints.containers.files import File, Folder
-from fpqcli.errors import DamagedError, FileError
+from fpqcli.checkpoints.containers.files import File, Folder, member_name
+from fpqcli.errors import DamagedError, FileError, MissingShardError
 
 NUMBERED = re.compile(r"(.+)-([0-9]{3,6})-of-([0-9]{3,6})(\.\w+)")
 
@@ -17,16 +17,36 @@ def read_index(folder: Folder, index: File) -> Archive:
     if not weight_map or not all(isinstance(name, str) for name in weight_map.values()):
         raise DamagedError(index, "its weight_map does not map tensors to files")
     check_count(index, len(weight_map))
-    files = {name: folder.member(name, index) for name in dict.fromkeys(weight_map.values())}
-    shards = {name: read_file(file) for name, file in files.items()}
-    merged = merge(list(shards.values()), allow_repeats=True)
+    listed: dict[str, list[str]] = {}
     for tensor, name in weight_map.items():
-        if tensor not in shards[name].entries:
-            problem = f"it puts {tensor!r} in {name}, which does not hold it"
-            raise FileError(index, f"{problem}. Use an index and shards from one export.")
-        merged.entries[tensor] = shards[name].entries[tensor]
+        listed.setdefault(name, []).append(tensor)
+    present = (name for name in listed if folder.has(member_name(name, index)))
+    shards = {name: read_file(folder.file(name)) for name in present}
+    merged = merge(list(shards.values()), True) if shards else Archive("safetensors", [], {})
+    faults = merged.index_faults
+    for name, tensors in listed.items():
+        if name not in shards:
+            faults.append(IndexFault("absent-shard", index, name, tensors))
+            continue
+        held = shards[name].entries
+        merged.entries.update((tensor, held[tensor]) for tensor in tensors if tensor in held)
+        if absent := [tensor for tensor in tensors if tensor not in held]:
+            faults.append(IndexFault("absent-tensor", index, name, absent))
+        if unlisted := [tensor for tensor in held if tensor not in weight_map]:
+            faults.append(IndexFault("unlisted-tensor", index, name, unlisted))
     merged.files.append(index)
+    merged.has_index = True
     return merged
+
+
+def require_indexed(archive: Archive) -> None:
+    """Raises if anything that its index names is absent."""
+    for fault in archive.index_faults:
+        if fault.kind == "absent-shard":
+            raise MissingShardError(fault.index, fault.shard)
+        if fault.kind == "absent-tensor":
+            problem = f"it puts {fault.arrays[0]!r} in {fault.shard}, which does not hold it"
+            raise FileError(fault.index, f"{problem}. Use an index and shards from one export.")
 
 
 def read_numbered(folder: Folder, name: str) -> Archive:

@@ -3,9 +3,9 @@
 from functools import partial
 
 from fpqcli.checkpoints.containers.archive import Array
-from fpqcli.checkpoints.layouts.form import TensorScale
 from fpqcli.checkpoints.layouts.pool import Pool
 from fpqcli.checkpoints.layouts.scaled_weights import could_be_codes, scaled_weight
+from fpqcli.checkpoints.stored import TensorScale
 from fpqcli.checkpoints.tensors import Tensor
 
 

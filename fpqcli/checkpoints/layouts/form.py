@@ -1,68 +1,22 @@
 """Builds the one stored form from readers of rows of codes and of scales."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fpq_kernels.formats import Format
-from fpq_kernels.geometry import Pair, Window, ceil_div, round_up
-from fpq_kernels.scale_tables import E4M3_VALUES, E8M0_VALUES, two_level
-from fpq_kernels.stored import StoredMatrix
-from fpqcli.checkpoints.containers.archive import Array, Items, Shape, to_float32
+from fpq_kernels.geometry import Pair, ceil_div, round_up
+from fpqcli.checkpoints.containers.archive import Array, Items, Shape
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
-from fpqcli.checkpoints.layouts.pool import UnreadableError
-from fpqcli.checkpoints.tensors import Size, Stored, Tensor, View
+from fpqcli.checkpoints.layouts.pool import MisfitError, UnreadableError
+from fpqcli.checkpoints.stored import Rows, Scales, Size, Stored, TensorScale
+from fpqcli.checkpoints.tensors import Tensor, View
 
-#: From a part and a range of its oriented rows to those rows.
-Rows = Callable[[int, slice], Items]
-
-Meaning = Literal["multiplier", "divisor", "amax"]
-
-_TABLES = {"e8m0": E8M0_VALUES, "e4m3": E4M3_VALUES}
 ELEMENT_DTYPES = {
     "e4m3": "float8_e4m3fn",
     "e5m2": "float8_e5m2",
     "e2m1": "float4_e2m1fn",
 }
-
-
-@dataclass(frozen=True)
-class Scales:
-    rows: Rows
-    #: "e8m0" or "e4m3" for bytes, or else a high-precision dtype.
-    encoding: str
-    #: With and without the file's padding.
-    file_bytes: int
-    used_bytes: int
-    #: How many rows of the matrix share a row of scales.
-    height: int = 1
-
-
-@dataclass(frozen=True)
-class TensorScale:
-    """One for the tensor, for each part, or with `per_row` for each row."""
-
-    array: Array
-    meaning: Meaning = "multiplier"
-    per_row: bool = False
-
-    @classmethod
-    def of(cls, array: Array | None, meaning: Meaning = "multiplier") -> "TensorScale | None":
-        return None if array is None else cls(array, meaning)
-
-    def apply(
-        self, fmt: Format, scales: NDArray[np.float32], part: int, rows: slice
-    ) -> NDArray[np.float32]:
-        values = self.array.floats().reshape(-1, 1)
-        value = values[rows] if self.per_row else values[part % len(values), 0]
-        with np.errstate(all="ignore"):
-            if self.meaning == "amax":
-                return two_level(fmt, scales, value)
-            return np.asarray(scales * value if self.meaning == "multiplier" else scales / value)
 
 
 def rows_of(array: Array, parts: int, rows: int, transposed: bool = False) -> Rows:
@@ -101,11 +55,17 @@ def grid_scales(
     _check_encoding(array, encoding)
     padded = padded or grid
     if array.numel != parts * math.prod(padded) or padded[0] < grid[0] or padded[1] < grid[1]:
-        raise UnreadableError(f"scales of shape {list(array.shape)} do not fit its blocks")
+        raise MisfitError(f"scales of shape {list(array.shape)} do not fit its blocks")
     read = rows_of(array, parts, padded[0], transposed)
     used = parts * math.prod(grid) * array.nbytes // array.numel
     return Scales(
-        lambda part, span: read(part, span)[:, : grid[1]], encoding, array.nbytes, used, height
+        lambda part, span: read(part, span)[:, : grid[1]],
+        encoding,
+        array.nbytes,
+        used,
+        height,
+        array,
+        "column-major" if transposed else "row-major",
     )
 
 
@@ -121,7 +81,7 @@ def swizzled_scales(array: Array, encoding: str, parts: int, grid: Pair) -> Scal
     if array.numel != parts * pitch * width:
         pitch = rows
         if array.numel != math.prod(swizzled_grid(parts * rows, blocks)):
-            raise UnreadableError(f"swizzled scales of shape {list(array.shape)} do not fit it")
+            raise MisfitError(f"swizzled scales of shape {list(array.shape)} do not fit it")
 
     def read(part: int, span: slice) -> Items:
         start, stop = part * pitch + span.start, part * pitch + span.stop
@@ -129,7 +89,7 @@ def swizzled_scales(array: Array, encoding: str, parts: int, grid: Pair) -> Scal
         plain = tiles.transpose(0, 3, 2, 1, 4).reshape(-1, width)
         return plain[start % 128 : start % 128 + stop - start, :blocks]
 
-    return Scales(read, encoding, array.nbytes, parts * rows * blocks)
+    return Scales(read, encoding, array.nbytes, parts * rows * blocks, 1, array, "swizzled")
 
 
 def stored_copy(
@@ -149,39 +109,11 @@ def stored_copy(
         counts = (height,) if tensor_scale.per_row else (1, view.parts)
         array = tensor_scale.array
         if array.numel not in counts or array.dtype not in HIGH_PRECISION:
-            raise UnreadableError(f"its tensor scale is {array.dtype} {list(array.shape)}")
+            raise MisfitError(f"its tensor scale is {array.dtype} {list(array.shape)}")
         extra = array.nbytes
-    packing = fmt.element.codes_per_byte
-
-    def read(part: int, window: Window) -> StoredMatrix:
-        rows, cols = window[::-1] if columnwise else window
-        scale_rows = slice(0, 1) if fmt.is_one_block else _covering(rows, scales.height)
-        scale_cols = _covering(cols, fmt.block_cols) if fmt.block_cols else slice(0, 1)
-        raw = scales.rows(part, scale_rows)[:, scale_cols]
-        table, whole = _TABLES.get(scales.encoding), None
-        if table is None:
-            raw = to_float32(raw, scales.encoding)
-        elif fmt.is_one_block or (tensor_scale and tensor_scale.per_row):
-            raw, table = table[raw], None
-        if tensor_scale and table is not None:
-            table = tensor_scale.apply(fmt, table, part, rows)
-            whole = tensor_scale.apply(fmt, np.ones(1, np.float32), part, rows)
-        elif tensor_scale:
-            raw = tensor_scale.apply(fmt, raw, part, rows)
-        elif fmt.is_one_block:
-            whole = raw
-        return StoredMatrix(
-            codes(part, rows)[:, _covering(cols, packing)],
-            cols.stop - cols.start,
-            raw,
-            table,
-            scales.height,
-            float(whole.flat[0]) if whole is not None and np.isfinite(whole).all() else None,
-        )
-
-    data_bytes = view.parts * height * ceil_div(width, packing)
+    data_bytes = view.parts * height * ceil_div(width, fmt.element.codes_per_byte)
     size = Size(data_bytes, scales.used_bytes + extra, scales.file_bytes - scales.used_bytes)
-    return Stored(fmt, columnwise, size, read)
+    return Stored(fmt, columnwise, size, codes, scales, tensor_scale)
 
 
 def quantized_tensor(name: str, shape: Shape, view: View, *copies: Stored) -> Tensor:
@@ -194,10 +126,6 @@ def stacked_view(shape: Shape) -> View:
     if len(shape) < 2 or 0 in shape:
         raise UnreadableError(f"quantized data of shape {list(shape)} is no matrix")
     return View(math.prod(shape[:-2]), (shape[-2], shape[-1]))
-
-
-def _covering(span: slice, step: int) -> slice:
-    return slice(span.start // step, ceil_div(span.stop, step))
 
 
 def _check_encoding(array: Array, encoding: str) -> None:

@@ -6,15 +6,9 @@ import numpy as np
 
 from fpq_kernels.formats import parse_format
 from fpqcli.checkpoints.containers.archive import Array, Foreign, Items
-from fpqcli.checkpoints.layouts.form import (
-    Scales,
-    TensorScale,
-    quantized_tensor,
-    rows_of,
-    stacked_view,
-    stored_copy,
-)
+from fpqcli.checkpoints.layouts.form import quantized_tensor, rows_of, stacked_view, stored_copy
 from fpqcli.checkpoints.layouts.pool import Pool
+from fpqcli.checkpoints.stored import Scales, TensorScale
 from fpqcli.checkpoints.tensors import Tensor
 
 #: The format, the encoding of its scales, and how many scales come before their codes.

@@ -11,7 +11,7 @@ from fpqcli.checkpoints.layouts.form import (
     stacked_view,
     stored_copy,
 )
-from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError
+from fpqcli.checkpoints.layouts.pool import MisfitError, MissingPartError, Pool
 from fpqcli.checkpoints.tensors import Tensor
 
 
@@ -25,11 +25,14 @@ def read(pool: Pool) -> None:
                 pool.claim(
                     name, parts, partial(_build, name, blocks, scale, joint == "_"), "gpt-oss"
                 )
+            elif blocks.dtype == "uint8" and len(blocks.shape) > 2 and blocks.shape[-1] == 16:
+                missing = MissingPartError("MXFP4 blocks whose scales are")
+                pool.refuse(name, [f"{name}{joint}blocks"], missing, "gpt-oss")
 
 
 def _build(name: str, blocks: Array, scale: Array, columnwise: bool) -> Tensor:
     if len(scale.shape) < 2 or blocks.shape != (*scale.shape, 16):
-        raise UnreadableError(f"blocks {list(blocks.shape)} do not fit scales {list(scale.shape)}")
+        raise MisfitError(f"blocks {list(blocks.shape)} do not fit scales {list(scale.shape)}")
     *experts, rows, count = scale.shape
     shape = (*experts, count * 32, rows) if columnwise else (*experts, rows, count * 32)
     view = stacked_view(shape)

@@ -13,7 +13,8 @@ from fpqcli.checkpoints.containers.archive import Array, Foreign
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
 from fpqcli.checkpoints.layouts.pool import MissingPartError, Pool, UnreadableError
 from fpqcli.checkpoints.layouts.scaled_weights import FP8_OPTIONS, scaled_weight
-from fpqcli.checkpoints.tensors import Size, Stored, Tensor, plain_tensor
+from fpqcli.checkpoints.stored import Size
+from fpqcli.checkpoints.tensors import Tensor, plain_tensor
 from fpqcli.findings import Finding
 
 #: The member of a module that gives away each kind of integer quantization.
@@ -37,6 +38,8 @@ _BOOKKEEPING = re.compile(
     )$""",
     re.VERBOSE,
 )
+_NO_BLOCK_SCALE = re.compile(r"input|global_scale|scale_2|^(output|k|v|q|prob|pre_quant)_scale$")
+_STACKED_EXPERTS = re.compile(r"experts\.(gate_up|gate|up|down)_proj$")
 _SCALE_ENDS = ("_scale", "_scales", "_scale_inv", ".scale", ".scales", ".scale_inv")
 _NEVER_CODES = (*HIGH_PRECISION, "int64", "bool", "complex64", "complex128")
 _ONE = Array("float32", (), lambda: np.ones((), np.float32))
@@ -61,7 +64,14 @@ def read(pool: Pool) -> None:
         assert not isinstance(array, Foreign)
         if _BOOKKEEPING.search(name) or (pool.method and name.endswith((".scales", ".biases"))):
             pool.tensors.append(
-                Tensor(name, array.shape, array.dtype, "auxiliary", nbytes=array.nbytes)
+                Tensor(
+                    name,
+                    array.shape,
+                    array.dtype,
+                    "auxiliary",
+                    nbytes=array.nbytes,
+                    arrays=(array,),
+                )
             )
         elif array.dtype in FP8_OPTIONS and len(array.shape) > 1 and array.numel:
             pool.claim(name, [name], partial(_unscaled, pool, name, array), None)
@@ -69,6 +79,8 @@ def read(pool: Pool) -> None:
             pool.refuse(
                 name, [name], UnreadableError(f"{array.dtype} without scales that fpq can read")
             )
+        elif array.dtype == "uint8" and len(array.shape) == 3 and _STACKED_EXPERTS.search(name):
+            pool.refuse(name, [name], MissingPartError("uint8 data whose scales are"), pool.method)
         else:
             pool.tensors.append(plain_tensor(name, array))
 
@@ -86,7 +98,7 @@ def _unknown_layout(pool: Pool, members: dict[str, str]) -> tuple[str, Unreadabl
     weight = pool.array(members[mark]) if mark else None
     if weight is None or weight.dtype in _NEVER_CODES or len(weight.shape) < 2:
         return None
-    if any(re.search("(?<!input_)(?<!global_)scale(?!_2)", member) for member in members):
+    if any("scale" in member and not _NO_BLOCK_SCALE.search(member) for member in members):
         return mark, UnreadableError(f"{weight.dtype} data with scales in an unknown layout")
     if weight.dtype in FP8_OPTIONS and pool.method is None:
         return None
@@ -95,15 +107,17 @@ def _unknown_layout(pool: Pool, members: dict[str, str]) -> tuple[str, Unreadabl
 
 def _unscaled(pool: Pool, name: str, array: Array) -> Tensor:
     """Values that were simply cast to FP8."""
-    if pool.method is not None or any(
-        f"{name}{end}" in pool.archive.entries for end in _SCALE_ENDS
-    ):
+    if any(f"{name}{end}" in pool.archive.entries for end in _SCALE_ENDS):
+        raise UnreadableError(f"{array.dtype} data whose scales are in an unknown layout")
+    if pool.method is not None and _STACKED_EXPERTS.search(name):
+        raise MissingPartError(f"{array.dtype} data whose scales are")
+    if pool.method is not None:
         raise UnreadableError(
             f"{array.dtype} data whose scales are missing or in an unknown layout"
         )
     tensor = scaled_weight(name, array, _ONE)
     (copy,) = tensor.copies
-    tensor.copies = (Stored(copy.format, False, Size(array.nbytes), copy.read),)
+    copy.size = Size(array.nbytes)
     message = "it is FP8 with no scale that fpq knows of, so the scale is taken as 1."
     pool.findings.append(Finding("no-scale", "warning", name, message))
     return tensor

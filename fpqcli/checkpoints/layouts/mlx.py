@@ -5,14 +5,20 @@ from functools import partial
 from fpq_kernels.formats import parse_format
 from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.layouts.form import (
-    TensorScale,
     code_rows,
     grid_scales,
     quantized_tensor,
     stacked_view,
     stored_copy,
 )
-from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError, table
+from fpqcli.checkpoints.layouts.pool import (
+    MisfitError,
+    MissingPartError,
+    Pool,
+    UnreadableError,
+    table,
+)
+from fpqcli.checkpoints.stored import TensorScale
 from fpqcli.checkpoints.tensors import Tensor
 
 #: How many words of codes go with one scale.
@@ -36,7 +42,7 @@ def _build(pool: Pool, module: str, codes: Array, scale: Array) -> Tensor:
     settings = table(pool.config.get("quantization"))
     configured = table(settings.get(module)).get("mode", settings.get("mode"))
     if not modes or (str(configured) in _WORDS and configured not in modes):
-        raise UnreadableError(f"MLX data {list(codes.shape)} does not fit its scales or its mode")
+        raise MisfitError(f"MLX data {list(codes.shape)} does not fit its scales or its mode")
     fmt = parse_format(modes[0])
     shape = (*scale.shape[:-1], blocks * fmt.block_cols)
     view = stacked_view(shape)
@@ -44,6 +50,8 @@ def _build(pool: Pool, module: str, codes: Array, scale: Array) -> Tensor:
         scale, "e4m3" if fmt.rule == "two_level" else "e8m0", parts, (rows, blocks)
     )
     amax = pool.array(f"{module}.global_scale")
+    if amax is None and table(settings.get(module)).get("global_scale") is True:
+        raise MissingPartError("NVFP4 whose tensor scale is")
     if amax and fmt.rule != "two_level":
         raise UnreadableError(f"{fmt} with a global scale")
     copy = stored_copy(

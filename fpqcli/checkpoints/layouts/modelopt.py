@@ -3,7 +3,6 @@
 from functools import partial
 
 from fpqcli.checkpoints.containers.archive import Array
-from fpqcli.checkpoints.layouts.form import TensorScale
 from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError
 from fpqcli.checkpoints.layouts.scaled_weights import (
     configured_tiles,
@@ -11,6 +10,7 @@ from fpqcli.checkpoints.layouts.scaled_weights import (
     layout_by_shape,
     scaled_weight,
 )
+from fpqcli.checkpoints.stored import TensorScale
 from fpqcli.checkpoints.tensors import Tensor
 from fpqcli.findings import Finding
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from fpqcli.checkpoints.containers.archive import Archive, Array, Foreign
 from fpqcli.checkpoints.tensors import Tensor
@@ -13,9 +13,19 @@ from fpqcli.findings import Finding
 class UnreadableError(Exception):
     """The arrays are named like a layout but do not fit it. Reading them anyway could be wrong."""
 
+    fault: Literal["missing-scale", "scale-shape", None] = None
+
+
+class MisfitError(UnreadableError):
+    """A layout that fpq knows, with scales of the wrong shape."""
+
+    fault = "scale-shape"
+
 
 class MissingPartError(UnreadableError):
     """A layout that fpq knows, but not all of it is here."""
+
+    fault = "missing-scale"
 
     def __init__(self, what_is: str) -> None:
         super().__init__(f"{what_is} missing, perhaps in another shard")
@@ -52,8 +62,8 @@ class Pool:
         except UnreadableError as error:
             self.refuse(name, parts, error, producer)
             return
-        for part in parts:
-            self.entries.pop(part, None)
+        taken = [self.entries.pop(part, None) for part in parts]
+        tensor.arrays = tuple([entry for entry in taken if isinstance(entry, Array)])
         tensor.producer = producer
         self.tensors.append(tensor)
 
@@ -69,7 +79,7 @@ class Pool:
             "unsupported",
             nbytes=sum(entry.nbytes for entry in entries),
             reason=str(reason),
-            incomplete=isinstance(reason, MissingPartError),
+            fault=reason.fault,
             producer=producer,
         )
         self.tensors.append(tensor)

@@ -8,16 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from fpq_kernels.formats import WHOLE, Format, parse_format
 from fpq_kernels.geometry import Pair, ceil_div, swap_if
 from fpq_kernels.stored import BLOCK_SIDES
-from fpqcli.checkpoints.containers.archive import Array, Items, Shape
+from fpqcli.checkpoints.containers.archive import Array, Shape
 from fpqcli.checkpoints.layouts.form import (
-    Rows,
-    Scales,
-    TensorScale,
     code_rows,
     grid_scales,
     quantized_tensor,
@@ -26,7 +21,14 @@ from fpqcli.checkpoints.layouts.form import (
     swizzled_grid,
     swizzled_scales,
 )
-from fpqcli.checkpoints.layouts.pool import MissingPartError, Pool, UnreadableError, table
+from fpqcli.checkpoints.layouts.pool import (
+    MisfitError,
+    MissingPartError,
+    Pool,
+    UnreadableError,
+    table,
+)
+from fpqcli.checkpoints.stored import Scales, TensorScale, swapped_nibbles
 from fpqcli.checkpoints.tensors import Tensor, View, view_of
 
 FP8_OPTIONS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
@@ -64,12 +66,13 @@ def scaled_weight(
                 raise MissingPartError("NVFP4 whose tensor scale is")
             read = code_rows(codes, view.parts, rows, columnwise)
             if high_nibble_first and fmt.element.bits == 4:
-                read = _swapped_nibbles(read)
+                read = swapped_nibbles(read)
             copy = stored_copy(fmt, view, read, scales, tensor_scale, columnwise)
             return quantized_tensor(name, shape, view, copy)
     if codes.dtype not in FP8_OPTIONS:
         found = f"{codes.dtype} {list(codes.shape)} with {scale.dtype} scales {list(scale.shape)}"
-        raise UnreadableError(f"{found} is no FP8 or FP4 layout")
+        known = scale.dtype in _BYTE_SCALES
+        raise (MisfitError if known else UnreadableError)(f"{found} is no FP8 or FP4 layout")
     return _fp8_weight(name, codes, scale, tensor_scale, tiles)
 
 
@@ -204,12 +207,4 @@ def _fp8_blocks(view: View, shape: Shape, tiles: Sequence[Pair]) -> tuple[Pair, 
         return (1, WHOLE), (rows, 1), parts, False
     if not tiles and (found := fitting([(128, 128), (1, 128)])):
         return found[0], grid(found[0]), parts, False
-    raise UnreadableError(f"scales of shape {list(shape)} do not fit FP8 data of {rows}x{cols}")
-
-
-def _swapped_nibbles(read: Rows) -> Rows:
-    def swapped(part: int, span: slice) -> Items:
-        data = read(part, span)
-        return data >> 4 | data * np.uint8(16)
-
-    return swapped
+    raise MisfitError(f"scales of shape {list(shape)} do not fit FP8 data of {rows}x{cols}")

@@ -9,7 +9,6 @@ from fpq_kernels.geometry import ceil_div
 from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.containers.pickles import Global
 from fpqcli.checkpoints.layouts.form import (
-    TensorScale,
     code_rows,
     grid_scales,
     quantized_tensor,
@@ -17,8 +16,15 @@ from fpqcli.checkpoints.layouts.form import (
     stored_copy,
     swizzled_scales,
 )
-from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError, table
+from fpqcli.checkpoints.layouts.pool import (
+    MisfitError,
+    MissingPartError,
+    Pool,
+    UnreadableError,
+    table,
+)
 from fpqcli.checkpoints.layouts.scaled_weights import FP8_OPTIONS, as_tile, scaled_weight
+from fpqcli.checkpoints.stored import TensorScale
 from fpqcli.checkpoints.tensors import Rescaling, Tensor
 
 _MX_FORMATS = {
@@ -26,6 +32,7 @@ _MX_FORMATS = {
     "float8_e5m2": "mxfp8:e5m2",
     "float4_e2m1fn_x2": "mxfp4",
 }
+_CLASSES = ("MXTensor", "NVFP4Tensor", "Float8Tensor")
 _NVFP4_FORMATS = {16: "nvfp4", 32: "nvfp4:1x32"}
 
 
@@ -45,6 +52,7 @@ def read(pool: Pool) -> None:
         names = ["qdata", "scale", "per_tensor_scale", "zero_point", "scale_and_zero"]
         names += map(str, listed if isinstance(listed, list) else ())
         fields = table(record.get("_data")) | {n: pool.array(f"{stem}_{n}") for n in names}
+        fields["_tensor_data_names"] = listed
         build = partial(_build, name, str(record.get("_type", "tensor without metadata")), fields)
         pool.claim(name, [f"{stem}_{n}" for n in names], build, "torchao")
 
@@ -58,6 +66,11 @@ def _build(name: str, cls: str, fields: Mapping[Any, Any]) -> Tensor:
 
 def _decodable(name: str, cls: str, fields: Mapping[Any, Any]) -> Tensor:
     codes, scale, block = fields.get("qdata"), fields.get("scale"), fields.get("block_size")
+    listed = fields.get("_tensor_data_names")
+    for field in ("scale", "per_tensor_scale") if cls in _CLASSES else ():
+        expected = field == "scale" or (isinstance(listed, list) and field in listed)
+        if isinstance(codes, Array) and expected and fields.get(field) is None:
+            raise MissingPartError(f"a torchao {cls} whose {field} is")
     if not isinstance(codes, Array) or not isinstance(scale, Array):
         raise UnreadableError(f"torchao {cls}")
     if cls == "Float8Tensor" and codes.dtype in FP8_OPTIONS:
@@ -94,7 +107,7 @@ def _decodable(name: str, cls: str, fields: Mapping[Any, Any]) -> Tensor:
     if not isinstance(swizzled, bool):
         raise UnreadableError(f"a torchao {cls} that does not say whether it is swizzled")
     if not swizzled and len(scale.shape) > 1 and scale.shape[-1] != grid[1]:
-        raise UnreadableError(f"a torchao {cls} whose scales do not fit it")
+        raise MisfitError(f"a torchao {cls} whose scales do not fit it")
     scales = (swizzled_scales if swizzled else grid_scales)(scale, encoding, view.parts, grid)
     second = fields.get("per_tensor_scale")
     tensor_scale = TensorScale(second) if isinstance(second, Array) else None

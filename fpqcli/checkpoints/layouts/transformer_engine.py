@@ -12,16 +12,15 @@ from fpqcli.checkpoints.containers.archive import Array, Foreign, is_count
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.containers.pickles import Call, sizes
 from fpqcli.checkpoints.layouts.form import (
-    Scales,
-    TensorScale,
     code_rows,
     grid_scales,
     quantized_tensor,
     stored_copy,
     swizzled_scales,
 )
-from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError
-from fpqcli.checkpoints.tensors import Stored, Tensor, View, plain_tensor
+from fpqcli.checkpoints.layouts.pool import MissingPartError, Pool, UnreadableError
+from fpqcli.checkpoints.stored import Scales, Stored, TensorScale
+from fpqcli.checkpoints.tensors import Tensor, View, plain_tensor
 
 #: The arguments of each class's rebuild function. Older files lack some of the last.
 #: r and c are the rowwise and columnwise copy; d, s and a their data, scales and amax.
@@ -87,6 +86,8 @@ def _copy(kind: str, args: Mapping[str, Any], view: View, columnwise: bool) -> S
     data, scale = args[f"{side}d"], args.get(f"{side}s", args["rs"])
     fmt = _format(kind, args, columnwise)
     geometry = Geometry(fmt, view.matrix, columnwise, "padded")
+    if scale is None:
+        raise MissingPartError(f"Transformer Engine {fmt} whose scales are")
     if not (
         isinstance(data, Array)
         and isinstance(scale, Array)
@@ -98,7 +99,7 @@ def _copy(kind: str, args: Mapping[str, Any], view: View, columnwise: bool) -> S
     tensor_scale = None
     if fmt.rule == "two_level":
         if not isinstance(amax := args[f"{side}a"], Array):
-            raise UnreadableError("Transformer Engine NVFP4 without its amax")
+            raise MissingPartError("Transformer Engine NVFP4 whose amax is")
         tensor_scale = TensorScale(amax, "amax", per_row=fmt.row_scaled)
     scales = _scales(scale, geometry, args.get("swizzled") is True)
     return stored_copy(fmt, view, codes, scales, tensor_scale, columnwise)
