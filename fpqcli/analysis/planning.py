@@ -12,6 +12,7 @@ from fpq_kernels.formats import parse_format
 from fpqcli.analysis.cases import Case, decode
 from fpqcli.analysis.report import Skipped, orientation_name
 from fpqcli.analysis.rules import DEFAULT_FORMATS, Rule, Selection, scaled_format
+from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.pairing import Original, Reference
 from fpqcli.checkpoints.tensors import Checkpoint, Tensor, planes_of
 from fpqcli.errors import FpqError
@@ -59,6 +60,9 @@ class _Planner:
     def run(self) -> Plan:
         selection, plan = self.request.selection, self.plan
         tensors = selection.choose(self.request.checkpoint, plan.findings)
+        # A rule may keep a tensor in a plain dtype, as a plan does. --format cannot measure one.
+        for name in (n for rule in selection.rules if not rule.source for n in rule.formats or ()):
+            scaled_format(name)
         for tensor in tensors:
             settings = selection.settings(tensor.name)
             compared = self.reference is not None and not tensor.in_quantized_file
@@ -94,7 +98,10 @@ class _Planner:
                 self.skip(tensor, f"{UNPAIRED}: not in the reference")
         else:
             formats = formats or DEFAULT_FORMATS
-        for name in formats or () if len(tensor.shape or ()) > 1 else ():
+        scaled = [name for name in formats or () if name not in BITS]
+        if formats and not scaled and (tensor.in_quantized_file or self.reference is None):
+            self.skip(tensor, f"left in high precision: a rule gives it {formats[0]}")
+        for name in scaled if len(tensor.shape or ()) > 1 else ():
             for columnwise in settings.orientations or (False,):
                 cases.append(
                     self.simulated(Case(tensor, scaled_format(name), columnwise, "simulated", own))
@@ -125,7 +132,7 @@ class _Planner:
         have = {(case.format.name, case.columnwise) for case in cases}
         # Without a format, an orientation that is not stored is simulated in the stored format.
         names = settings.formats or (copies[0].format.name,)
-        for name, columnwise in ((n, o) for n in names for o in orientations):
+        for name, columnwise in ((n, o) for n in names if n not in BITS for o in orientations):
             if (name, columnwise) in have or (
                 not settings.formats and len(copies) == len(orientations) > 1
             ):

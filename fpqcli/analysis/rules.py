@@ -3,9 +3,10 @@
 import fnmatch
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 
 from fpq_kernels.formats import Format, FormatError, parse_format, suggest
 from fpqcli.analysis.metrics import known_key
@@ -58,7 +59,12 @@ class Selection:
             ("--exclude", p) for p in self.exclude
         ]
         patterns += [(rule.source, rule.match) for rule in self.rules if rule.source]
-        idle = [(flag, p) for flag, p in patterns if not any(matches(p, name) for name in names)]
+        known = set(names) if patterns else set()
+        idle = [
+            (flag, p)
+            for flag, p in patterns
+            if p not in known and not (_is_glob(p) and any(matches(p, name) for name in names))
+        ]
         if not chosen:
             if self.include and ("--tensor", self.include[0]) in idle:
                 hint = _pattern_hint(self.include[0], names)
@@ -72,12 +78,33 @@ class Selection:
         return chosen
 
     def takes(self, name: str) -> bool:
-        included = not self.include or any(matches(pattern, name) for pattern in self.include)
-        return included and not any(matches(pattern, name) for pattern in self.exclude)
+        if self.include and not any(matches(pattern, name) for pattern in self.include):
+            return False
+        return not (self.exclude and any(matches(pattern, name) for pattern in self.exclude))
 
     def settings(self, name: str) -> Rule:
         """Each setting comes from the first matching rule that has it."""
-        rules = [rule for rule in self.rules if matches(rule.match, name)]
+        globs, by_name, known = self._index
+        places = (*[n for n, glob in globs if matches(glob, name)], *by_name.get(name, ()))
+        if places not in known:
+            known[places] = self._merged([self.rules[n] for n in sorted(places)])
+        return known[places]
+
+    @cached_property
+    def _index(
+        self,
+    ) -> tuple[list[tuple[int, str]], dict[str, list[int]], dict[tuple[int, ...], Rule]]:
+        """A plan may have a rule for each tensor, so whole names are looked up, not matched."""
+        globs, by_name = [], defaultdict(list)
+        for n, rule in enumerate(self.rules):
+            if _is_glob(rule.match):
+                globs.append((n, rule.match))
+            else:
+                by_name[rule.match].append(n)
+        return globs, by_name, {}
+
+    @staticmethod
+    def _merged(rules: Sequence[Rule]) -> Rule:
         skipping = next((rule for rule in rules if rule.skip is not None), Rule())
         return Rule(
             skipping.match,
@@ -113,6 +140,10 @@ class Selection:
 def matches(pattern: str, name: str) -> bool:
     """A glob, in which * crosses dots; or the name itself, even if it has brackets."""
     return pattern in ("*", name) or _compiled(pattern).match(name) is not None
+
+
+def _is_glob(pattern: str) -> bool:
+    return "*" in pattern or "?" in pattern or "[" in pattern
 
 
 @cache

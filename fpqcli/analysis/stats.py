@@ -52,6 +52,8 @@ class Wanted:
 class StatsReport(Report):
     results: list[Result]
     wanted: Wanted
+    #: For reading the tensors again.
+    host: Backend[Any]
     #: Only for a single tensor.
     hotspots: list[Hotspots] = field(default_factory=list)
     skipped_nonfinite: dict[str, int] = field(default_factory=dict)
@@ -109,6 +111,7 @@ def stats_report(
         findings=[*findings, *dict.fromkeys(f for result in results for f in _findings(result))],
         results=results,
         wanted=wanted,
+        host=host,
     )
     if overall := _overall(results):
         report.extra["overall"] = overall

@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ParamSpec
 
@@ -73,16 +73,24 @@ class Setup:
     config: Config
     selection: Selection
     outputs: Outputs
+    opened: list[Checkpoint] = field(default_factory=list)
 
-    def open(self, location: str | None, scale_layout: str | None = None) -> Checkpoint:
+    def open(
+        self, location: str | None, scale_layout: str | None = None, trust_index: bool = True
+    ) -> Checkpoint:
         layout = scale_layout and one_of(scale_layout, SCALE_LAYOUTS, "--stored-scale-layout")
         if location == "":
             raise FpqError("the path is empty. Is a shell variable unset?")
         checkpoint = open_checkpoint(
-            location or self.config.checkpoint or default_checkpoint(), layout
+            location or self.config.checkpoint or default_checkpoint(), layout, trust_index
         )
         self.outputs.check(checkpoint.inputs)
+        self.opened.append(checkpoint)
         return checkpoint
+
+    def confirm_unchanged(self) -> None:
+        for checkpoint in self.opened:
+            checkpoint.confirm_unchanged()
 
     def request(
         self,
@@ -103,7 +111,7 @@ class Setup:
         self, report: Report, as_json: bool, everything: bool, view: Callable[[Screen, int], None]
     ) -> None:
         """`view` is told how many lines the warnings will take."""
-        self.outputs.write(report, sys.stderr)
+        self.outputs.write(report, sys.stderr, self.confirm_unchanged)
         errors = Screen(sys.stderr)
         notes = [finding for finding in report.findings if as_json or finding.severity != "error"]
         lines = finding_lines(errors, notes, everything)

@@ -8,7 +8,7 @@ from fpqcli.analysis.blocks import parse_blocks
 from fpqcli.analysis.stats import Wanted, stats_report
 from fpqcli.commands import options as o
 from fpqcli.commands.running import chosen_metrics, compute, guarded, set_up, sort_key
-from fpqcli.render.files import Outputs
+from fpqcli.render.files import TABLES_AND_PAGE, Outputs
 from fpqcli.render.progress import Progress
 from fpqcli.render.stats_view import show_stats
 
@@ -61,7 +61,7 @@ def stats(
     blocks = None if block is None else parse_blocks(block)
     wanted = Wanted(chosen_metrics(metrics), sort=sort_key(sort), blocks=blocks, hotspots=True)
     where = compute(device, backend, threads)
-    outputs = Outputs(output or (), dump_blocks or ())
+    outputs = Outputs(output or (), dump_blocks or (), TABLES_AND_PAGE)
     setup = set_up(config, include, exclude, outputs, formats, rules, orientation)
     request = setup.request(path, reference, scale_layout, requantize, amax, seed)
     with Progress(sys.stderr) as progress:

@@ -1,14 +1,14 @@
 """Output files: checked before the work starts, and written whole or not at all."""
 
-import io
 import os
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import BinaryIO, TextIO, cast
 
 from fpqcli.analysis.blocks import BlockBatch
 from fpqcli.analysis.report import Report
@@ -16,7 +16,18 @@ from fpqcli.errors import FileError
 from fpqcli.render import csv_output, json_output, safetensors_output
 from fpqcli.render.progress import Progress
 
-_REPORT_WRITERS = {".json": json_output.write_report, ".csv": csv_output.write_report}
+Writer = Callable[[TextIO, Report], None]
+
+
+def _write_page(stream: TextIO, report: Report) -> None:
+    from fpqcli.render import html
+
+    html.write_report(stream, report, sys.stderr)
+
+
+#: What --output writes, by the file's extension: for every command, and for those that draw.
+TABLES: dict[str, Writer] = {".json": json_output.write_report, ".csv": csv_output.write_report}
+TABLES_AND_PAGE: dict[str, Writer] = TABLES | {".html": _write_page}
 _BLOCK_WRITERS = {".json": json_output.write_blocks, ".csv": csv_output.write_blocks}
 
 
@@ -24,20 +35,25 @@ _BLOCK_WRITERS = {".json": json_output.write_blocks, ".csv": csv_output.write_bl
 class Outputs:
     reports: Sequence[Path] = ()
     blocks: Sequence[Path] = ()
+    writers: Mapping[str, Writer] = field(default_factory=TABLES.copy)
+    #: Files that the command names itself, whatever their extensions.
+    others: Mapping[Path, Writer] = field(default_factory=dict)
 
     def check(self, inputs: Sequence[Path]) -> None:
         seen = set()
         for paths, types in (
-            (self.reports, [*_REPORT_WRITERS]),
+            (self.reports, [*self.writers]),
             (self.blocks, [*_BLOCK_WRITERS, ".safetensors"]),
+            (self.others, []),
         ):
             for path in paths:
                 with _reported(path):
                     target = Path(os.path.realpath(path))
                     if target.exists() and any(p.exists() and target.samefile(p) for p in inputs):
                         raise FileError(path, "this is an input, and fpq never writes over one.")
-                    if path.suffix.lower() not in types:
-                        raise FileError(path, f"an output's name must end in {' or '.join(types)}.")
+                    if types and path.suffix.lower() not in types:
+                        listed = f"{', '.join(types[:-1])} or {types[-1]}"
+                        raise FileError(path, f"an output's name must end in {listed}.")
                     if target.exists() and not target.is_file():
                         raise FileError(path, "this exists, and is not a regular file.")
                     if not target.parent.is_dir():
@@ -47,20 +63,43 @@ class Outputs:
                 if target in seen:
                     raise FileError(path, "this is named as an output twice.")
                 seen.add(target)
+        if any(path.suffix.lower() == ".html" for path in self.reports):
+            from fpqcli.render import html
 
-    def write(self, report: Report, progress: TextIO) -> None:
-        watched = replace(
-            report, blocks=partial(_watched, report, progress) if report.blocks else None
-        )
-        for paths, writers in ((self.reports, _REPORT_WRITERS), (self.blocks, _BLOCK_WRITERS)):
-            for path in paths:
-                with _replacing(path) as stream:
-                    if (write := writers.get(path.suffix.lower())) is None:
-                        safetensors_output.write_blocks(stream, watched, path.resolve().parent)
-                        continue
-                    text = io.TextIOWrapper(stream, "utf-8", newline="")
-                    write(text, watched)
-                    text.detach()
+            html.require()
+
+    def write(self, report: Report, progress: TextIO, confirm: Callable[[], None]) -> None:
+        """No file is replaced until all are drafted and `confirm` has passed."""
+        if report.blocks:
+            report = replace(report, blocks=partial(_watched, report, progress))
+        jobs = [
+            *((path, self.writers[path.suffix.lower()]) for path in self.reports),
+            *((path, _BLOCK_WRITERS.get(path.suffix.lower())) for path in self.blocks),
+            *self.others.items(),
+        ]
+        with ExitStack() as cleanup:
+            drafts = {}
+            for path, write in jobs:
+                draft = drafts[path] = path.resolve().with_name(f".fpq-{os.urandom(6).hex()}.tmp")
+                cleanup.callback(draft.unlink, missing_ok=True)
+                with _reported(path):
+                    _draft(draft, write, report)
+                    if path.exists():
+                        shutil.copymode(path, draft)
+            confirm()
+            for path, draft in drafts.items():
+                with _reported(path):
+                    draft.replace(path.resolve())
+
+
+def _draft(draft: Path, write: Writer | None, report: Report) -> None:
+    with draft.open("x", encoding="utf-8", newline="") as stream:
+        if write is None:
+            safetensors_output.write_blocks(cast(BinaryIO, stream.buffer), report, draft.parent)
+        else:
+            write(stream, report)
+        stream.flush()
+        os.fsync(stream.fileno())
 
 
 def _watched(report: Report, stream: TextIO) -> Iterator[BlockBatch]:
@@ -68,23 +107,6 @@ def _watched(report: Report, stream: TextIO) -> Iterator[BlockBatch]:
         for batch in report.blocks() if report.blocks else ():
             yield batch
             progress(len(batch.index), report.block_count)
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    target = path.resolve()
-    draft = target.with_name(f".fpq-{os.urandom(6).hex()}.tmp")
-    with _reported(path):
-        try:
-            with draft.open("xb") as stream:
-                yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -1,18 +1,26 @@
 """Findings and skipped tensors, as a few lines of text."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fpqcli.analysis.report import Skipped, grouped
 from fpqcli.findings import Finding
 from fpqcli.render.screen import Screen
 from fpqcli.render.text import counted
 
+_FIGURES = re.compile(r"(?<![A-Za-z0-9])[-+]?(0x[0-9a-fA-F]+|[0-9][0-9,.]*(e[-+]?[0-9]+)?)")
 _LABELS = {
     "error": ("failed", "bold red"),
     "warning": ("warning", "yellow"),
     "info": ("note", "dim"),
 }
+
+
+def finding_groups(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Errors first. Findings that differ only in their tensor and their figures go together."""
+    groups = grouped(findings, lambda f: (f.severity, f.code, _FIGURES.sub("", f.message)))
+    return sorted(groups.values(), key=lambda group: list(_LABELS).index(group[0].severity))
 
 
 def finding_lines(

@@ -132,7 +132,7 @@ def test_an_output_never_replaces_an_input():
 
 
 def test_a_bad_output_is_refused_before_the_work():
-    assert "must end in .json or .csv" in error("stats", "absent", "--output", "r.txt")
+    assert "must end in .json, .csv or .html" in error("stats", "absent", "--output", "r.txt")
     assert "no folder" in error("stats", "absent", "--output", "no/r.json")
     assert "twice" in error("stats", "absent", "--output", "r.json", "--dump-blocks", "./r.json")
 
@@ -146,7 +146,7 @@ def test_a_failed_write_leaves_the_old_file(monkeypatch):
     Path("r.json").write_text("old")
     Path("r.json").chmod(0o640)
     with monkeypatch.context() as patch:
-        patch.setitem(files._REPORT_WRITERS, ".json", fail)
+        patch.setitem(files.TABLES_AND_PAGE, ".json", fail)
         assert "r.json: cannot write it (No space left" in error(
             "stats", path, "--output", "r.json"
         )
