@@ -19,6 +19,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _outside_github_actions():
+    """The gates that tests fail on purpose must not annotate the run that tests them."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):
+            patch.delenv(name, raising=False)
+        yield
+
+
 @pytest.fixture(params=_native.instruction_sets())
 def isa(request, monkeypatch):
     """Runs a test once for each instruction set that this processor has."""

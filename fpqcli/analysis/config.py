@@ -1,6 +1,5 @@
 """fpq.toml, or [tool.fpq] in pyproject.toml. docs/configuration.md describes it."""
 
-import codecs
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from fpq_kernels.formats import suggest
 from fpqcli.analysis.rules import Rule, parse_formats, parse_limit, parse_orientations
+from fpqcli.analysis.text_files import read_text
 from fpqcli.errors import FileError
 
 VERSION = 1
@@ -42,15 +42,9 @@ def load_config(path: Path | None) -> Config:
 
 
 def _table(path: Path) -> dict[str, Any] | None:
+    text = read_text(path, "the configuration")
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        document = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
-    except OSError as error:
-        raise FileError(path, f"cannot read the configuration ({error.strerror}).") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise FileError(path, f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+        document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise FileError(path, f"not valid TOML: {error}.") from None
     match document:

@@ -62,6 +62,7 @@ def open_checkpoint(
         metadata={key: value for _, archive in archives for key, value in archive.metadata.items()},
         findings=list(dict.fromkeys(findings)),
         archives=[(f"{member}/" if by_path else "", archive) for member, archive in archives],
+        scale_layout=scale_layout,
     )
 
 

@@ -141,6 +141,8 @@ class Checkpoint:
     findings: list[Finding]
     #: Each with the start of the names of its tensors.
     archives: list[tuple[str, Archive]] = field(default_factory=list)
+    #: What the user said about scales whose file does not say.
+    scale_layout: str | None = None
 
     def confirm_unchanged(self) -> None:
         """Nothing that was read from its files can be trusted until this has passed."""

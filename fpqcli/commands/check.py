@@ -1,19 +1,27 @@
 """`fpq check`."""
 
+import math
 import sys
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, TextIO
 
-import typer
-
-from fpqcli.analysis.gate import apply_limits, limited_metrics
+from fpqcli.analysis.engine import Compute
+from fpqcli.analysis.gating import baseline as baselines
+from fpqcli.analysis.gating.failures import Rerun
+from fpqcli.analysis.gating.limits import limited_metrics
+from fpqcli.analysis.gating.verdict import DEFAULT_TOLERANCE_DB, HOW_TO_LIMIT, Gate, apply_gate
+from fpqcli.analysis.planning import Request
+from fpqcli.analysis.report import Report
 from fpqcli.analysis.rules import LimitKey, parse_limit
-from fpqcli.analysis.stats import Wanted, stats_report
+from fpqcli.analysis.stats import StatsReport, Wanted, stats_report
 from fpqcli.commands import options as o
-from fpqcli.commands.running import GATE_FAILED, chosen_metrics, compute, guarded, set_up, sort_key
-from fpqcli.errors import FileError, FpqError
+from fpqcli.commands.running import Setup, chosen_metrics, compute, guarded, set_up, sort_key
+from fpqcli.errors import FpqError
 from fpqcli.render.check_view import show_check
-from fpqcli.render.files import Outputs
+from fpqcli.render.files import TABLES, VERDICTS, Outputs
+from fpqcli.render.json_output import write_document
 from fpqcli.render.progress import Progress
 
 Minimums = Annotated[
@@ -24,6 +32,15 @@ Maximums = Annotated[
     list[str] | None,
     o.option("--max", metavar="KEY=VALUE", help="Fail a row above this. Repeatable."),
 ]
+BaselineFile = Annotated[
+    str | None,
+    o.option("--baseline", metavar="FILE", help="Fail a row that is gone, or worse than it was."),
+]
+Tolerance = Annotated[
+    float | None,
+    o.option("--tolerance-db", metavar="DB", help="How far a row may fall. Default: 0.05."),
+]
+Update = Annotated[bool, o.option("--update-baseline", help="Write the baseline from this run.")]
 
 
 @guarded
@@ -31,6 +48,9 @@ def check(
     path: o.Location = None,
     minimums: Minimums = None,
     maximums: Maximums = None,
+    baseline: BaselineFile = None,
+    tolerance_db: Tolerance = None,
+    update_baseline: Update = False,
     formats: o.Formats = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
@@ -45,33 +65,81 @@ def check(
     scale_layout: o.StoredScaleLayout = None,
     everything: o.Everything = False,
     as_json: o.Json = False,
-    output: o.Output = None,
+    output: o.VerdictOutput = None,
     config: o.ConfigFile = None,
     device: o.Device = "auto",
     backend: o.BackendName = None,
     threads: o.Threads = None,
     debug: o.Debug = False,
 ) -> None:
-    """Gate CI: exit 1 on a broken limit, NaN or Inf."""
+    """Gate CI: exit 1 on a broken limit, a fall from the baseline, NaN or Inf."""
     limits = [*_limits("min", minimums), *_limits("max", maximums)]
     where = compute(device, backend, threads)
-    setup = set_up(
-        config, include, exclude, Outputs(output or ()), formats, rules, orientation, limits
-    )
-    if setup.config.baseline:
-        # Passing without the comparison that was asked for would be a wrong answer.
-        raise FileError(setup.config.path, "this version checks limits only. Remove `baseline`.")
-    limited = limited_metrics(setup.selection)
-    wanted = Wanted(chosen_metrics(metrics), limited, sort_key(sort), skipped_nonfinite=True)
+    outputs = Outputs(output or (), writers=VERDICTS)
+    setup = set_up(config, include, exclude, outputs, formats, rules, orientation, limits)
+    wanted = Wanted(chosen_metrics(metrics), sort=sort_key(sort))
+    # Release 0.1 made a run with no limit a gate on NaN and Inf, and scripts may rely on that.
+    as_released = all(file.suffix.lower() in TABLES for file in output or ())
+    gate = gate_of(setup, baseline, tolerance_db, update_baseline, as_released)
     request = setup.request(path, reference, scale_layout, requantize, amax, seed)
     with Progress(sys.stderr) as progress:
-        report = stats_report(request, where, wanted, progress)
-    apply_limits(report, setup.selection)
-    setup.finish(
-        report, as_json, everything, lambda s, n: show_check(s, report, limited, everything, n)
-    )
-    if not report.extra["passed"]:
-        raise typer.Exit(GATE_FAILED)
+        report = check_report(setup, request, gate, where, wanted, progress)
+    setup.finish(report, as_json, everything, lambda s, n: show_check(s, report, everything, n))
+
+
+def gate_of(
+    setup: Setup,
+    baseline: str | None,
+    tolerance_db: float | None,
+    updating: bool,
+    may_lack_limits: bool = False,
+) -> Gate:
+    """Reads the baseline, so that a bad one is refused before any work is done."""
+    if baseline == "":
+        raise FpqError("--baseline is empty. Is a shell variable unset?")
+    if (name := baseline or setup.config.baseline) is None:
+        if updating or tolerance_db is not None:
+            flag = "--update-baseline" if updating else "--tolerance-db"
+            raise FpqError(f"{flag} needs --baseline FILE, or `baseline` in the configuration.")
+        if not (may_lack_limits or limited_metrics(setup.selection)):
+            raise FpqError(f"no limit was given, so the gate could not fail. {HOW_TO_LIMIT}")
+        return Gate(setup.selection)
+    if tolerance_db is not None and not 0 <= tolerance_db < math.inf:
+        raise FpqError(f"--tolerance-db must be zero or more, and finite, not {tolerance_db}.")
+    path = Path(name).expanduser()
+    old = baselines.load_baseline(path, updating)
+    setup.outputs.check([path])
+    if updating:
+        replace(setup.outputs, others={path: TABLES[".json"]}).check([])
+    tolerance_db = DEFAULT_TOLERANCE_DB if tolerance_db is None else tolerance_db
+    return Gate(setup.selection, path, old, tolerance_db, updating)
+
+
+def check_report(
+    setup: Setup, request: Request, gate: Gate, where: Compute, wanted: Wanted, progress: Progress
+) -> StatsReport:
+    """An updated baseline joins the setup's outputs."""
+    wanted = replace(wanted, also=limited_metrics(setup.selection), skipped_nonfinite=True)
+    report = stats_report(request, where, wanted, progress)
+    if (updated := apply_gate(report, gate, _rerun(setup, request))) and gate.baseline_path:
+
+        def write(stream: TextIO, _: Report) -> None:
+            rows = {"baseline": baselines.baseline_rows(updated)}
+            write_document(stream, "check", rows, baselines.VERSION)
+
+        setup.outputs.others[gate.baseline_path] = write
+    return report
+
+
+def _rerun(setup: Setup, request: Request) -> Rerun:
+    def words(flags: Mapping[str, object]) -> list[str]:
+        return [word for flag, value in flags.items() if value for word in (flag, str(value))]
+
+    checkpoint, reference = request.checkpoint, request.reference
+    opening = {"--config": setup.config_flag, "--stored-scale-layout": checkpoint.scale_layout}
+    measuring = {"--reference": reference and reference.label, "--seed": request.seed}
+    oriented = any(rule.orientations for rule in setup.selection.rules)
+    return Rerun(checkpoint.label, words(opening), words(measuring), oriented)
 
 
 def _limits(side: str, texts: list[str] | None) -> Iterator[tuple[LimitKey, float]]:

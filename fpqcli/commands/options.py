@@ -100,4 +100,12 @@ Output = Annotated[
     list[Path] | None,
     option("--output", metavar="FILE", help="Also write a .json or .csv file. Repeatable."),
 ]
+VerdictOutput = Annotated[
+    list[Path] | None,
+    option(
+        "--output",
+        metavar="FILE",
+        help="Also write .json, .csv, .html, .md or JUnit .xml. Repeatable.",
+    ),
+]
 Debug = Annotated[bool, option("--debug", help="Show a traceback for an error.")]

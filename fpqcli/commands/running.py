@@ -37,7 +37,7 @@ from fpqcli.errors import FpqError
 from fpqcli.render import json_output
 from fpqcli.render.files import Outputs
 from fpqcli.render.notes import finding_lines
-from fpqcli.render.screen import Screen
+from fpqcli.render.screen import Screen, in_github_actions
 
 GATE_FAILED, COULD_NOT_RUN = 1, 2
 
@@ -73,6 +73,8 @@ class Setup:
     config: Config
     selection: Selection
     outputs: Outputs
+    #: The configuration, if it was named and not found.
+    config_flag: Path | None = None
     opened: list[Checkpoint] = field(default_factory=list)
 
     def open(
@@ -110,10 +112,15 @@ class Setup:
     def finish(
         self, report: Report, as_json: bool, everything: bool, view: Callable[[Screen, int], None]
     ) -> None:
-        """`view` is told how many lines the warnings will take."""
+        """`view` is told how many lines the warnings will take. Exits if a verdict is bad."""
         self.outputs.write(report, sys.stderr, self.confirm_unchanged)
         errors = Screen(sys.stderr)
-        notes = [finding for finding in report.findings if as_json or finding.severity != "error"]
+        # A gate's view lists its errors, and a lint's all of its findings.
+        notes = [
+            finding
+            for finding in report.findings
+            if as_json or (finding.severity != "error" and report.command != "lint")
+        ]
         lines = finding_lines(errors, notes, everything)
         with standard_output() as screen:
             if as_json:
@@ -122,6 +129,13 @@ class Setup:
                 view(screen, len(lines))
         for text, style in lines:
             errors.line(text, style)
+        if "passed" in report.extra:
+            if in_github_actions():
+                from fpqcli.render import github
+
+                github.announce(sys.stderr, report)
+            if not report.extra["passed"]:
+                raise typer.Exit(GATE_FAILED)
 
 
 def set_up(
@@ -146,7 +160,7 @@ def set_up(
         [*map(parse_rule, rules or ()), flags, *config.rules], include or (), exclude or ()
     )
     outputs.check([config.path] if config.path else [])
-    return Setup(config, selection, outputs)
+    return Setup(config, selection, outputs, config_file)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
@@ -19,15 +20,21 @@ from fpqcli.render.progress import Progress
 Writer = Callable[[TextIO, Report], None]
 
 
-def _write_page(stream: TextIO, report: Report) -> None:
-    from fpqcli.render import html
+def _imported_on_use(module: str, with_progress: bool = False) -> Writer:
+    def write(stream: TextIO, report: Report) -> None:
+        progress = [sys.stderr] * with_progress
+        import_module(f"fpqcli.render.{module}").write_report(stream, report, *progress)
 
-    html.write_report(stream, report, sys.stderr)
+    return write
 
 
-#: What --output writes, by the file's extension: for every command, and for those that draw.
+#: What --output writes, by extension: for every command, those that draw, and those that judge.
 TABLES: dict[str, Writer] = {".json": json_output.write_report, ".csv": csv_output.write_report}
-TABLES_AND_PAGE: dict[str, Writer] = TABLES | {".html": _write_page}
+TABLES_AND_PAGE: dict[str, Writer] = TABLES | {".html": _imported_on_use("html", True)}
+VERDICTS: dict[str, Writer] = TABLES_AND_PAGE | {
+    ".xml": _imported_on_use("junit_output"),
+    ".md": _imported_on_use("markdown_output"),
+}
 _BLOCK_WRITERS = {".json": json_output.write_blocks, ".csv": csv_output.write_blocks}
 
 
@@ -37,7 +44,7 @@ class Outputs:
     blocks: Sequence[Path] = ()
     writers: Mapping[str, Writer] = field(default_factory=TABLES.copy)
     #: Files that the command names itself, whatever their extensions.
-    others: Mapping[Path, Writer] = field(default_factory=dict)
+    others: dict[Path, Writer] = field(default_factory=dict)
 
     def check(self, inputs: Sequence[Path]) -> None:
         seen = set()

@@ -31,9 +31,11 @@ def write_blocks(stream: TextIO, report: Report) -> None:
     write_document(stream, report.command, {"backend": report.backend, "blocks": _blocks(report)})
 
 
-def write_document(stream: TextIO, command: str, document: Mapping[str, Any]) -> None:
+def write_document(
+    stream: TextIO, command: str, document: Mapping[str, Any], version: int = SCHEMA_VERSION
+) -> None:
     """An iterator among the values becomes a list with a line for each item."""
-    stream.write(f'{{\n  "schema_version": {SCHEMA_VERSION},\n  "command": {_encoded(command)}')
+    stream.write(f'{{\n  "schema_version": {version},\n  "command": {_encoded(command)}')
     for key, value in document.items():
         stream.write(f",\n  {_encoded(key)}: ")
         if isinstance(value, Iterator):
@@ -66,9 +68,11 @@ def _with_histogram(row: Row) -> Row:
 
 def _encoded(value: Any) -> str:
     try:
-        return _ENCODE(value)
+        text = _ENCODE(value)
     except ValueError:
-        return _ENCODE(_finite(value))
+        text = _ENCODE(_finite(value))
+    # The same string to a parser, but no command to a CI runner that reads it in a log.
+    return text.replace("##[", "#\\u0023[")
 
 
 def _finite(value: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from fpqcli.analysis.report import Skipped, grouped
 from fpqcli.findings import Finding
 from fpqcli.render.screen import Screen
-from fpqcli.render.text import counted
+from fpqcli.render.text import counted, folded
 
 _FIGURES = re.compile(r"(?<![A-Za-z0-9])[-+]?(0x[0-9a-fA-F]+|[0-9][0-9,.]*(e[-+]?[0-9]+)?)")
 _LABELS = {
@@ -21,6 +21,17 @@ def finding_groups(findings: Iterable[Finding]) -> list[list[Finding]]:
     """Errors first. Findings that differ only in their tensor and their figures go together."""
     groups = grouped(findings, lambda f: (f.severity, f.code, _FIGURES.sub("", f.message)))
     return sorted(groups.values(), key=lambda group: list(_LABELS).index(group[0].severity))
+
+
+def group_text(group: Sequence[Finding]) -> str:
+    """The first finding stands for the rest."""
+    first, names = group[0], list(dict.fromkeys(f.name for f in group if f.name))
+    more = f" Also {len(group) - 1:,} more like it." * (len(group) > 1)
+    if len(names) > 1:
+        patterns = list(dict.fromkeys(map(folded, names)))
+        listed = ", ".join(patterns[:2]) + ", ..." * (len(patterns) > 2)
+        more = f" {len(names):,} tensors in all: {listed}"
+    return f"{first.name}: {first.message}{more}" if first.name else f"{first.message}{more}"
 
 
 def finding_lines(

@@ -1,6 +1,7 @@
 """Lines and tables on a terminal or in a pipe. No text given to it is ever read as markup."""
 
 import os
+import re
 import shutil
 import textwrap
 from collections.abc import Sequence
@@ -11,6 +12,12 @@ from fpqcli.render.text import cells, elided, printable
 #: The lines that a default view keeps within, leaving one of 24 for the prompt.
 SCREEN_LINES = 23
 _GAP = "  "
+#: GitHub's runner obeys a line of a log that starts with :: or has ##[ in it.
+_RUNNER_COMMAND = re.compile(r"^\s*:(?=:)|#(?=#\[)")
+
+
+def in_github_actions() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
 
 
 def is_styled(stream: TextIO) -> bool:
@@ -22,6 +29,7 @@ class Screen:
         self.stream = stream
         self.width = max(40, shutil.get_terminal_size().columns)
         self.lines = 0
+        self.in_actions = in_github_actions()
         self.console = None
         if is_styled(stream):
             from rich.console import Console
@@ -35,6 +43,8 @@ class Screen:
     def spans(self, spans: Sequence[tuple[str, str]]) -> None:
         """One line, in pieces that each have a style."""
         self.lines += 1
+        if self.in_actions:
+            spans = [(_RUNNER_COMMAND.sub(_spelt_out, text), style) for text, style in spans]
         if self.console is None or not any(style for _, style in spans):
             self.stream.write("".join(printable(text) for text, _ in spans).rstrip() + "\n")
             return
@@ -104,6 +114,10 @@ class Screen:
     @staticmethod
     def _span(widths: list[int], columns: list[int]) -> int:
         return sum(widths[column] + len(_GAP) for column in columns)
+
+
+def _spelt_out(found: re.Match[str]) -> str:
+    return f"{found[0][:-1]}\\x{ord(found[0][-1]):02x}"
 
 
 def _padded(text: str, width: int, left: bool) -> str:

@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -83,8 +82,6 @@ def test_a_gate_that_cannot_check_exits_2(model):
     assert "Did you mean 'sqnr_db'" in error("check", model, "--min", "sqnr=1")
     assert "KEY=VALUE" in error("check", model, "--min", "20")
     assert "must be a number" in error("check", model, "--min", "sqnr_db=nan")
-    Path("fpq.toml").write_text('baseline = "b.json"')
-    assert "limits only" in error("check", model)
 
 
 def test_stored_tensors_are_gated():
@@ -105,7 +102,7 @@ def test_a_closed_pipe_keeps_the_exit_status(model):
 
 
 def test_a_crash_is_not_a_failed_gate(model, monkeypatch):
-    monkeypatch.setattr("fpqcli.commands.check.apply_limits", lambda *_: 1 / 0)
+    monkeypatch.setattr("fpqcli.commands.check.apply_gate", lambda *_: 1 / 0)
     assert "Traceback" not in fpq("check", model, status=2).stderr
     assert "Traceback" in fpq("check", model, "--debug", status=2).stderr
 

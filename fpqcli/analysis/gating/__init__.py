@@ -1,0 +1,1 @@
+"""`fpq check`: limits and a baseline, applied to each row of a report."""

@@ -1,0 +1,130 @@
+"""The baseline file. docs/gate.md gives its format."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fpqcli.analysis.figures import Result
+from fpqcli.analysis.gating.failures import figure
+from fpqcli.analysis.report import Row
+from fpqcli.analysis.text_files import read_text
+from fpqcli.checkpoints.containers.archive import is_count
+from fpqcli.checkpoints.opening import natural_order
+from fpqcli.errors import FileError
+
+VERSION = 1
+METRICS = ("sqnr_db", "block_sqnr_db")
+#: Far above the differences between back ends, so that machines rarely disagree.
+DECIMALS = 3
+
+_REWRITE = "Mend it, or delete it and run with --update-baseline."
+_NO_SIGNAL = "-inf"
+
+#: A name, a format and an orientation.
+Key = tuple[str, str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    origin: str
+    shape: tuple[int, ...]
+    #: For each of METRICS. Lossless is Inf.
+    decibels: tuple[float, ...]
+
+
+Baseline = dict[Key, Entry]
+
+
+def key_of(row: Row) -> Key:
+    return row["name"], row["format"], row["orientation"]
+
+
+def baseline_of(results: Iterable[Result]) -> Baseline:
+    baseline = {}
+    for result in results:
+        values = (figure(result, metric) for metric in METRICS)
+        # Adding zero turns -0.0 into 0.0.
+        decibels = tuple(math.inf if v is None else round(v, DECIMALS) + 0.0 for v in values)
+        row = result.row
+        baseline[key_of(row)] = Entry(row["origin"], tuple(row["shape"]), decibels)
+    return baseline
+
+
+def baseline_rows(baseline: Baseline) -> Iterator[Row]:
+    special = {math.inf: None, -math.inf: _NO_SIGNAL}
+    for key in sorted(baseline, key=lambda key: (natural_order(key[0]), key)):
+        entry = baseline[key]
+        yield {
+            **dict(zip(("name", "format", "orientation"), key, strict=True)),
+            "origin": entry.origin,
+            "shape": list(entry.shape),
+            **{m: special.get(v, v) for m, v in zip(METRICS, entry.decibels, strict=True)},
+        }
+
+
+def load_baseline(path: Path, updating: bool) -> Baseline:
+    """Only one that is about to be written may be absent or empty."""
+    if not path.exists():
+        if updating:
+            return {}
+        raise FileError(path, "there is no such baseline. Write it with --update-baseline.")
+    text = read_text(path, "the baseline")
+    baseline: Baseline = {}
+    for n, row in enumerate(_rows(path, text) if text.strip() else (), 1):
+        parsed = _parsed(row)
+        if parsed is None:
+            raise FileError(path, f"row {n} of the baseline is damaged. {_REWRITE}")
+        if baseline.setdefault(*parsed) != parsed[1]:
+            raise FileError(path, f"it has two different rows for {parsed[0][0]}. {_REWRITE}")
+    if not baseline and not updating:
+        raise FileError(path, "the baseline has no rows. Write it with --update-baseline.")
+    return baseline
+
+
+def _rows(path: Path, text: str) -> list[Any]:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        merging = any(line.startswith("<<<<<<<") for line in text.splitlines())
+        problem = "has a merge conflict" if merging else f"is not valid JSON ({error})"
+        raise FileError(path, f"the baseline {problem}. {_REWRITE}") from None
+    match document:
+        case {"schema_version": int(version)} if version > VERSION:
+            problem = f"its schema_version is {version}, and this fpq reads {VERSION}"
+            raise FileError(path, f"{problem}. Upgrade fpq.")
+        case {"schema_version": version, "baseline": list(rows)} if version == VERSION:
+            return rows
+        case {"schema_version": _, "tensors": _}:
+            what = "a report, not a baseline"
+        case _:
+            what = "not a baseline"
+    raise FileError(path, f"this is {what}. Write one to another file with --update-baseline.")
+
+
+def _parsed(row: object) -> tuple[Key, Entry] | None:
+    match row:
+        case {
+            "name": str(name),
+            "format": str(fmt),
+            "orientation": "rowwise" | "columnwise" as orientation,
+            "origin": "simulated" | "stored" | "requantized" as origin,
+            "shape": list(shape),
+            "sqnr_db": whole,
+            "block_sqnr_db": by_block,
+        } if all(map(is_count, shape)):
+            decibels = _decibels(whole), _decibels(by_block)
+            if not any(map(math.isnan, decibels)):
+                return (name, fmt, str(orientation)), Entry(str(origin), tuple(shape), decibels)
+    return None
+
+
+def _decibels(value: object) -> float:
+    """NaN for what is no figure."""
+    if value is None or value == _NO_SIGNAL:
+        return math.inf if value is None else -math.inf
+    if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e6:
+        return float(value)
+    return math.nan

@@ -1,0 +1,68 @@
+"""Minimums and maximums, and NaN and Inf."""
+
+from fpqcli.analysis.figures import Result
+from fpqcli.analysis.gating.failures import Failure, Rerun, figure
+from fpqcli.analysis.rules import LimitKey, Selection
+from fpqcli.analysis.stats import StatsReport
+
+_NONFINITE = ("max", "nonfinite")
+
+
+def limited_metrics(selection: Selection) -> list[str]:
+    return list(dict.fromkeys(metric for rule in selection.rules for _, metric in rule.limits))
+
+
+def broken_limits(report: StatsReport, selection: Selection, rerun: Rerun) -> list[Failure]:
+    """NaN and Inf first. For each limit, the furthest from it first."""
+    broken: dict[LimitKey, list[tuple[float, Failure]]] = {_NONFINITE: []}
+    for name, count in report.skipped_nonfinite.items():
+        if count > (allowed := selection.settings(name).limits.get(_NONFINITE, 0.0)):
+            broken[_NONFINITE].append((allowed - count, _nonfinite(name, count, allowed, rerun)))
+    for result in report.results:
+        row = result.row
+        for key, bound in {_NONFINITE: 0.0, **selection.settings(row["name"]).limits}.items():
+            side, metric = key
+            value = figure(result, metric)
+            if value is None or (value >= bound if side == "min" else value <= bound):
+                continue
+            row["passed"] = False
+            failure = (
+                _nonfinite(row["name"], value, bound, rerun)
+                if key == _NONFINITE
+                else _past_limit(result, key, value, bound, rerun)
+            )
+            broken.setdefault(key, []).append((-abs(value - bound), failure))
+    ranked = (pair for pairs in broken.values() for pair in sorted(pairs, key=lambda pair: pair[0]))
+    return list(dict.fromkeys(failure for _, failure in ranked))
+
+
+def _past_limit(result: Result, key: LimitKey, value: float, bound: float, rerun: Rerun) -> Failure:
+    side, metric = key
+    # Enough digits to show that the value is on the wrong side.
+    texts = (f"{value:.{digits}g}" for digits in range(5, 18))
+    shown = next(t for t in texts if (float(t) < bound if side == "min" else float(t) > bound))
+    where = "below the minimum" if side == "min" else "above the maximum"
+    return Failure(
+        code="limit",
+        name=result.row["name"],
+        format=result.row["format"],
+        orientation=result.row["orientation"],
+        metric=metric,
+        limit=bound,
+        value=value,
+        message=f"{result.case.label} {metric} is {shown}, {where} of {bound:.15g}.",
+        command=rerun.worst_blocks(result),
+    )
+
+
+def _nonfinite(name: str, count: float, allowed: float, rerun: Rerun) -> Failure:
+    limit = f"; the limit is {allowed:g}" if allowed else ""
+    return Failure(
+        code="nonfinite",
+        name=name,
+        metric="nonfinite",
+        limit=allowed,
+        value=count,
+        message=f"{count:,} NaN or Inf{limit}.",
+        command=rerun.nonfinite_values(name),
+    )

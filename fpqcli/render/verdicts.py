@@ -1,0 +1,23 @@
+"""What the terminal, Markdown and JUnit views of a gate or a lint share."""
+
+from fpqcli.analysis.report import Report
+from fpqcli.analysis.stats import StatsReport
+from fpqcli.render.text import counted
+
+
+def verdict_text(report: Report) -> str:
+    names = {row["name"] for row in report.rows}
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    if not errors:
+        unlimited = any(finding.code == "no-limits" for finding in report.findings)
+        return f"PASSED: {counted(len(names), 'tensor')}.{' NaN and Inf only.' * unlimited}"
+    if report.command == "lint":
+        return f"FAILED: {counted(len(errors), 'error')}."
+    failing = {finding.name for finding in errors}
+    return f"FAILED: {len(failing):,} of {counted(len(names | failing), 'tensor')}."
+
+
+def gate_metrics(report: StatsReport) -> list[str]:
+    """The columns that were asked for, or else those that are limited and two more."""
+    usual = ["sqnr_db" if report.totals[0]["mse"] is not None else "amax", "nonfinite"]
+    return list(report.wanted.metrics or dict.fromkeys([*report.wanted.also, *usual]))
