@@ -1,0 +1,84 @@
+"""Places tensors on a grid of layers and projections, from their names alone."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+
+from fpq_kernels.geometry import ceil_div
+from fpqcli.checkpoints.opening import natural_order
+
+#: A number that is a whole word, as in `layers.3.mlp`, or that ends one, as in `layer_3/mlp`.
+_INDEX = re.compile(r"(?<![^./_])[0-9]+(?![^./])")
+_INNER_LAYER = re.compile(r".*(?<![a-z])(?:layers|blocks|resnets)[./_][0-9]+(?![^./])", re.S)
+_EXPERT = re.compile(r"(experts?[./_])[0-9]+")
+_NO_LAYER = "other"
+_REST = "(the rest)"
+
+
+@dataclass(frozen=True)
+class LayerGrid:
+    #: Labels. Where there are too many layers, a label stands for several that are consecutive.
+    layers: list[str]
+    projections: list[str]
+    #: A name's layer and projection. Experts share a cell.
+    cells: dict[str, tuple[int, int]]
+
+    @property
+    def has_layers(self) -> bool:
+        return bool(set(self.layers) - {_NO_LAYER})
+
+
+def layer_grid(names: Iterable[str], max_layers: int, max_projections: int) -> LayerGrid:
+    split = {name: _split(name) for name in dict.fromkeys(names)}
+    layers = sorted({layer for layer, _ in split.values() if layer}, key=_total_order)
+    span = max(1, ceil_div(len(layers), max_layers))
+    short = _without_common_start(layers)
+    groups = (short[at : at + span] for at in range(0, len(short), span))
+    labels = [group[0] if len(group) == 1 else f"{group[0]} to {group[-1]}" for group in groups]
+    column = {layer: n // span for n, layer in enumerate(layers)} | {"": len(labels)}
+    if any(not layer for layer, _ in split.values()):
+        labels.append(_NO_LAYER)
+
+    # Those of no layer come last.
+    order = sorted({(not layer, *_total_order(rest)) for layer, rest in split.values()})
+    kept = _projections([rest for _, rest in split.values()], max_projections)
+    listed = dict.fromkeys(kept[rest] for *_, rest in order)
+    projections = sorted(listed, key=lambda label: label == _REST)
+    row = {label: n for n, label in enumerate(projections)}
+    cells = {name: (column[layer], row[kept[rest]]) for name, (layer, rest) in split.items()}
+    return LayerGrid(labels, projections, cells)
+
+
+def _split(name: str) -> tuple[str, str]:
+    """The layer, or nothing, and what the tensor is within it."""
+    name = _EXPERT.sub(r"\1*", name.removesuffix(".weight"))
+    found = _INNER_LAYER.match(name) or _INDEX.search(name)
+    if found is None:
+        return "", name
+    layer = name[: found.end()]
+    return layer, name[found.end() + 1 :] or layer.rstrip("0123456789") + "*"
+
+
+def _projections(rests: Sequence[str], most: int) -> dict[str, str]:
+    """The label of each. Where there are too many, numbers are folded, and then the rarest."""
+    labels = {rest: rest for rest in rests}
+    if len(labels) > most:
+        labels = {rest: re.sub("[0-9]+", "*", rest) for rest in labels}
+    counts = Counter(labels[rest] for rest in rests)
+    if len(counts) <= most:
+        return labels
+    common = {label for label, _ in counts.most_common(most - 1)}
+    return {rest: label if label in common else _REST for rest, label in labels.items()}
+
+
+def _without_common_start(layers: Sequence[str]) -> list[str]:
+    shared = commonprefix(layers)
+    cut = max(map(shared.rfind, "./_")) + 1
+    return [layer[cut:] for layer in layers]
+
+
+def _total_order(name: str) -> tuple[tuple[str | int, ...], str]:
+    """`01` and `1` are equal in natural order, and a set's own order changes from run to run."""
+    return tuple(natural_order(name)), name

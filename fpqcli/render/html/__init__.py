@@ -1,0 +1,19 @@
+"""One self-contained HTML page. Python works out every figure; the scripts in assets/ draw them."""
+
+from typing import TextIO
+
+from fpqcli.analysis.report import Report
+from fpqcli.render.html.document import plotly_file
+
+__all__ = ["require", "write_report"]
+
+
+def require() -> None:
+    """Fails before any work is done if the page could not be written."""
+    plotly_file()
+
+
+def write_report(stream: TextIO, report: Report, progress: TextIO) -> None:
+    from fpqcli.render.html.page import page_of
+
+    stream.write(page_of(report, progress))

@@ -1,0 +1,87 @@
+// Findings and skipped tensors: a line for each group, which opens to list its members.
+
+import { commas, counted, el, section } from "./dom.js";
+import { nameLink, report } from "./data.js";
+
+const MEMBERS_AT_ONCE = 20;
+const SEVERITIES = { error: "error", warning: "warning", info: "note" };
+
+const severityBadge = (severity) => el(`span.badge.${severity}`, SEVERITIES[severity]);
+const commandLine = ({ command }) => (command ? el("code.command", command) : null);
+const listedCount = (groups) => groups.reduce((sum, group) => sum + group.items.length, 0);
+
+function unlisted(count) {
+  return count > 0 && el("p.capped", `${commas(count)} more are not on this page. --json has all.`);
+}
+
+function member(item) {
+  const subject = item.name == null ? null : [nameLink(item.position, item.name), " "];
+  return el("li", subject, item.message, commandLine(item));
+}
+
+function disclosure(group, heading, isOpen) {
+  const list = el("ul");
+  const more = el("button", { onclick: () => extend(10 * MEMBERS_AT_ONCE) });
+  function extend(count) {
+    const shown = list.childElementCount;
+    list.append(...group.items.slice(shown, shown + count).map(member));
+    const left = group.items.length - list.childElementCount;
+    more.textContent = `Show more (${commas(left)} left)`;
+    more.hidden = !left;
+  }
+  const ontoggle = () => list.childElementCount || extend(isOpen ? 5 : MEMBERS_AT_ONCE);
+  const rest = unlisted(group.count - group.items.length);
+  const attributes = { ontoggle, open: isOpen ? "" : null };
+  if (isOpen) ontoggle();
+  return el("details.group", attributes, el("summary", heading), list, more, rest);
+}
+
+function findingGroup(group, n) {
+  const [first] = group.items;
+  const heading = [
+    severityBadge(group.severity),
+    el("code", group.code),
+    el("span.gist", first.name == null ? null : [el("span.name", first.name), " "], first.message),
+    group.count > 1 && el("span.soft", `and ${commas(group.count - 1)} more`),
+  ];
+  return disclosure(group, heading, n === 0 && group.severity === "error" && group.count > 1);
+}
+
+function skippedGroup(group) {
+  const count = el("span.soft", counted(group.count, "tensor"));
+  return disclosure(group, [el("span.badge.info", "skipped"), el("span.gist", group.reason), count]);
+}
+
+export function findingsSection() {
+  const { findings, skipped } = report;
+  const beyond = ({ count, groups }) => count - groups.reduce((sum, g) => sum + g.count, 0);
+  return section(
+    "findings",
+    "Findings",
+    el("span.note", findings.count ? counted(findings.count, "finding") : "Nothing to report"),
+    findings.count + skipped.count > 0 &&
+      el(
+        "div",
+        findings.groups.map(findingGroup),
+        unlisted(beyond(findings)),
+        skipped.groups.map(skippedGroup),
+        unlisted(beyond(skipped)),
+      ),
+  );
+}
+
+/** Those about the tensor that has these rows. */
+export function findingsAbout(rows) {
+  const { count, groups } = report.findings;
+  const items = groups.flatMap(({ severity, code, items }) =>
+    items
+      .filter((item) => rows.includes(item.position))
+      .map((item) =>
+        el("li", severityBadge(severity), " ", el("code", code), " ", item.message, commandLine(item)),
+      ),
+  );
+  if (listedCount(groups) < count) {
+    items.push(el("li.note", "This tensor may have findings that the page had no room for."));
+  }
+  return items.length > 0 && el("ul.said", items);
+}

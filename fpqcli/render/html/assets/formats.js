@@ -1,0 +1,98 @@
+// Formats side by side: their totals, and how each treats each projection.
+
+import { counted, dot, el, menu, scrolling, section } from "./dom.js";
+import { caseSwatch, choose, columns, report, series, textAt, valueAt } from "./data.js";
+import { chart, colour, fillWithCharts, rowAxis, spansDecades } from "./chart.js";
+
+function totalsTable() {
+  const { columns: heads, rows } = report.totals;
+  const head = (c, n) => el(n ? "th" : "th.text", { title: c.meaning || null }, c.heading);
+  const line = ([label, ...cells]) => {
+    const index = report.cases.indexOf(label);
+    const first = el("td.text", dot(index < 0 ? "neutral" : series(index)), label);
+    return el("tr", first, cells.map((text) => el("td", text)));
+  };
+  const table = el("table", el("thead", el("tr", heads.map(head))), el("tbody", rows.map(line)));
+  return scrolling("Totals", table);
+}
+
+function spreadChart(key) {
+  const { heading, unit, better } = columns.get(key);
+  const ranges = report.spread[key].map(([index, projection, count, ...rows]) => ({
+    index,
+    projection,
+    count,
+    rows,
+  }));
+  const values = ranges.flatMap(({ rows }) => rows.map((p) => valueAt(key, p)));
+  const sharing = Map.groupBy(ranges, (range) => range.projection);
+  const most = Math.max(...[...sharing.values()].map((group) => group.length));
+  const level = (range) => {
+    const group = sharing.get(range.projection);
+    return range.projection + (0.6 * (group.indexOf(range) - (group.length - 1) / 2)) / most;
+  };
+
+  function trace(own, index) {
+    const xs = (range) => range.rows.map((p) => valueAt(key, p));
+    const color = colour(series(index));
+    return {
+      x: own.flatMap((range) => [...xs(range).map((x) => (Number.isFinite(x) ? x : null)), null]),
+      y: own.flatMap((range) => [...range.rows.map(() => level(range)), null]),
+      customdata: own.flatMap((range) => Array(4).fill(ranges.indexOf(range))),
+      mode: "lines+markers",
+      line: { color, width: 2 },
+      marker: {
+        color,
+        size: own.flatMap(() => [7, 9, 7, 0]),
+        symbol: own.flatMap(() => ["line-ns", "circle", "line-ns", "circle"]),
+        opacity: 1,
+        line: { color, width: 1.5 },
+      },
+    };
+  }
+
+  const build = (width) => ({
+    traces: [...Map.groupBy(ranges, (range) => range.index)].map(([n, own]) => trace(own, n)),
+    layout: {
+      height: 56 + report.projections.length * Math.min(60, 14 + 8 * most),
+      xaxis: { title: heading, type: unit !== "dB" && spansDecades(values) ? "log" : "linear" },
+      yaxis: { ...rowAxis(report.projections, width), showgrid: true },
+    },
+  });
+  const rowAt = (point) => ranges[point.customdata].rows[point.pointNumber % 4];
+  function describe(point) {
+    const { count, rows, index } = ranges[point.customdata];
+    const [worst, median, best] = rows.map((p) => textAt(key, p));
+    const [first, last] = better ? ["worst", "best"] : ["largest", "smallest"];
+    return [
+      textAt("name", rowAt(point)),
+      `${report.cases[index]}, ${heading} ${textAt(key, rowAt(point))}`,
+      count > 1 && `${counted(count, "tensor")}: ${first} ${worst}, median ${median}, ${last} ${best}`,
+    ];
+  }
+  const undrawn = values.some((value) => !Number.isFinite(value));
+  return [
+    el("div.legend", report.cases.map((_, n) => caseSwatch(n))),
+    chart(`${heading} by projection and format`, build, describe, (point) => choose(rowAt(point))),
+    el(
+      "p.note",
+      "A dot is a projection's median tensor, and its line reaches to the best and the worst.",
+      undrawn && " Infinite figures, such as an exact tensor's SQNR, are not drawn.",
+    ),
+  ];
+}
+
+export function formatsSection() {
+  const keys = Object.keys(report.spread ?? {});
+  const body = el("figure.stack");
+  const update = (key) => fillWithCharts(body, spreadChart(key));
+  if (keys.length) update(keys[0]);
+  const options = keys.map((key) => [key, columns.get(key).heading]);
+  return section(
+    "formats",
+    report.cases.length > 1 ? "Formats side by side" : "Totals",
+    keys.length > 0 && menu("Compare", options, update),
+    report.totals.rows.length > 0 && totalsTable(),
+    keys.length > 0 && body,
+  );
+}

@@ -1,0 +1,138 @@
+// The map of layers and projections.
+
+import { choices, commas, counted, el, menu, section } from "./dom.js";
+import { choose, columns, report, textAt } from "./data.js";
+import { chart, colour, fillWithCharts, hideTip, labelAxis, rowAxis, showTip } from "./chart.js";
+import { shading } from "./shades.js";
+
+const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+const MAX_PANELS_TOGETHER = 2;
+
+function cellLines(panel, key, n) {
+  const position = panel.worst[key][n];
+  const { heading, better } = columns.get(key);
+  const which = key === "format" ? "fewest bits" : better ? "worst" : "largest";
+  const figure = key === "format" ? "" : `, ${heading} ${textAt(key, position)}`;
+  const [count, failures] = [panel.counts[n], panel.failures[n]];
+  return [
+    textAt("name", position),
+    textAt("format", position) + figure,
+    count > 1 && `The ${which} of ${counted(count, "tensor")} in this cell`,
+    failures > 0 && key !== "passed" && (count > 1 ? `${commas(failures)} failed` : "Failed"),
+  ];
+}
+
+/** Arrow keys move a cursor to the next cell that holds a tensor, and Enter opens it. */
+function steer(node, panel, key) {
+  let at = 0;
+  function show() {
+    const [x, y] = panel.cells[at];
+    const line = { color: colour("link"), width: 3 };
+    Plotly.relayout(node, { shapes: [{ x0: x - 0.5, x1: x + 0.5, y0: y - 0.5, y1: y + 0.5, line }] });
+    const box = node.querySelector(".shapelayer path").getBoundingClientRect();
+    showTip(cellLines(panel, key, at), box.left, box.bottom - 8);
+  }
+  function move([dx, dy]) {
+    const [x, y] = panel.cells[at];
+    const cost = ([cx, cy]) => {
+      const along = (cx - x) * dx + (cy - y) * dy;
+      return along > 0 ? along + 1000 * Math.abs((cx - x) * dy + (cy - y) * dx) : Infinity;
+    };
+    at = panel.cells.reduce((best, cell, n) => (cost(cell) < cost(panel.cells[best]) ? n : best), at);
+    show();
+  }
+  node.tabIndex = 0;
+  node.setAttribute("role", "application");
+  node.addEventListener("focus", () => node.matches(":focus-visible") && show());
+  node.addEventListener("blur", () => {
+    hideTip();
+    if (node.layout?.shapes?.length) Plotly.relayout(node, { shapes: [] });
+  });
+  node.addEventListener("keydown", (event) => {
+    if (event.key === "Enter") choose(panel.worst[key][at]);
+    else if (event.key in ARROWS) move(ARROWS[event.key]);
+    else return;
+    event.preventDefault();
+  });
+}
+
+function mapPanel(panel, key) {
+  const [{ layers }, { projections }] = [report.map, report];
+  const shades = shading(columns.get(key), panel.worst[key]);
+  const cellAt = new Map(panel.cells.map((cell, n) => [String(cell), n]));
+  const pointed = ({ x, y }) => cellAt.get(`${x},${y}`);
+  const crossed = key === "passed" ? [] : panel.cells.filter((_, n) => panel.failures[n]);
+
+  function build(width) {
+    const z = projections.map(() => layers.map(() => null));
+    panel.cells.forEach(([x, y], n) => (z[y][x] = shades.level(panel.worst[key][n])));
+    const cellPx = (0.7 * width) / layers.length;
+    const labelPx = Math.min(90, 8 + 7 * Math.max(...layers.slice(-2, -1).map((l) => l.length), 2));
+    const gap = cellPx > 6 ? 2 : 0;
+    const heat = { type: "heatmap", z, zmin: 0, zmax: 1, colorscale: shades.scale() };
+    const crosses = {
+      x: crossed.map(([x]) => x),
+      y: crossed.map(([, y]) => y),
+      mode: "markers",
+      hoverinfo: "skip",
+      marker: {
+        symbol: "x",
+        size: Math.max(5, Math.min(10, cellPx - 2)),
+        color: "white",
+        line: { color: "black", width: 1 },
+      },
+    };
+    return {
+      traces: [{ ...heat, showscale: false, hoverongaps: false, xgap: gap, ygap: 2 }, crosses],
+      layout: {
+        height: 52 + projections.length * (projections.length > 16 ? 17 : 21),
+        xaxis: {
+          ...labelAxis(layers, 90, Math.ceil(labelPx / cellPx)),
+          title: "layer",
+          tickangle: 0,
+          ticklabelstandoff: 2,
+        },
+        yaxis: rowAxis(projections, width),
+      },
+    };
+  }
+
+  const node = chart(
+    `${panel.label} by layer and projection. Arrow keys move, and Enter opens a tensor.`,
+    build,
+    (point) => pointed(point) !== undefined && cellLines(panel, key, pointed(point)),
+    (point) => pointed(point) !== undefined && choose(panel.worst[key][pointed(point)]),
+  );
+  steer(node, panel, key);
+  const legend = el("div.legend", crossed.length > 0 && el("span", "\u2716 failed"), shades.key);
+  return el("figure.stack", el("figcaption.top", el("h3", panel.label), legend), node);
+}
+
+export function mapSection() {
+  const { keys, panels, layers } = report.map;
+  const together = panels.length <= MAX_PANELS_TOGETHER;
+  const state = { key: keys[0], panel: 0 };
+  const body = el(layers.length <= 16 ? "div.columns" : "div.stack", { style: "--least: 480px" });
+  const note = el("p.note");
+  function update(change) {
+    const { key, panel } = Object.assign(state, change);
+    const { meaning, better, unit } = columns.get(key);
+    const pooled = panels.some(({ counts }) => counts.some((count) => count > 1));
+    note.textContent = [
+      unit && `${meaning}. A stronger colour is ${better ? "worse" : "larger"}.`,
+      pooled && "Where tensors share a cell, as experts do, it shows the worst.",
+      "Choose a cell to see its tensor.",
+    ].filter(Boolean).join(" ");
+    fillWithCharts(body, (together ? panels : [panels[panel]]).map((p) => mapPanel(p, key)));
+  }
+  update({});
+  const labels = panels.map((panel) => panel.label);
+  return section(
+    "layers",
+    "By layer",
+    menu("Colour by", keys.map((key) => [key, columns.get(key).heading]), (key) => update({ key })),
+    !together && el("div.tabs", choices(labels, 0, (panel) => update({ panel }))),
+    body,
+    note,
+  );
+}

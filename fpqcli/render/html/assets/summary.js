@@ -1,0 +1,27 @@
+// The heading, the verdict, and a card for each format.
+
+import { dot, el, figureList } from "./dom.js";
+import { nameLink, report, series } from "./data.js";
+
+function card({ title, count, figures: [lead, ...figures], worst }) {
+  const index = report.cases.indexOf(title);
+  return el(
+    "div.panel.card.stack",
+    el("div.top", el("h2", index >= 0 && dot(series(index)), title), el("span.note", count)),
+    lead && el("p.lead", { title: lead.meaning }, el("b", lead.text), el("span.soft", lead.heading)),
+    figureList("dl.figures", figures),
+    worst && el("p.worst", el("span.soft", `Worst, at ${worst.text}: `), nameLink(worst.position)),
+  );
+}
+
+export function summarySection() {
+  const { source, facts, passed, verdict, because } = report.heading;
+  const tone = passed ? "good" : "error";
+  return el(
+    "header",
+    { id: "summary" },
+    el("div", el("h1", source), el("p.soft", facts.join(" \u00b7 "))),
+    verdict && el(`p.panel.verdict.${tone}`, el("strong", verdict), el("span", because)),
+    report.cards.length > 0 && el("div.cards", report.cards.map(card)),
+  );
+}

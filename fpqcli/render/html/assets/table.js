@@ -1,0 +1,121 @@
+// Every row, to sort and filter. Only one page of them is ever in the document.
+
+import { checkbox, commas, counted, el, fill, menu, scrolling, section } from "./dom.js";
+import { caseSwatch, choose, columns, detailed, failedAt, nameLink, positions, report, textAt } from "./data.js";
+import { matcher } from "./filter.js";
+
+const PAGE_ROWS = 25;
+
+export const resultBadge = (p) => el(`span.badge.${failedAt(p) ? "error" : "good"}`, textAt("passed", p));
+
+/** Rows without the figure come last, whichever way it is sorted. */
+function sortedBy({ values }, direction) {
+  const order = (a, b) => (a === b ? 0 : a === null ? 1 : b === null ? -1 : a < b ? -direction : direction);
+  return positions.toSorted((a, b) => order(values[a], values[b]));
+}
+
+/** The first click puts the worst first, or else the largest. Text and steps rise. */
+function firstDirection({ key, numeric, better }) {
+  return !numeric || better === "higher" || key === "step" || key === "rank" ? 1 : -1;
+}
+
+function tableCell(column, position) {
+  if (column.key === "name") return el("td.text", nameLink(position));
+  if (column.key === "format") return el("td.text", caseSwatch(report.table.case[position]));
+  if (column.key === "passed") return el("td.text", resultBadge(position));
+  return el(column.numeric ? "td" : "td.text", column.text[position]);
+}
+
+function limitsNote() {
+  const { rowCount, tensorCount } = report.table;
+  const lines = [
+    positions.length < rowCount &&
+      `This table holds ${commas(positions.length)} of ${counted(rowCount, "row")}, the worst tensors among them. ` +
+        "The totals and charts cover every row, and --output FILE.csv lists them all.",
+    report.measured && detailed.tensorCount < tensorCount &&
+      `Scales and blocks are kept for the worst ${commas(detailed.tensorCount)} of ${counted(tensorCount, "tensor")}.`,
+    report.table.columns.some((column) => !column.text) && "With so many rows, only the main columns are kept.",
+  ].filter(Boolean);
+  return lines.length > 0 && el("p.capped", lines.join(" "));
+}
+
+export function tableSection() {
+  const anyFailed = positions.some(failedAt);
+  const every = [...columns.values()].filter((column) => column.text);
+  const main = report.table.leading.map((key) => columns.get(key));
+  const state = { text: "", format: "", failedOnly: false, wide: false, page: 0 };
+  const [head, body, status] = [el("tr"), el("tbody"), el("p.note", { role: "status" })];
+  const turn = (label, by) => el("button", { onclick: () => update({ page: state.page + by }) }, label);
+  const [previous, next] = [turn("Previous", -1), turn("Next", 1)];
+  const shown = () => (state.wide ? [...new Set([...main, ...every])] : main);
+  let sorted = positions;
+  let sorting = {};
+
+  function sortBy(column) {
+    const direction = sorting.column === column ? -sorting.direction : firstDirection(column);
+    sorting = { column, direction };
+    sorted = sortedBy(column, direction);
+    update({});
+  }
+
+  function drawHead() {
+    const heading = (column) => {
+      const button = el("button", { onclick: () => sortBy(column) }, column.heading);
+      const title = column.meaning ? `${column.key}: ${column.meaning}` : null;
+      return el(column.numeric ? "th" : "th.text", { scope: "col", title }, button);
+    };
+    fill(head, shown().map(heading));
+  }
+
+  function line(position) {
+    const onclick = (event) => event.target.closest("button") || !getSelection().isCollapsed || choose(position);
+    return el("tr.opens", { onclick }, shown().map((column) => tableCell(column, position)));
+  }
+
+  function update(change) {
+    Object.assign(state, { page: 0 }, change);
+    if ("wide" in change) drawHead();
+    shown().forEach((column, n) => {
+      const way = sorting.direction > 0 ? "ascending" : "descending";
+      head.children[n].ariaSort = column === sorting.column ? way : null;
+    });
+    const matches = matcher(state.text);
+    const rows = sorted.filter(
+      (p) =>
+        (state.format === "" || report.table.case[p] === Number(state.format)) &&
+        (!state.failedOnly || failedAt(p)) &&
+        matches(textAt("name", p)),
+    );
+    const start = state.page * PAGE_ROWS;
+    const stop = Math.min(start + PAGE_ROWS, rows.length);
+    fill(body, rows.slice(start, stop).map(line));
+    const span = `${commas(start + 1)} to ${commas(stop)} of ${counted(rows.length, "row")}`;
+    status.textContent = rows.length ? span : "No row matches.";
+    previous.disabled = start === 0;
+    next.disabled = stop === rows.length;
+  }
+
+  update({ wide: false });
+  if (anyFailed) sortBy(columns.get("passed"));
+  const search = el("input", {
+    type: "search",
+    placeholder: "Filter: layers.*.mlp -gate",
+    "aria-label": "Filter by name",
+    title: "Every word must occur in the name. * is any text, and -word leaves names out.",
+    oninput: (event) => update({ text: event.target.value }),
+  });
+  const formats = [["", "all"], ...report.cases.entries()];
+  return section(
+    "tensors",
+    "Tensors",
+    [
+      search,
+      report.cases.length > 1 && menu("Format", formats, (format) => update({ format })),
+      anyFailed && checkbox("Failed only", (failedOnly) => update({ failedOnly })),
+      every.length > main.length && checkbox("All columns", (wide) => update({ wide, page: state.page })),
+    ],
+    limitsNote(),
+    scrolling("Tensors", el("table", el("thead", head), body)),
+    el("div.pager", status, previous, next),
+  );
+}

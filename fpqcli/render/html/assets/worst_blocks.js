@@ -1,0 +1,66 @@
+// A tensor's worst blocks, and the elements of one of them.
+
+import { choices, commas, el, scrolling, swatch } from "./dom.js";
+import { chart, colour, fillWithCharts, labelAxis } from "./chart.js";
+
+/** Where an element is in the matrix, by whichever of its coordinates varies. */
+function places({ rows: [top, bottom], cols: [left, right], offsets }) {
+  const row = (n) => top + Math.floor(n / (right - left));
+  const col = (n) => left + (n % (right - left));
+  if (bottom - top === 1) return ["column", offsets.map((n) => `${col(n)}`)];
+  if (right - left === 1) return ["row", offsets.map((n) => `${row(n)}`)];
+  return ["row,column", offsets.map((n) => `${row(n)},${col(n)}`)];
+}
+
+function elementsOf(block, tone) {
+  const [axis, labels] = places(block);
+  const x = labels.map((_, n) => n);
+  const build = (width) => ({
+    traces: [
+      { type: "bar", x, y: block.values.map(Number), marker: { color: colour("neutral") } },
+      { x, y: block.decoded.map(Number), mode: "markers", marker: { color: colour(tone), size: 8, symbol: "diamond" } },
+    ],
+    layout: {
+      height: 190,
+      hovermode: "x",
+      bargap: 0.45,
+      xaxis: { ...labelAxis(labels, 200, Math.ceil((labels.length * (16 + 8 * labels[0].length)) / width)), title: axis },
+      yaxis: { zeroline: true, zerolinecolor: colour("soft") },
+    },
+  });
+  const describe = ({ pointNumber: n }) => [
+    `${axis} ${labels[n]}`,
+    `value ${block.values[n]}`,
+    `decoded ${block.decoded[n]} (code ${block.codes[n]})`,
+  ];
+  const line = (heading, texts) =>
+    el("tr", el("th.text", { scope: "row" }, heading), texts.map((text, n) => el(n === block.largest ? "td.largest" : "td", text)));
+  const lines = [[axis, labels], ["value", block.values], ["code", block.codes], ["decoded", block.decoded], ["error", block.misses]];
+  const size = (block.rows[1] - block.rows[0]) * (block.cols[1] - block.cols[0]);
+  return [
+    el("div.top", el("h3", `Block ${block.index}`), el("div.legend", swatch("neutral", "value"), swatch(tone, "decoded"))),
+    chart(`Values of block ${block.index}, and what they decode to`, build, describe),
+    scrolling("Elements", el("table.elements", el("tbody", lines.map((pair) => line(...pair))))),
+    size > labels.length && el("p.note", `These are the ${labels.length} of its ${commas(size)} elements with most error.`),
+  ];
+}
+
+/** The figure, and a function that chooses one of its blocks. */
+export function worstBlocks(blocks, tone) {
+  const body = el("div.stack");
+  const show = (n) => {
+    lines.forEach((line, other) => line.classList.toggle("chosen", other === n));
+    fillWithCharts(body, elementsOf(blocks[n], tone));
+  };
+  const buttons = choices(blocks.map((_, n) => String(n + 1)), 0, show);
+  const headings = ["block", "rows", "columns", "squared error", "% of all error", "MSE", "amax", "scale", "byte"];
+  const lines = blocks.map((b, n) => {
+    const cells = [b.index, b.rows.join(":"), b.cols.join(":"), b.error, b.share, b.mse, b.amax, b.scale, b.byte];
+    const onclick = (event) => event.target.closest("button") || buttons[n].click();
+    return el("tr.opens", { onclick }, el("td.text", buttons[n]), cells.map((text) => el("td", String(text))));
+  });
+  show(0);
+  const head = el("tr", el("th.text", "rank"), headings.map((text) => el("th", text)));
+  const table = scrolling("Worst blocks", el("table.blocks", el("thead", head), el("tbody", lines)));
+  return [el("figure.stack", el("figcaption", el("h3", "Worst blocks")), table, body), (n) => buttons[n].click()];
+}

@@ -1,0 +1,151 @@
+"""The keys of a report's rows as columns: what each is called, how it reads and how it sorts."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from fpqcli.analysis.metrics import GROUPS, METRICS
+from fpqcli.analysis.report import Row
+from fpqcli.render.text import case_label, metric_text, number, printable, shape_text
+
+_GROUP_OF = {metric.name: group for group, metrics in GROUPS.items() for metric in metrics}
+#: Derived here, for a check against a baseline.
+CHANGE = "sqnr_change_db"
+_BASELINE = "baseline_"
+#: A page has room to say more than a terminal.
+_HEADINGS = {
+    "name": "tensor",
+    "numel": "elements",
+    "tensor_count": "tensors",
+    "block_sqnr_db": "block SQNR dB",
+    "underflow_pct": "underflow %",
+    "overflow_pct": "overflow %",
+    "scale_log2_std": "scale log2 std",
+    "dynamic_range": "range, octaves",
+    "zero_blocks": "zero blocks",
+    "flushed_blocks": "flushed blocks",
+    "bits_per_element": "bits/element",
+}
+
+#: Most telling first.
+_TELLING = (
+    CHANGE,
+    "damage",
+    "sensitivity",
+    "output_sqnr_db",
+    "sqnr_db",
+    "block_sqnr_db",
+    "underflow_pct",
+    "max_abs_error",
+    "scale_log2_std",
+    "kurtosis",
+    "amax",
+)
+_SIZES = ("total_bytes", "bits_per_element")
+_IDENTIFYING = ("name", "format", "passed", "step", "rank", "shape")
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    heading: str
+    group: str
+    unit: str = ""
+    meaning: str = ""
+    better: str = ""
+
+    def value(self, row: Row) -> Any:
+        """A row has null for decibels that are infinite, but they must rank as what they are."""
+        value = row.get(self.key)
+        if value is None and self.key == "sqnr_db" and row.get("mse") is not None:
+            return -math.inf if row["mse"] else math.inf
+        if value is None and self.key == "block_sqnr_db" and row.get("mse") == 0:
+            return math.inf if row.get("block_count") else None
+        return None if value != value else value
+
+    def badness(self, row: Row) -> float:
+        """Larger is worse, or for a metric with no direction, larger. What is absent is least."""
+        if self.key == "format":
+            return -float(row.get("bits_per_element") or math.inf)
+        value = self.value(row)
+        return -math.inf if value is None else -value if self.better == "higher" else float(value)
+
+    def text(self, row: Row) -> str:
+        key, value = self.key, self.value(row)
+        if value is None:
+            return "-"
+        if key == "format":
+            return printable(case_label(row) if "orientation" in row else value)
+        if isinstance(value, bool):
+            return (("failed", "passed") if key == "passed" else ("no", "yes"))[value]
+        if isinstance(value, str):
+            return printable(value)
+        if isinstance(value, list | tuple):
+            return shape_text(value) if key.endswith("shape") else ", ".join(map(str, value))
+        if self.unit == "dB":
+            return "exact" if value == math.inf else f"{value:{'+z' * (key == CHANGE)}.2f}"
+        if key in METRICS:
+            return metric_text(key, row)
+        if key.endswith("_bytes"):
+            return metric_text("total_bytes", {"total_bytes": value})
+        return number(value) if isinstance(value, float) else f"{value:,}"
+
+    def describe(self) -> Row:
+        return dict(vars(self))
+
+
+def column(key: str) -> Column:
+    if metric := METRICS.get(key):
+        heading, group = _HEADINGS.get(key, metric.heading), _GROUP_OF.get(key, "Error")
+        return Column(key, heading, group, metric.unit, metric.meaning, metric.better)
+    if key == CHANGE:
+        return Column(key, "change dB", "Error", "dB", "sqnr_db less the baseline's", "higher")
+    if metric := METRICS.get(key.removeprefix(_BASELINE)):
+        heading, meaning = (
+            f"baseline {column(metric.name).heading}",
+            f"{metric.name} in the baseline",
+        )
+        return Column(key, heading, "Error", metric.unit, meaning, metric.better)
+    if key == "passed":
+        return Column(key, "result", "Identity", better="higher")
+    if key == "damage":
+        return Column(key, key, "Error", "value", "Predicted damage in this format", "lower")
+    return Column(key, _HEADINGS.get(key, key.replace("_", " ")), "Identity")
+
+
+def columns_of(rows: Sequence[Row]) -> dict[str, Column]:
+    """Those in which some row has a value."""
+    keys = dict.fromkeys(chain.from_iterable(dict.fromkeys(map(tuple, rows))))
+    columns = (column(key) for key in keys if key != "scale_histogram")
+    return {c.key: c for c in columns if any(c.value(row) is not None for row in rows)}
+
+
+def telling(columns: dict[str, Column], asked: Iterable[str] = ()) -> list[Column]:
+    """The figures to show first: those asked for, then those of error, or else of scales."""
+    return [columns[key] for key in dict.fromkeys([*asked, *_TELLING]) if key in columns]
+
+
+def leading(columns: dict[str, Column], asked: Iterable[str], most: int) -> list[Column]:
+    """What identifies a row, `most` figures, and its size."""
+    figures = [c.key for c in telling(columns, asked)[:most]]
+    keys = dict.fromkeys([*_IDENTIFYING, *figures, *_SIZES])
+    return [columns[key] for key in keys if key in columns]
+
+
+def with_changes(rows: list[Row]) -> list[Row]:
+    def changed(row: Row) -> Row:
+        now, before = row.get("sqnr_db"), row.get(f"{_BASELINE}sqnr_db")
+        return row if now is None or before is None else row | {CHANGE: now - before}
+
+    return list(map(changed, rows))
+
+
+def compact(value: float | None) -> float | str | None:
+    """For sorting and drawing, never for reading. JavaScript's Number() takes the two words."""
+    if value is None or isinstance(value, int):
+        return value
+    if math.isinf(value):
+        return "Infinity" if value > 0 else "-Infinity"
+    return None if math.isnan(value) else float(f"{value:.7g}")

@@ -1,0 +1,59 @@
+"""Findings and skipped tensors, in groups."""
+
+from fpqcli.analysis.report import Report, Row, grouped
+from fpqcli.findings import Finding
+from fpqcli.render.html.listing import Listing
+from fpqcli.render.notes import finding_groups
+from fpqcli.render.text import printable
+
+MAX_GROUPS = 200
+#: Shared equally among the groups.
+MAX_ITEMS = 10_000
+
+
+def findings_of(report: Report, listing: Listing) -> Row:
+    failures = {(f["code"], f["name"], f["message"]): f for f in report.extra.get("failures", ())}
+
+    def item(finding: Finding) -> Row:
+        failure = failures.get((finding.code, finding.name, finding.message), {})
+        return {
+            "name": finding.name and printable(finding.name),
+            "message": printable(finding.message),
+            "position": listing.held(finding.name, failure),
+            "command": printable(failure.get("command") or ""),
+        }
+
+    groups = finding_groups(report.findings)[:MAX_GROUPS]
+    return {
+        "count": len(report.findings),
+        "groups": [
+            {
+                "severity": group[0].severity,
+                "code": group[0].code,
+                "count": len(group),
+                "items": list(map(item, group[: MAX_ITEMS // len(groups)])),
+            }
+            for group in groups
+        ],
+    }
+
+
+def skipped_of(report: Report) -> Row:
+    groups = list(grouped(report.skipped, lambda item: item.summary).values())[:MAX_GROUPS]
+    return {
+        "count": len(report.skipped),
+        "groups": [
+            {
+                "reason": printable(group[0].summary),
+                "count": len(group),
+                "items": [
+                    {
+                        "name": printable(item.name),
+                        "message": printable(item.reason.partition(":")[2].strip()),
+                    }
+                    for item in group[: MAX_ITEMS // len(groups)]
+                ],
+            }
+            for group in groups
+        ],
+    }

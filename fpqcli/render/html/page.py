@@ -1,0 +1,48 @@
+"""Gathers the parts of a page, within its size."""
+
+from typing import TextIO
+
+from fpqcli.analysis.report import Report
+from fpqcli.analysis.stats import StatsReport
+from fpqcli.render.html.curves import tradeoff_of, trends_of
+from fpqcli.render.html.details import Details, details_of
+from fpqcli.render.html.document import Document, packed
+from fpqcli.render.html.findings import findings_of, skipped_of
+from fpqcli.render.html.layers import Layers
+from fpqcli.render.html.listing import Listing
+from fpqcli.render.html.sizes import sizes_of
+from fpqcli.render.html.summary import cards_of, heading_of, totals_of
+
+MAX_BYTES = 9_500_000
+#: However large the rest is, the worst tensors keep their detail.
+_LEAST_DETAIL_BYTES = 1_000_000
+
+
+def page_of(report: Report, progress: TextIO) -> str:
+    listing = Listing(report)
+    layers = Layers(listing)
+    heading = heading_of(report, listing)
+    data = {
+        "heading": heading,
+        "cases": list(listing.by_case),
+        "cards": cards_of(report, listing),
+        "totals": totals_of(report, listing),
+        "projections": layers.projections,
+        "map": layers.map(),
+        "spread": layers.spread(),
+        "sizes": sizes_of(report, layers),
+        "trends": trends_of(report),
+        "tradeoff": tradeoff_of(report),
+        "findings": findings_of(report, listing),
+        "skipped": skipped_of(report),
+        "measured": isinstance(report, StatsReport) and bool(report.results),
+        "table": listing.table(),
+    }
+    title = f"fpq {report.command}: {heading['source']}"
+    document = Document(title, ", ".join(filter(None, [heading["verdict"], *heading["facts"]])))
+    text = packed(data)
+    details = Details()
+    if isinstance(report, StatsReport):
+        room = max(_LEAST_DETAIL_BYTES, MAX_BYTES - len(document.text(text, "").encode()))
+        details = details_of(report, listing, room, progress)
+    return document.text(text, details.text())

@@ -1,0 +1,90 @@
+"""The top of the page: what was looked at, the verdict, and the totals."""
+
+from collections import Counter
+
+from fpqcli.analysis.report import Report, Row
+from fpqcli.render.html.columns import Column, column, columns_of, leading
+from fpqcli.render.html.listing import Listing, failed
+from fpqcli.render.text import case_label, counted, large_count, printable
+
+#: With more totals than this, their table says it better.
+_MAX_CARDS = 4
+_WHOLE = "whole model"
+
+
+def heading_of(report: Report, listing: Listing) -> Row:
+    elements = sum(listing.rows[group[0]].get("numel") or 0 for group in listing.by_name.values())
+    noun = "layer" if report.command == "plan" else "tensor"
+    facts = [counted(len(listing.by_name), noun), f"{large_count(elements)} elements"]
+    passed = report.extra.get("passed")
+    return {
+        "command": report.command,
+        "source": printable(report.source),
+        "facts": facts + [f"{report.backend} kernels"] * bool(report.backend),
+        "passed": passed,
+        "verdict": None if passed is None else "Passed" if passed else "Failed",
+        "because": None if passed is None else _because(report),
+    }
+
+
+def _because(report: Report) -> str:
+    failing = {row["name"] for row in report.rows if failed(row)}
+    failing |= {f.name for f in report.findings if f.severity == "error" and f.name}
+    counts = Counter(finding.severity for finding in report.findings)
+    errors = counted(counts["error"], "error") if counts["error"] else "No errors"
+    where = f" in {counted(len(failing), 'tensor')}" if failing else ""
+    named = all(f.name for f in report.findings if f.severity == "error")
+    warnings = f", {counted(counts['warning'], 'warning')}" if counts["warning"] else ""
+    unchecked = any(finding.code == "unchecked" for finding in report.findings)
+    return f"{errors}{where * named}{warnings}.{' Not everything could be checked.' * unchecked}"
+
+
+def total_rows(report: Report) -> list[Row]:
+    """The whole model is among them where its tensors differ in format."""
+    overall = report.extra.get("overall", ())
+    return [*report.totals, *(row | {"format": _WHOLE} for row in overall)]
+
+
+def totals_of(report: Report, listing: Listing) -> Row:
+    rows = total_rows(report)
+    columns = columns_of(rows)
+    asked = [c.key for c in listing.figures]
+    shown = [c for c in leading(columns, asked, 7) if c.key not in ("name", "shape")]
+    shown[1:1] = [columns[key] for key in ("tensor_count", "numel") if key in columns]
+    return {
+        "columns": [c.describe() for c in shown],
+        "rows": [[c.text(row) for c in shown] for row in rows],
+    }
+
+
+def cards_of(report: Report, listing: Listing) -> list[Row]:
+    rows = total_rows(report)
+    plan = [_plan_card(point) for point in report.extra.get("tradeoff", ()) if point["chosen"]]
+    return plan + [_card(row, listing) for row in rows if len(rows) <= _MAX_CARDS]
+
+
+def _plan_card(point: Row) -> Row:
+    bits, *rest = map(column, ("bits_per_element", "total_bytes", "damage"))
+    return {"title": "This plan", "figures": [_figure(c, point) for c in (bits, *rest)]}
+
+
+def _card(total: Row, listing: Listing) -> Row:
+    figures = [c for c in listing.figures if c.value(total) is not None][:3]
+    sizes = [column(key) for key in ("total_bytes", "bits_per_element") if total.get(key)]
+    card: Row = {
+        "title": column("format").text(total),
+        "count": counted(total["tensor_count"], "tensor"),
+        "figures": [_figure(c, total) for c in dict.fromkeys([*figures, *sizes])],
+    }
+    numbers = listing.by_case.get(case_label(total), [])
+    if len(numbers) > 1 and figures and figures[0].better:
+        worst = listing.worst(numbers, figures[0])
+        card["worst"] = {
+            "position": listing.position(worst),
+            "text": figures[0].text(listing.rows[worst]),
+        }
+    return card
+
+
+def _figure(of: Column, row: Row) -> Row:
+    return {"heading": of.heading, "meaning": of.meaning, "text": of.text(row)}
