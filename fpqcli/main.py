@@ -4,10 +4,13 @@ from typing import Annotated
 
 import typer
 
+from fpqcli.commands.capture import capture
 from fpqcli.commands.check import check
 from fpqcli.commands.formats import formats
 from fpqcli.commands.inspect import inspect
 from fpqcli.commands.options import option
+from fpqcli.commands.plan import plan
+from fpqcli.commands.quantize import quantize
 from fpqcli.commands.selftest import selftest
 from fpqcli.commands.size import size
 from fpqcli.commands.stats import stats
@@ -20,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (inspect, stats, size, check, formats, selftest):
+for command in (inspect, stats, size, check, capture, plan, quantize, formats, selftest):
     app.command()(command)
 
 

@@ -120,7 +120,7 @@ def find_hotspots(result: Result, backend: Backend[Any]) -> Hotspots:
         Lines(
             name,
             amax[n] * unit,
-            _ratios(energy[n]),
+            rms_ratios(energy[n]),
             100 * error[n] / error[n].sum() if lossy else None,
         )
         for n, name in enumerate(("row", "column"))
@@ -142,6 +142,6 @@ def _finite(values: NDArray[np.float32], unit: float, result: Result) -> NDArray
     return np.nan_to_num(scaled, copy=False, posinf=0, neginf=0) if suspect else scaled
 
 
-def _ratios(energy: Floats) -> Floats:
+def rms_ratios(energy: Floats) -> Floats:
     rms = np.sqrt(energy)
     return rms / np.median(rms[rms > 0]) if rms.any() else rms

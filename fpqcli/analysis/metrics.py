@@ -71,6 +71,19 @@ ERRORS = (
     Metric("overflow_pct", "over %", "percent", "Elements that clip", "lower"),
 )
 
+#: These need a dump. y is a layer's output, e its error once quantized, and g the loss's gradient.
+OUTPUTS = (
+    Metric("output_sqnr_db", "output dB", "dB", "10 log10 of sum(y^2) / sum(e^2)", "higher", True),
+    Metric(
+        "sensitivity",
+        "sensitivity",
+        "value",
+        "sum((g e)^2) in one step, over the number of weights",
+        "lower",
+        on_request=True,
+    ),
+)
+
 SIZES = (
     Metric("data_bytes", "data", "bytes", "Codes at their true width; rows end on a byte", "lower"),
     Metric("scale_bytes", "scales", "bytes", "Block scales and the tensor scale", "lower"),
@@ -81,9 +94,10 @@ SIZES = (
     Metric("bits_per_element", "bits", "bits", "8 total_bytes / numel", "lower"),
 )
 
-GROUPS = {"Values": VALUES, "Scales": SCALES, "Error": ERRORS, "Size": SIZES}
+GROUPS = {"Values": VALUES, "Scales": SCALES, "Error": ERRORS, "Output": OUTPUTS, "Size": SIZES}
 METRICS = {metric.name: metric for group in GROUPS.values() for metric in group}
 NEEDS_ORIGINAL = frozenset(metric.name for metric in ERRORS)
+NEEDS_DUMP = tuple(metric.name for metric in OUTPUTS)
 IDENTITY = ("name", "shape", "numel", "dtype", "format", "orientation", "origin")
 #: Present in every row if any tensor comes from a dump.
 DUMP_KEYS = ("step", "rank")

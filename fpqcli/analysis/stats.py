@@ -10,6 +10,7 @@ from fpqcli.analysis.cases import Case
 from fpqcli.analysis.engine import Compute, gpu_backend, host_backend
 from fpqcli.analysis.figures import Result, pooled, result_of
 from fpqcli.analysis.hotspots import Hotspots, find_hotspots
+from fpqcli.analysis.layers.output_sums import OutputSums
 from fpqcli.analysis.measuring import (
     count_nonfinite,
     figures_of,
@@ -57,6 +58,8 @@ class StatsReport(Report):
     #: Only for a single tensor.
     hotspots: list[Hotspots] = field(default_factory=list)
     skipped_nonfinite: dict[str, int] = field(default_factory=dict)
+    #: Only with a dump.
+    output_sums: dict[Case, OutputSums] | None = None
 
 
 #: Hears how many elements have just been done, and how many there are in all.

@@ -24,15 +24,7 @@ def open_checkpoint(
     Without `trust_index`, what an index names but the folder lacks is left out, and no error.
     """
     inputs: list[Path] = []
-    folder: Folder
-    if location.startswith("hf://"):
-        from fpqcli.checkpoints.hub import locate
-
-        folder, name = locate(location)
-    elif (path := Path(location).expanduser()).is_dir():
-        folder, name = LocalFolder(path, inputs), ""
-    else:
-        folder, name = LocalFolder(path.parent, inputs), path.name
+    folder, name = find_folder(location, inputs)
     archives = (
         [(name, discovery.read_member(folder, name))] if name else discovery.read_folder(folder)
     )
@@ -64,6 +56,27 @@ def open_checkpoint(
         archives=[(f"{member}/" if by_path else "", archive) for member, archive in archives],
         scale_layout=scale_layout,
     )
+
+
+def find_folder(location: str, opened: list[Path]) -> tuple[Folder, str]:
+    """The folder, and the name of a file in it if the location names one."""
+    if location.startswith("hf://"):
+        from fpqcli.checkpoints.hub import locate
+
+        return locate(location)
+    if (path := Path(location).expanduser()).is_dir():
+        return LocalFolder(path, opened), ""
+    return LocalFolder(path.parent, opened), path.name
+
+
+def name_without_place(tensor: Tensor) -> str:
+    """What a dump's tensor is called in every step and rank."""
+    name = tensor.name
+    for pattern, number in ((_STEP, tensor.step), (_RANK, tensor.rank)):
+        for found in reversed([f for f in pattern.finditer(name) if int(f[1]) == number]):
+            name = name[: found.start()].rstrip("_-") + name[found.end() :]
+    parts = (part.lstrip("_-") for part in name.split("/"))
+    return "/".join(part for part in parts if part and part[0] != ".") or "tensor"
 
 
 def natural_order(name: str) -> list[str | int]:

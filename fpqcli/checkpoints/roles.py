@@ -23,6 +23,12 @@ _ROW_PARALLEL = re.compile(
 _EMBEDDING = re.compile(r"(^|[./])(\w*embed\w*|\w*_emb|token_embd|wte|wpe|shared)([./]weight)?$")
 _HEAD = re.compile(r"(^|[./])(lm_head|embed_out|output_layer)([./]|$)|^(output|head)(\.weight)?$")
 _ROUTER = re.compile(r"(^|[./])(router(\.\w+)?|gate|shared_expert_gate|ffn_gate_inp)([./]weight)?$")
+_TASK_HEAD = re.compile(
+    r"(^|\.)(classifier|score|qa_outputs|vocab_projector|predictions\.decoder)\.weight$"
+)
+#: Layers whose weights can have two axes, but which multiply by no matrix.
+_ELEMENTWISE = re.compile(r"(norm\w*|(^|[._])ln(_\w+|[0-9]*)|_bias)\.weight$", re.IGNORECASE)
+_EXPERTS = re.compile(r"(.*\.)?experts(?=\.)")
 
 
 def module_of(name: str) -> str:
@@ -49,3 +55,18 @@ def is_head(name: str) -> bool:
 
 def is_router(name: str) -> bool:
     return _ROUTER.search(name) is not None
+
+
+def is_task_head(name: str) -> bool:
+    return _TASK_HEAD.search(name) is not None
+
+
+def is_linear_weight(name: str) -> bool:
+    """Whether a matrix of this name can be one."""
+    return name.endswith(".weight") and not _ELEMENTWISE.search(name[-64:])
+
+
+def expert_block(name: str) -> str | None:
+    """Such as `layers.3.mlp.experts`. An engine runs all of a block's experts in one format."""
+    found = _EXPERTS.match(name)
+    return found[0] if found else None

@@ -19,7 +19,7 @@ from fpq_kernels.formats import suggest
 from fpq_kernels.geometry import SCALE_LAYOUTS
 from fpqcli.analysis.config import Config, load_config
 from fpqcli.analysis.engine import Compute
-from fpqcli.analysis.metrics import DUMP_KEYS, IDENTITY, METRICS, known_key
+from fpqcli.analysis.metrics import DUMP_KEYS, IDENTITY, METRICS, NEEDS_DUMP, known_key
 from fpqcli.analysis.planning import Request
 from fpqcli.analysis.report import Report
 from fpqcli.analysis.rules import (
@@ -185,9 +185,10 @@ def compute(device: str, backend: str | None, threads: int | None) -> Compute:
     return Compute(device.lower(), backend and one_of(backend, BACKENDS, "--backend"), threads)
 
 
-def chosen_metrics(texts: Texts) -> list[str]:
+def chosen_metrics(texts: Texts, with_dump: bool = False) -> list[str]:
     words = [known_key(w, "--metrics", "all") for text in texts or () for w in text.split(",")]
-    return list(METRICS if "all" in words else dict.fromkeys(words))
+    every = [key for key in METRICS if with_dump or key in words or key not in NEEDS_DUMP]
+    return every if "all" in words else list(dict.fromkeys(words))
 
 
 def sort_key(text: str | None, metrics: Iterable[str] = METRICS) -> str | None:

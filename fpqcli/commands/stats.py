@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Annotated
 
 from fpqcli.analysis.blocks import parse_blocks
+from fpqcli.analysis.layers.output_metrics import add_output_metrics, dump_for
 from fpqcli.analysis.stats import Wanted, stats_report
+from fpqcli.analysis.trends import add_trends
 from fpqcli.commands import options as o
 from fpqcli.commands.running import chosen_metrics, compute, guarded, set_up, sort_key
 from fpqcli.render.files import TABLES_AND_PAGE, Outputs
@@ -29,6 +31,14 @@ DumpBlocks = Annotated[
     ),
 ]
 
+DumpFolder = Annotated[
+    Path | None,
+    o.option("--dump", metavar="DIR", help="Layer inputs and gradients, from `fpq capture`."),
+]
+WeightOnly = Annotated[
+    bool, o.option("--weight-only", help="Leave the dump's inputs in high precision.")
+]
+
 
 @guarded
 def stats(
@@ -45,6 +55,8 @@ def stats(
     amax: o.Amax = None,
     seed: o.Seed = 0,
     reference: o.Reference = None,
+    dump_folder: DumpFolder = None,
+    weight_only: WeightOnly = False,
     requantize: o.Requantize = False,
     scale_layout: o.StoredScaleLayout = None,
     everything: o.Everything = False,
@@ -59,11 +71,19 @@ def stats(
     """Show scale statistics, error metrics and single blocks."""
     block = "0" if block is None and dump_blocks else block
     blocks = None if block is None else parse_blocks(block)
-    wanted = Wanted(chosen_metrics(metrics), sort=sort_key(sort), blocks=blocks, hotspots=True)
+    shown = chosen_metrics(metrics, with_dump=dump_folder is not None)
+    wanted = Wanted(shown, sort=sort_key(sort), blocks=blocks, hotspots=True)
     where = compute(device, backend, threads)
     outputs = Outputs(output or (), dump_blocks or (), TABLES_AND_PAGE)
     setup = set_up(config, include, exclude, outputs, formats, rules, orientation)
+    if dump := dump_for(dump_folder, [*chosen_metrics(metrics), wanted.sort], weight_only):
+        outputs.check(dump.paths)
     request = setup.request(path, reference, scale_layout, requantize, amax, seed)
     with Progress(sys.stderr) as progress:
         report = stats_report(request, where, wanted, progress)
+    if dump:
+        with Progress(sys.stderr, "multiplied", "pairs") as progress:
+            add_output_metrics(report, dump, weight_only, threads, progress)
+    with Progress(sys.stderr, "followed") as progress:
+        add_trends(report, progress)
     setup.finish(report, as_json, everything, lambda s, n: show_stats(s, report, everything, n))

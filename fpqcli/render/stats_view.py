@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from fpqcli.analysis.figures import Result, pooled
-from fpqcli.analysis.metrics import METRICS
+from fpqcli.analysis.layers.output_metrics import pooled_outputs
+from fpqcli.analysis.metrics import METRICS, NEEDS_DUMP
 from fpqcli.analysis.report import Row, grouped, sorted_rows
 from fpqcli.analysis.stats import StatsReport
 from fpqcli.render.block_view import show_blocks
@@ -11,6 +12,7 @@ from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.screen import SCREEN_LINES, Screen
 from fpqcli.render.tensor_view import show_tensor
 from fpqcli.render.text import case_label, counted, folded, heading, large_count, metric_text
+from fpqcli.render.trend_view import show_trends
 
 _WITH_ERROR = ("sqnr_db", "block_sqnr_db", "underflow_pct")
 _SCALES = ("scale_inv_min", "scale_inv_max", "scale_inv_std", "total_bytes", "bits_per_element")
@@ -24,7 +26,7 @@ def show_stats(screen: Screen, report: StatsReport, everything: bool, reserved: 
         screen.paragraph(skipped_summary(report.skipped))
         show_skipped(screen, report.skipped if everything else report.skipped[:3])
         return
-    metrics = _metrics(report)
+    metrics, trends = _metrics(report), report.extra.get("trends")
     if len(tensors) == 1:
         show_tensor(screen, report, metrics)
     else:
@@ -36,8 +38,17 @@ def show_stats(screen: Screen, report: StatsReport, everything: bool, reserved: 
         if everything:
             screen.line()
             _show_rows(screen, report, "tensor", report.rows, metrics, whole_names=True)
-        else:
+        elif not trends or report.wanted.metrics or report.wanted.sort:
             _show_digest(screen, report, metrics, reserved)
+        else:
+            footer = screen.wrapped(_footer(report, "--tensor '*NAME' shows each step of one."))
+            show_trends(
+                screen, trends, max(1, SCREEN_LINES - screen.lines - len(footer) - reserved)
+            )
+            for line in footer:
+                screen.line(line, "dim")
+        if everything and trends:
+            show_trends(screen, trends, None)
     if report.blocks:
         show_blocks(screen, report.blocks(), report.block_count, len(tensors) == 1, everything)
     if everything:
@@ -55,6 +66,10 @@ def show_totals(screen: Screen, report: StatsReport, metrics: Sequence[str]) -> 
     )
 
 
+def _output_metrics(report: StatsReport) -> list[str]:
+    return [key for key in NEEDS_DUMP if any(row.get(key) is not None for row in report.totals)]
+
+
 def _metrics(report: StatsReport) -> list[str]:
     """Most telling first, since the last may not fit."""
     if report.wanted.metrics:
@@ -67,13 +82,18 @@ def _metrics(report: StatsReport) -> list[str]:
         usual = ["sqnr_db", "mse", "max_abs_error", "cosine", "gain", "total_bytes"]
     else:
         usual = [*errors, *_SCALES]
+    usual = [*_output_metrics(report), *usual]
     sort = report.wanted.sort or ""
     return list(dict.fromkeys([sort, *usual])) if sort in METRICS else usual
 
 
+def _footer(report: StatsReport, advice: str) -> str:
+    return f"{skipped_summary(report.skipped)} --all lists all; {advice}".strip()
+
+
 def _show_digest(screen: Screen, report: StatsReport, metrics: list[str], reserved: int) -> None:
     """Repeated layers folded together, and then the worst tensors."""
-    key = report.wanted.sort or "sqnr_db"
+    key = report.wanted.sort or ["sqnr_db", *_output_metrics(report)][-1]
     layers = grouped(report.results, lambda result: folded(result.row["name"]))
     worst = [
         row
@@ -81,7 +101,7 @@ def _show_digest(screen: Screen, report: StatsReport, metrics: list[str], reserv
         for row in sorted_rows(rows, key)[: max(1, 3 // len(report.totals))]
         if row.get(key) is not None
     ][:4]
-    footer = f"{skipped_summary(report.skipped)} --all lists all; --tensor NAME shows one."
+    footer = _footer(report, "--tensor NAME shows one.")
     cases = list(grouped(report.rows, case_label))
     every_case = len(report.rows) == len(cases) * len({row["name"] for row in report.rows})
     side_by_side = every_case and 1 < len(cases) <= 4
@@ -89,7 +109,9 @@ def _show_digest(screen: Screen, report: StatsReport, metrics: list[str], reserv
     room = max(3, SCREEN_LINES - screen.lines - below - 2 - side_by_side)
 
     lines = [
-        line for name, group in layers.items() for line in _layer_lines(name, group, side_by_side)
+        line
+        for name, group in layers.items()
+        for line in _layer_lines(report, name, group, side_by_side)
     ]
     hidden = len(lines) - room + 1 if len(lines) > room else 0
     if hidden or report.wanted.sort:
@@ -107,14 +129,19 @@ def _show_digest(screen: Screen, report: StatsReport, metrics: list[str], reserv
         _show_rows(
             screen, report, "worst" if key == "sqnr_db" else f"by {key}", worst, metrics, fit=True
         )
-    screen.paragraph(footer.strip(), "dim")
+    screen.paragraph(footer, "dim")
 
 
-def _layer_lines(pattern: str, results: list[Result], side_by_side: bool) -> list[list[Row]]:
+def _layer_lines(
+    report: StatsReport, pattern: str, results: list[Result], side_by_side: bool
+) -> list[list[Row]]:
     names = {result.row["name"] for result in results}
     name = pattern if len(names) > 1 else names.pop()
     by_case = grouped(results, lambda result: case_label(result.row)).values()
-    rows = [pooled(group) | {"name": name} for group in by_case]
+    rows = [
+        pooled(group) | pooled_outputs(report, (r.case for r in group)) | {"name": name}
+        for group in by_case
+    ]
     return [rows] if side_by_side else [[row] for row in rows]
 
 

@@ -158,6 +158,19 @@ class CpuBackend:
             return codes.T if recipe.columnwise else codes, self.decode(recipe).array
         if self.describe(x).nonfinite:
             x = HostMatrix(np.where(np.isfinite(x.to_float32()), x.array, 0), x.dtype)
+        geometry, _ = self._plan(x, recipe)
+        data, scales, amax = self.encode(x, recipe)
+        decoded = np.empty(x.shape, np.float32)
+        _, decoding = self._plan(HostMatrix(decoded, "float32"), recipe)
+        results = address(data), address(scales), address(amax)
+        decoding.dequantize(address(decoded), *results, self.threads)
+        codes = _unpacked(data, recipe.format, geometry.oriented[1])
+        return codes.T if geometry.transposed else codes, decoded
+
+    def encode(
+        self, x: HostMatrix, recipe: Recipe
+    ) -> tuple[NDArray[np.uint8], NDArray[np.uint8], NDArray[np.float32]]:
+        """`quantize` without torch: the bytes of the data and of compact scales, and the amax."""
         fmt = recipe.format
         geometry, plan = self._plan(x, recipe)
         given = self._scaling_amax(x, recipe)
@@ -167,12 +180,7 @@ class CpuBackend:
         results = address(data), address(scales), address(amax)
         noise = random_key(recipe.seed), *recipe.origin
         plan.quantize(address(x.array), *results, given is not None, 0, *noise, self.threads)
-
-        decoded = np.empty(x.shape, np.float32)
-        _, decoding = self._plan(HostMatrix(decoded, "float32"), recipe)
-        decoding.dequantize(address(decoded), *results, self.threads)
-        codes = _unpacked(data, fmt, geometry.oriented[1])
-        return codes.T if geometry.transposed else codes, decoded
+        return data, scales, amax
 
     def decode(self, recipe: Recipe) -> HostMatrix:
         stored = recipe.stored

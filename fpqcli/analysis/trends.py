@@ -1,0 +1,79 @@
+"""How each tensor of a dump changes from step to step, and which of its channels stay hot."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.scan import bands
+from fpqcli.analysis.cases import Case
+from fpqcli.analysis.figures import Result
+from fpqcli.analysis.hotspots import MAX_OUTLIERS, OUTLIER_RATIO, rms_ratios
+from fpqcli.analysis.report import Row, format_and_orientation, grouped
+from fpqcli.analysis.stats import Progress, StatsReport
+from fpqcli.checkpoints.opening import name_without_place
+
+TRENDED = ("amax", "sqnr_db", "block_sqnr_db", "underflow_pct")
+_BAND_ITEMS = 1 << 18
+
+
+def add_trends(report: StatsReport, progress: Progress = lambda *_: None) -> None:
+    """For each tensor, rank, format and orientation that has rows in more than one step."""
+    stepped = [result for result in report.results if result.case.tensor.step is not None]
+    series = [
+        results
+        for results in grouped(stepped, _identity_over_steps).values()
+        if len({result.row["step"] for result in results}) > 1
+    ]
+    total = sum(result.case.tensor.numel for results in series for result in results)
+    trends = []
+    for (name, rank), results in ((_identity_over_steps(rs[0]), rs) for rs in series):
+        ratios: dict[int, NDArray[np.float64]] = {}
+        for result in results:
+            if result.row["step"] not in ratios:
+                ratios[result.row["step"]] = _channel_ratios(result.case, report)
+            progress(result.case.tensor.numel, total)
+        hot = _hot_channels(list(ratios.values()))
+        for (fmt, way), own in grouped(results, lambda r: format_and_orientation(r.row)).items():
+            rows = sorted((result.row for result in own), key=lambda row: row["step"])
+            trends.append(
+                {"name": name, "format": fmt, "orientation": way, "rank": rank}
+                | {"steps": [row["step"] for row in rows]}
+                | {key: [row[key] for row in rows] for key in TRENDED}
+                | {"hot_channels": hot}
+            )
+    if trends:
+        report.extra["trends"] = trends
+
+
+def _identity_over_steps(result: Result) -> tuple[str, int | None]:
+    return name_without_place(result.case.tensor), result.case.tensor.rank
+
+
+def _channel_ratios(case: Case, report: StatsReport) -> NDArray[np.float64]:
+    """The RMS of each column over the median's."""
+    energy = np.zeros(case.tensor.view.matrix[1])
+    for part in range(case.tensor.view.parts):
+        scan = case.scan(part, report.host, _BAND_ITEMS)
+        for window in bands(scan.shape, scan.items):
+            x = report.host.to_host(scan.window(window)).to_float32()
+            squares = np.einsum("ij,ij->j", x, x, dtype=np.float64)
+            if not np.isfinite(squares).all():
+                x = np.nan_to_num(x, posinf=0, neginf=0)
+                squares = np.einsum("ij,ij->j", x, x, dtype=np.float64)
+            energy += squares
+    return rms_ratios(energy)
+
+
+def _hot_channels(steps: Sequence[NDArray[np.float64]]) -> list[Row]:
+    """Those that are outliers in most steps, the steadiest and then the largest first."""
+    if len({len(ratios) for ratios in steps}) > 1:
+        return []  # the last axis is not the same channels in every step
+    ratios = np.stack(steps)
+    counts = (ratios >= OUTLIER_RATIO).sum(axis=0)
+    hot = np.flatnonzero(2 * counts > len(steps))
+    medians = np.median(ratios[:, hot], axis=0)
+    return [
+        {"index": int(hot[n]), "steps": int(counts[hot[n]]), "rms_ratio": float(medians[n])}
+        for n in np.lexsort((-medians, -counts[hot]))[:MAX_OUTLIERS]
+    ]

@@ -1,0 +1,1 @@
+"""Writes checkpoints: the safetensors container, the compressed-tensors layout, whole folders."""

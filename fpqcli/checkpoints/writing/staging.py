@@ -1,0 +1,84 @@
+"""An output folder that appears whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fpqcli.errors import FileError
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    force: bool
+    #: Why a folder is not an earlier result of the same command, if it is not.
+    objection: Callable[[Path], str | None]
+
+    @property
+    def target(self) -> Path:
+        return Path(os.path.realpath(self.path.expanduser()))
+
+    def check(self, inputs: Iterable[Path] = ()) -> None:
+        target = self.target
+        with writing(self.path):
+            if not target.exists():
+                return
+            if not target.is_dir():
+                raise FileError(self.path, "this exists, and is not a folder.")
+            # A link in the folder may lead out of it, and one elsewhere may lead into it.
+            places = (p for path in inputs for p in (path.resolve(), path.parent.resolve()))
+            if any(place.is_relative_to(target) for place in places):
+                raise FileError(self.path, "this holds an input, and fpq never writes over one.")
+            if Path.cwd().is_relative_to(target) or os.path.ismount(target):
+                problem = "the working directory or a mount point cannot be replaced"
+                raise FileError(self.path, f"{problem}. Name a new folder inside it.")
+            if not any(target.iterdir()):
+                return
+            if objection := self.objection(target):
+                problem = f"{objection}, so not even --force replaces it"
+                raise FileError(self.path, f"{problem}. Name a new folder.")
+            if not self.force:
+                raise FileError(self.path, "this exists. Pass --force to replace it.")
+
+    def require_space(self, needed: int) -> None:
+        with writing(self.path):
+            free = shutil.disk_usage(next(p for p in self.target.parents if p.exists())).free
+        if free < needed:
+            problem = f"it needs {needed:,} bytes, and its disk has {free:,} free"
+            raise FileError(self.path, f"{problem}. Free some space, or write to another disk.")
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """A hidden folder to fill. It takes the target's place if the block ends normally."""
+        target = self.target
+        draft, old = (target.with_name(f".fpq-{os.urandom(6).hex()}.tmp") for _ in range(2))
+        with writing(self.path):
+            made = [folder for folder in target.parents if not folder.exists()]
+            try:
+                draft.mkdir(parents=True)
+                yield draft
+                # Someone may have put something there in the meantime.
+                self.check()
+                if target.exists():
+                    shutil.copymode(target, draft)
+                    target.rename(old)
+                draft.rename(target)
+            finally:
+                if old.exists() and draft.exists():
+                    old.rename(target)
+                for folder in (draft, old):
+                    shutil.rmtree(folder, ignore_errors=True)
+                for folder in made:
+                    with suppress(OSError):  # the result is in it
+                        folder.rmdir()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(path, f"cannot write it ({error.strerror or error}).") from error

@@ -1,0 +1,41 @@
+"""A plan as a configuration file."""
+
+import glob
+import json
+import re
+from collections import Counter
+from typing import TextIO
+
+from fpqcli.analysis.config import VERSION
+from fpqcli.analysis.layers.choosing import PlanReport
+from fpqcli.analysis.report import Report
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def write_rules(stream: TextIO, report: Report) -> None:
+    assert isinstance(report, PlanReport)
+    bits = next(point["bits_per_element"] for point in report.extra["tradeoff"] if point["chosen"])
+    inputs = "in high precision" if report.extra["weight_only"] else "quantized too"
+    stream.write(f"# From `fpq plan`: {bits:.3f} bits for a weight, with inputs {inputs}.\n")
+    stream.write(f"version = {VERSION}\n")
+    for row in report.rows:
+        _write_rule(stream, _literal(row["name"]), row["format"])
+        if row["orientation"] == "columnwise":
+            stream.write('orientation = "columnwise"\n')
+    # Without a rule, the other commands would simulate their default formats on the rest.
+    for usual, _ in Counter(report.unplanned.values()).most_common(1):
+        for name, dtype in report.unplanned.items():
+            if dtype != usual:
+                _write_rule(stream, _literal(name), dtype)
+        _write_rule(stream, "*", usual)
+
+
+def _write_rule(stream: TextIO, pattern: str, fmt: str) -> None:
+    quoted = json.dumps(pattern, ensure_ascii=False).replace("\x7f", "\\u007f")
+    stream.write(f'\n[[rule]]\nmatch = {quoted}\nformat = "{fmt}"\n')
+
+
+def _literal(name: str) -> str:
+    """A pattern for this name only. TOML cannot spell half of a surrogate pair."""
+    return _SURROGATE.sub("?", glob.escape(name))
