@@ -8,6 +8,7 @@ from fpqcli.commands.capture import capture
 from fpqcli.commands.check import check
 from fpqcli.commands.formats import formats
 from fpqcli.commands.inspect import inspect
+from fpqcli.commands.lint import lint
 from fpqcli.commands.options import option
 from fpqcli.commands.plan import plan
 from fpqcli.commands.quantize import quantize
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (inspect, stats, size, check, capture, plan, quantize, formats, selftest):
+for command in (inspect, stats, size, check, lint, capture, plan, quantize, formats, selftest):
     app.command()(command)
 
 

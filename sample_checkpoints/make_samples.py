@@ -57,7 +57,10 @@ def mixed_export(original: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         if not name.endswith("_proj.weight"):
             tensors[name] = weight
         elif ".mlp." in name:
-            tensors[name], tensors[f"{name}_scale"], amax = quantize(weight, "nvfp4")
+            # Engines fuse the gate and up projections, so the two share a tensor scale.
+            fused = {name, name.replace("gate_", "up_"), name.replace("up_", "gate_")}
+            amax = max(original[other].abs().max() for other in fused).float().reshape(1)
+            tensors[name], tensors[f"{name}_scale"], _ = quantize(weight, "nvfp4", amax=amax)
             tensors[f"{name}_scale_2"] = (amax / (6 * 448)).reshape(())
         else:
             tensors[name], scale, _ = quantize(weight, "mxfp8")
@@ -71,7 +74,16 @@ def main(folder: Path) -> None:
     save_file(original, folder / "model.safetensors")
     save_file(activations(), folder / "activations.safetensors")
     save_file(mixed_export(original), folder / "mixed" / "model.safetensors")
-    quantization = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+    layers = {
+        name.removesuffix(".weight"): {"quant_algo": "W4A16_NVFP4" if ".mlp." in name else "MXFP8"}
+        for name in original
+        if name.endswith("_proj.weight")
+    }
+    quantization = {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": layers,
+    }
     config = {"model_type": "llama", "quantization_config": quantization}
     (folder / "mixed" / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 

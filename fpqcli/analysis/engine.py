@@ -12,6 +12,7 @@ from typing import Any
 from fpq_kernels.backend import Backend, select_backend
 from fpq_kernels.cpu.threads import default_threads
 from fpqcli.analysis.cases import Case
+from fpqcli.analysis.ranks import ALONE, Ranks
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
@@ -29,6 +30,7 @@ class Compute:
     device: str = "auto"
     backend: str | None = None
     threads: int | None = None
+    ranks: Ranks = ALONE
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):

@@ -1,5 +1,6 @@
 """`fpq inspect`: what a checkpoint holds, from its headers alone."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fpqcli.analysis.metrics import IDENTITY, SIZES
@@ -23,11 +24,7 @@ def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | Non
     findings = list(checkpoint.findings)
     tensors = selection.choose(checkpoint, findings)
     extra_keys = dump_keys(tensors)
-    rows = [
-        row | {key: getattr(tensor, key) for key in extra_keys}
-        for tensor in tensors
-        for row in _rows(tensor)
-    ]
+    rows = [row for tensor in tensors for row in stored_rows(tensor, extra_keys)]
     unread = [t for t in tensors if t.kind in ("unsupported", "auxiliary")]
     what_if = replace(selection, rules=[*selection.rules, Rule(formats=DEFAULT_FORMATS)])
     return Report(
@@ -45,7 +42,7 @@ def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | Non
     )
 
 
-def _rows(tensor: Tensor) -> list[Row]:
+def stored_rows(tensor: Tensor, extra_keys: Sequence[str]) -> list[Row]:
     copies = [
         (tensor.dtype, copy.format.name, copy.columnwise, copy.size) for copy in tensor.copies
     ]
@@ -57,6 +54,7 @@ def _rows(tensor: Tensor) -> list[Row]:
         identity(tensor, dtype, name, columnwise, "stored")
         | size_keys(size, tensor.numel)
         | {"producer": tensor.producer}
+        | {key: getattr(tensor, key) for key in extra_keys}
         for dtype, name, columnwise, size in copies
     ]
 

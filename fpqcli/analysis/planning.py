@@ -41,6 +41,8 @@ class Plan:
     #: Floating tensors that are part of the model and were not ruled out, but have no case.
     unmeasured: list[Tensor] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    #: Where names and shapes left several originals open: all of them.
+    arrangements: dict[Tensor, list[Original]] = field(default_factory=dict)
 
 
 def make_plan(request: Request, backend: Backend[Any]) -> Plan:
@@ -157,7 +159,9 @@ class _Planner:
         """The case with its original as the basis."""
         assert self.reference is not None
         tensor = case.tensor
-        candidates = [replace(case, basis=found) for found in self.reference.originals(tensor)]
+        if len(originals := self.reference.originals(tensor)) > 1:
+            self.plan.arrangements[tensor] = originals
+        candidates = [replace(case, basis=found) for found in originals]
         if not candidates:
             self.warn("unpaired", tensor, f"{self.reference.why_unpaired(tensor)}.")
             return None
@@ -210,8 +214,9 @@ class _Planner:
 
 
 def _own_values(tensor: Tensor) -> Original | None:
-    values = tensor.values
-    return None if values is None else Original(planes_of(values, tensor.view), values.dtype)
+    if (values := tensor.values) is None:
+        return None
+    return Original(planes_of(values, tensor.view), values.dtype, "", values)
 
 
 def _decoded(backend: Backend[Any], tensor: Tensor) -> NDArray[np.float32]:

@@ -32,7 +32,7 @@ def open_checkpoint(
     tensors: list[Tensor] = []
     findings: list[Finding] = []
     by_path = len(archives) > 1 or "/" in archives[0][0]
-    for member, archive in archives:
+    for number, (member, archive) in enumerate(archives):
         if trust_index:
             require_indexed(archive)
         found = read_tensors(archive, scale_layout, findings)
@@ -40,6 +40,8 @@ def open_checkpoint(
             message = f"{unread} is not part of the model's index or main file, and was not read."
             findings.append(Finding("unread-file", "warning", None, message))
         _name(found, member, archive, by_path)
+        for tensor in found if number else ():
+            tensor.member = number
         tensors += found
         check_count(location, len(tensors))
     tensors.sort(key=lambda tensor: natural_order(tensor.name))

@@ -27,6 +27,8 @@ class Original:
     dtype: str
     #: How it had to be rearranged, if at all.
     how: str = ""
+    #: What it reads, if that is one array.
+    array: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ class Reference:
         view = tensor.view
         if _squeezed(theirs) == _squeezed(shape) or matrix_shape(theirs) == shape == view.matrix:
             direct = planes_of(array, view)
-            yield Original(direct, array.dtype)
+            yield Original(direct, array.dtype, "", array)
             for order in self._row_orders(tensor):
                 load = costly(partial(_reordered, direct(0), order))
                 yield Original(
@@ -120,7 +122,7 @@ class Reference:
                 )
         swapped = (*theirs[:-2], *theirs[:-3:-1])
         if len(shape) > 1 and swapped == shape and (theirs != shape or view.parts > 1):
-            yield Original(planes_of(array.swapped(), view), array.dtype, "transposed")
+            yield Original(planes_of(array.swapped(), view), array.dtype, "transposed", array)
 
     def _row_orders(self, tensor: Tensor) -> Iterator[NDArray[np.intp]]:
         """For Llama-like models, llama.cpp interleaves the halves of each q and k head."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpq_kernels.formats import Format
-from fpq_kernels.geometry import Window, ceil_div
+from fpq_kernels.geometry import Pair, Window, ceil_div
 from fpq_kernels.scale_tables import E4M3_VALUES, E8M0_VALUES, two_level
 from fpq_kernels.stored import StoredMatrix
 from fpqcli.checkpoints.containers.archive import Array, Items, gathered, to_float32
@@ -55,6 +55,8 @@ class Scales:
     #: What `rows` reads, unless the scales lie among the codes.
     array: Array | None = None
     order: Literal["row-major", "column-major", "swizzled"] = "row-major"
+    #: Of one part of `array`, without padding.
+    grid: Pair = (1, 1)
 
     def values(self, raw: Items) -> NDArray[np.float32]:
         table = SCALE_TABLES.get(self.encoding)

@@ -102,12 +102,16 @@ class Tensor:
     arrays: tuple[Array, ...] = ()
     producer: str | None = None
     rescaling: Rescaling | None = None
+    #: Where that is a field of the weight, and no tensor of its own.
+    input_scale: Array | None = None
     #: The exporter padded its rows and columns to a multiple of this, and did not say from what.
     padded_to: int = 1
     #: A stack of experts as [experts, in, out], the transpose of the usual.
     input_first: bool = False
     #: Whether its file holds any quantized tensor.
     in_quantized_file: bool = False
+    #: Which of the checkpoint's archives holds it.
+    member: int = 0
     step: int | None = None
     rank: int | None = None
 

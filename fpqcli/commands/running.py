@@ -99,13 +99,14 @@ class Setup:
         location: str | None,
         reference: str | None,
         scale_layout: str | None,
-        requantize: bool,
-        amax: float | None,
-        seed: int,
+        requantize: bool = False,
+        amax: float | None = None,
+        seed: int = 0,
+        trust_index: bool = True,
     ) -> Request:
         if amax is not None and not (math.isfinite(amax) and 0 < amax <= FLOAT32_MAX):
             raise FpqError(f"--amax must be above zero and finite in fp32, not {amax}.")
-        checkpoint = self.open(location, scale_layout)
+        checkpoint = self.open(location, scale_layout, trust_index)
         original = None if reference is None else self.open(reference)
         return Request(checkpoint, self.selection, original, requantize, amax, seed)
 

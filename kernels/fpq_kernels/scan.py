@@ -25,6 +25,14 @@ def bands(shape: Pair, items: int, by_columns: bool = False) -> list[Window]:
     return [(slice(0, breadth), cut) if by_columns else (cut, slice(0, breadth)) for cut in cuts]
 
 
+def patches(shape: Pair, items: int) -> list[Window]:
+    """`bands` of rows, each cut across as well if the matrix is too wide for them."""
+    if min(shape[0], ALIGNMENT) * shape[1] <= max(2 * items, ALIGNMENT**2):
+        return bands(shape, items)
+    cuts = [cut for _, cut in bands((min(shape[0], ALIGNMENT), shape[1]), items, True)]
+    return [(rows, cut) for rows, _ in bands(shape, items) for cut in cuts]
+
+
 @dataclass
 class Scan(Generic[M]):
     """One matrix, read through `read`. A matrix that fits in a band is read once."""

@@ -102,9 +102,14 @@ class LocalFile(File):
         return np.frombuffer(pages, np.uint8, count, skip)
 
     def read_ahead(self, offset: int, count: int) -> None:
-        # Whoever reads the range reports what is wrong with it.
-        with suppress(OSError, AttributeError), self.path.open("rb", buffering=0) as file:
-            os.posix_fadvise(file.fileno(), offset, count, os.POSIX_FADV_WILLNEED)
+        # Linux sends a file's pages to the null device without copying them. Unlike fadvise, that
+        # takes any length and waits for the disk. Whoever reads the range reports what is wrong.
+        with (
+            suppress(OSError),
+            self.path.open("rb", 0) as file,
+            Path(os.devnull).open("wb", 0) as null,
+        ):
+            os.sendfile(null.fileno(), file.fileno(), offset, count)
 
     def confirm_unchanged(self) -> None:
         with _reported(self):

@@ -66,6 +66,7 @@ def grid_scales(
         height,
         array,
         "column-major" if transposed else "row-major",
+        grid,
     )
 
 
@@ -89,7 +90,7 @@ def swizzled_scales(array: Array, encoding: str, parts: int, grid: Pair) -> Scal
         plain = tiles.transpose(0, 3, 2, 1, 4).reshape(-1, width)
         return plain[start % 128 : start % 128 + stop - start, :blocks]
 
-    return Scales(read, encoding, array.nbytes, parts * rows * blocks, 1, array, "swizzled")
+    return Scales(read, encoding, array.nbytes, parts * rows * blocks, 1, array, "swizzled", grid)
 
 
 def stored_copy(

@@ -85,10 +85,7 @@ class Pool:
         self.tensors.append(tensor)
 
     def metadata_json(self, key: str) -> dict[str, Any]:
-        try:
-            return table(json.loads(self.archive.metadata.get(key, "")))
-        except (ValueError, TypeError, RecursionError):
-            return {}
+        return metadata_table(self.archive, key)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -111,6 +108,13 @@ class Pool:
     def method(self) -> str | None:
         method = self.quantization.get("quant_method")
         return method if isinstance(method, str) else None
+
+
+def metadata_table(archive: Archive, key: str) -> dict[str, Any]:
+    try:
+        return table(json.loads(archive.metadata.get(key, "")))
+    except (ValueError, TypeError, RecursionError):
+        return {}
 
 
 def table(value: object) -> dict[Any, Any]:

@@ -1,0 +1,46 @@
+"""Which weight a scale belongs to, by its name."""
+
+import re
+
+from fpqcli.checkpoints.roles import module_of
+from fpqcli.checkpoints.tensors import Tensor
+
+_INPUT = re.compile(r"[._](input_(global_)?scale(_2|_inv)?|scale_input|activation_scale)$")
+_ACTIVATION = re.compile(
+    r"(^|[._/])((input|output|k|v|q|kv|prob|pre_quant|activation)_(global_)?scale(_2|_inv|_ub)?"
+    r"|scale_input)$"
+)
+_WEIGHT = re.compile(
+    r"(\._?weight_(global_|per_tensor_)?scale(_2|_inv)?|\.scale_weight|_weight_scale(_2)?"
+    r"|(?<=proj)_scale(s|_inv)?)$"
+)
+#: Norms and gates have parameters with these names too.
+_MAYBE_WEIGHT = re.compile(r"\.(scales?|global_scale)$")
+_NUMBER = re.compile("[0-9]+")
+
+
+def is_activation_scale(tensor: Tensor) -> bool:
+    """Of an input, an output or the KV cache."""
+    return tensor.kind == "auxiliary" and _ACTIVATION.search(tensor.name[-32:]) is not None
+
+
+def input_owner(name: str) -> str | None:
+    return _before(_INPUT, name)
+
+
+def weight_owner(name: str) -> str | None:
+    return _before(_WEIGHT, name)
+
+
+def possible_weight_owner(name: str) -> str | None:
+    return _before(_MAYBE_WEIGHT, name)
+
+
+def kin(name: str) -> str:
+    """What a weight shares with the same one in other layers and experts."""
+    return _NUMBER.sub("*", module_of(name))
+
+
+def _before(ending: re.Pattern[str], name: str) -> str | None:
+    found = ending.search(name, max(0, len(name) - 32))
+    return name[: found.start()] if found else None
