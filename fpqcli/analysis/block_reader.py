@@ -140,7 +140,10 @@ class BlockReader:
 
 def _by_block(window: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
     height, width = swap_if(geometry.columnwise, geometry.block)
-    padded = np.pad(window, ((0, -len(window) % height), (0, -window.shape[1] % width)))
+    rows, cols = window.shape
+    # For a single block, np.pad takes longer than reading and quantizing it.
+    padded = np.zeros((rows + -rows % height, cols + -cols % width), window.dtype)
+    padded[:rows, :cols] = window
     tiles = padded.reshape(len(padded) // height, height, -1, width)
     return tiles.transpose((2, 0, 1, 3) if geometry.transposed else (0, 2, 1, 3)).reshape(
         -1, height, width
