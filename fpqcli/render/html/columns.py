@@ -14,6 +14,7 @@ _GROUP_OF = {metric.name: group for group, metrics in GROUPS.items() for metric 
 #: Derived here, for a check against a baseline.
 CHANGE = "sqnr_change_db"
 _BASELINE = "baseline_"
+
 #: A page has room to say more than a terminal.
 _HEADINGS = {
     "name": "tensor",
@@ -24,9 +25,18 @@ _HEADINGS = {
     "overflow_pct": "overflow %",
     "scale_log2_std": "scale log2 std",
     "dynamic_range": "range, octaves",
+    "output_sqnr_db": "output SQNR dB",
+    "model_bytes": "whole checkpoint",
     "zero_blocks": "zero blocks",
     "flushed_blocks": "flushed blocks",
     "bits_per_element": "bits/element",
+}
+#: For those whose declared meaning leans on the one before it.
+_MEANINGS = {
+    "scale_log2_std": "Population standard deviation of log2 of the scales",
+    "output_sqnr_db": "SQNR of the layer's output, once it is quantized",
+    "sensitivity": "Sum of (output gradient x output error)^2, for each weight",
+    "total_bytes": "Data, scales and padding",
 }
 
 #: Most telling first.
@@ -92,6 +102,9 @@ class Column:
             return metric_text("total_bytes", {"total_bytes": value})
         return number(value) if isinstance(value, float) else f"{value:,}"
 
+    def figure(self, row: Row) -> Row:
+        return {"heading": self.heading, "meaning": self.meaning, "text": self.text(row)}
+
     def describe(self) -> Row:
         return dict(vars(self))
 
@@ -99,7 +112,8 @@ class Column:
 def column(key: str) -> Column:
     if metric := METRICS.get(key):
         heading, group = _HEADINGS.get(key, metric.heading), _GROUP_OF.get(key, "Error")
-        return Column(key, heading, group, metric.unit, metric.meaning, metric.better)
+        meaning = _MEANINGS.get(key, metric.meaning)
+        return Column(key, heading, group, metric.unit, meaning, metric.better)
     if key == CHANGE:
         return Column(key, "change dB", "Error", "dB", "sqnr_db less the baseline's", "higher")
     if metric := METRICS.get(key.removeprefix(_BASELINE)):

@@ -3,14 +3,15 @@
 import math
 
 from fpqcli.analysis.report import Report, Row, grouped
+from fpqcli.analysis.trends import TRENDED
 from fpqcli.render.html.columns import column, compact
 from fpqcli.render.text import case_label, number, printable
 
 #: Steps of all the lines together.
 MAX_TREND_POINTS = 100_000
 _MAX_HOT_CHANNELS = 24
-_TRENDING = [column(key) for key in ("amax", "sqnr_db", "underflow_pct")]
-_TRADED = [column(key) for key in ("bits_per_element", "total_bytes", "damage")]
+_TRENDING = [column(key) for key in TRENDED]
+_TRADED = [column(key) for key in ("bits_per_element", "total_bytes", "model_bytes", "damage")]
 
 
 def tradeoff_of(report: Report) -> list[Row] | None:
@@ -20,10 +21,18 @@ def tradeoff_of(report: Report) -> list[Row] | None:
             "bits": compact(point["bits_per_element"]),
             "damage": compact(point["damage"]),
             "chosen": point["chosen"],
-            "figures": [[c.heading, c.text(point)] for c in _TRADED],
+            "figures": [*(c.figure(point) for c in _TRADED), *_relative(point, points[0])],
         }
         for point in points
     ] or None
+
+
+def _relative(point: Row, smallest: Row) -> list[Row]:
+    """Damage has no unit that a reader knows, so it means most beside another plan's."""
+    if not smallest["damage"]:
+        return []
+    share = f"{point['damage'] / smallest['damage']:.1%}"
+    return [{"heading": "of the smallest plan's", "text": share}]
 
 
 def trends_of(report: Report) -> Row | None:

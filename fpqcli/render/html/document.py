@@ -6,6 +6,7 @@ import html
 import json
 import re
 import zlib
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from string import Template
@@ -38,13 +39,12 @@ def packed(data: object) -> str:
 
 class Document:
     def __init__(self, title: str, headline: str) -> None:
-        plotly, script = plotly_file().read_text("utf-8"), _bundled("main.js", set())
+        (plotly, permit, notice), script = _library(plotly_file()), _bundled("main.js", set())
         self._template = Template(_asset("page.html"))
         self._fields = {
-            "policy": _POLICY.format(f"{_permit(plotly)} {_permit(script)}"),
-            # Deflating it hides its licence, so that is repeated in the clear.
-            "notice": html.escape(plotly[: plotly.find("*/") + 2]),
-            "plotly": _deflated(plotly),
+            "policy": _POLICY.format(f"{permit} {_permit(script)}"),
+            "notice": html.escape(notice),
+            "plotly": plotly,
             "script": script,
             "style": "".join(map(_asset, _STYLES)),
             "title": html.escape(title),
@@ -54,6 +54,13 @@ class Document:
     def text(self, data: str, details: str) -> str:
         """Of packed data, and packed details with a line for each pack."""
         return self._template.substitute(self._fields, data=data, details=details)
+
+
+@cache
+def _library(path: Path) -> tuple[str, str, str]:
+    """Deflated, with its hash, and with its licence, which deflating would otherwise hide."""
+    source = path.read_text("utf-8")
+    return _deflated(source), _permit(source), source[: source.find("*/") + 2]
 
 
 def _deflated(text: str) -> str:

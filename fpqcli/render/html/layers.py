@@ -2,19 +2,23 @@
 
 from collections.abc import Iterable, Sequence
 
+from fpqcli.analysis.figures import Result
 from fpqcli.analysis.layer_grid import layer_grid
 from fpqcli.analysis.report import Row, grouped
+from fpqcli.checkpoints.opening import name_without_place
 from fpqcli.render.html.listing import Listing, failed
 from fpqcli.render.text import printable
 
 MAX_LAYERS, MAX_PROJECTIONS = 128, 32
-_EVERY_FORMAT = {"rowwise": "every format", "columnwise": "every format, columnwise"}
 
 
 class Layers:
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: Listing, results: Iterable[Result]) -> None:
         self.listing = listing
-        names = [_timeless(row) for row in listing.rows]
+        # The steps and ranks of a dump's tensor share a cell.
+        dumped = {r.case.tensor for r in results if "step" in r.row}
+        timeless = {tensor.name: name_without_place(tensor) for tensor in dumped}
+        names = [timeless.get(row["name"], row["name"]) for row in listing.rows]
         self._grid = layer_grid(names, MAX_LAYERS, MAX_PROJECTIONS)
         self._cells = [self._grid.cells[name] for name in names]
         self.projections = list(map(printable, self._grid.projections))
@@ -54,20 +58,24 @@ class Layers:
                 for projection, numbers in projections.items():
                     if ranked := listing.ranked(numbers, column):
                         ends = ranked[0], ranked[(len(ranked) - 1) // 2], ranked[-1]
-                        ranges.append([case, projection, len(ranked), *map(listing.position, ends)])
+                        mark = {"index": case, "projection": projection, "count": len(ranked)}
+                        ranges.append(mark | {"rows": list(map(listing.position, ends))})
             spread[column.key] = ranges
         return spread
 
     def _panels(self) -> dict[str, list[int]]:
         """One for each format, unless no tensor has two, when they fit in one."""
-        rows = self.listing.rows
-        by_orientation = grouped(range(len(rows)), lambda n: rows[n]["orientation"])
-        if len(by_orientation) < len(self.listing.by_case) and all(
-            len({rows[n]["name"] for n in numbers}) == len(numbers)
-            for numbers in by_orientation.values()
+        rows, by_case = self.listing.rows, self.listing.by_case
+        numbers = range(len(rows))
+        for panels in (
+            {"every format": list(numbers)},
+            grouped(numbers, lambda n: f"every format, {rows[n]['orientation']}"),
         ):
-            return {_EVERY_FORMAT[way]: numbers for way, numbers in by_orientation.items()}
-        return self.listing.by_case
+            if len(panels) < len(by_case) and all(
+                len({rows[n]["name"] for n in own}) == len(own) for own in panels.values()
+            ):
+                return panels
+        return by_case
 
     def _panel(self, label: str, numbers: Sequence[int], keys: Sequence[str]) -> Row:
         listing = self.listing
@@ -83,10 +91,3 @@ class Layers:
                 for key in keys
             },
         }
-
-
-def _timeless(row: Row) -> str:
-    """The steps and ranks of a dump's tensor share a cell."""
-    name: str = row["name"]
-    in_dump = row.get("step") is not None or row.get("rank") is not None
-    return name.rpartition("/")[2] if in_dump else name

@@ -20,7 +20,7 @@ from fpqcli.render.text import case_label
 MAX_ROWS = 50_000
 #: Above this many rows the table has only its leading columns.
 MAX_FULL_ROWS = 5_000
-_LEADING_FIGURES = 5
+_LEADING_FIGURES = 4
 _CASE_KEYS = ("format", "orientation")
 
 
@@ -35,7 +35,7 @@ class Listing:
         asked = [key for key in asked if key in self.columns and self.columns[key].unit]
         self.figures = telling(self.columns, asked)
         self.is_full = len(self.rows) <= MAX_FULL_ROWS
-        most = _LEADING_FIGURES + len(asked) if self.is_full else _LEADING_FIGURES - 1
+        most = max(_LEADING_FIGURES, len(set(asked))) if self.is_full else _LEADING_FIGURES
         self.leading = leading(self.columns, asked, most)
         self.figures = [c for c in self.figures if self.is_full or c in self.leading]
 

@@ -19,8 +19,9 @@ _LEAST_DETAIL_BYTES = 1_000_000
 
 
 def page_of(report: Report, progress: TextIO) -> str:
+    results = report.results if isinstance(report, StatsReport) else []
     listing = Listing(report)
-    layers = Layers(listing)
+    layers = Layers(listing, results)
     heading = heading_of(report, listing)
     data = {
         "heading": heading,
@@ -35,7 +36,7 @@ def page_of(report: Report, progress: TextIO) -> str:
         "tradeoff": tradeoff_of(report),
         "findings": findings_of(report, listing),
         "skipped": skipped_of(report),
-        "measured": isinstance(report, StatsReport) and bool(report.results),
+        "measured": len({result.row["name"] for result in results}),
         "table": listing.table(),
     }
     title = f"fpq {report.command}: {heading['source']}"

@@ -19,7 +19,7 @@ def sizes_of(report: Report, layers: Layers) -> Row | None:
         for total in total_rows(report)
         if all(total.get(key) is not None for key in _PARTS)
     ]
-    if isinstance(report, StatsReport) and any(r["origin"] != "stored" for r in rows):
+    if isinstance(report, StatsReport) and all(r["origin"] != "stored" for r in rows):
         tensors = {result.case.tensor for result in report.results}
         if now := sum(tensor.file_size.total_bytes for tensor in tensors):
             bars.insert(0, _bar("now", {"as the file has them": now}))
@@ -27,7 +27,8 @@ def sizes_of(report: Report, layers: Layers) -> Row | None:
     for case, numbers in enumerate(layers.listing.by_case.values()):
         for projection, group in layers.by_projection(numbers).items():
             size = sum(rows[n].get("total_bytes") or 0 for n in group)
-            by_projection.append([case, projection, len(group), size, byte_size(size)])
+            mark = {"index": case, "projection": projection, "count": len(group)}
+            by_projection.append(mark | {"size": size, "text": byte_size(size)})
     left = {item.tensor for item in report.skipped if item.name not in layers.listing.by_name}
     left_bytes = sum(tensor.file_size.total_bytes for tensor in left)
     return {

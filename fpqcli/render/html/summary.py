@@ -3,19 +3,23 @@
 from collections import Counter
 
 from fpqcli.analysis.report import Report, Row
-from fpqcli.render.html.columns import Column, column, columns_of, leading
+from fpqcli.render.html.columns import column, columns_of, leading
 from fpqcli.render.html.listing import Listing, failed
 from fpqcli.render.text import case_label, counted, large_count, printable
 
 #: With more totals than this, their table says it better.
 _MAX_CARDS = 4
 _WHOLE = "whole model"
+#: Findings that make a pass mean less.
+_CAVEATS = {
+    "no-limits": "Only NaN and Inf were checked.",
+    "unchecked": "Not everything could be checked.",
+}
 
 
 def heading_of(report: Report, listing: Listing) -> Row:
     elements = sum(listing.rows[group[0]].get("numel") or 0 for group in listing.by_name.values())
-    noun = "layer" if report.command == "plan" else "tensor"
-    facts = [counted(len(listing.by_name), noun), f"{large_count(elements)} elements"]
+    facts = [counted(len(listing.by_name), _noun(report)), f"{large_count(elements)} elements"]
     passed = report.extra.get("passed")
     return {
         "command": report.command,
@@ -35,8 +39,9 @@ def _because(report: Report) -> str:
     where = f" in {counted(len(failing), 'tensor')}" if failing else ""
     named = all(f.name for f in report.findings if f.severity == "error")
     warnings = f", {counted(counts['warning'], 'warning')}" if counts["warning"] else ""
-    unchecked = any(finding.code == "unchecked" for finding in report.findings)
-    return f"{errors}{where * named}{warnings}.{' Not everything could be checked.' * unchecked}"
+    codes = {finding.code for finding in report.findings}
+    caveats = [text for code, text in _CAVEATS.items() if code in codes]
+    return " ".join([f"{errors}{where * named}{warnings}.", *caveats])
 
 
 def total_rows(report: Report) -> list[Row]:
@@ -59,32 +64,27 @@ def totals_of(report: Report, listing: Listing) -> Row:
 
 def cards_of(report: Report, listing: Listing) -> list[Row]:
     rows = total_rows(report)
-    plan = [_plan_card(point) for point in report.extra.get("tradeoff", ()) if point["chosen"]]
-    return plan + [_card(row, listing) for row in rows if len(rows) <= _MAX_CARDS]
+    return [_card(row, listing, _noun(report)) for row in rows if len(rows) <= _MAX_CARDS]
 
 
-def _plan_card(point: Row) -> Row:
-    bits, *rest = map(column, ("bits_per_element", "total_bytes", "damage"))
-    return {"title": "This plan", "figures": [_figure(c, point) for c in (bits, *rest)]}
-
-
-def _card(total: Row, listing: Listing) -> Row:
-    figures = [c for c in listing.figures if c.value(total) is not None][:3]
+def _card(total: Row, listing: Listing, noun: str) -> Row:
+    figures = [c for c in listing.figures if c.better and c.value(total) is not None][:3]
     sizes = [column(key) for key in ("total_bytes", "bits_per_element") if total.get(key)]
+    # A format's part of a plan's damage says less than its part of the bytes.
+    shown = [*sizes, *figures] if "damage" in total else [*figures, *sizes]
     card: Row = {
         "title": column("format").text(total),
-        "count": counted(total["tensor_count"], "tensor"),
-        "figures": [_figure(c, total) for c in dict.fromkeys([*figures, *sizes])],
+        "count": counted(total["tensor_count"], noun),
+        "figures": [c.figure(total) for c in dict.fromkeys(shown)],
     }
     numbers = listing.by_case.get(case_label(total), [])
-    if len(numbers) > 1 and figures and figures[0].better:
+    if len(numbers) > 1 and figures:
         worst = listing.worst(numbers, figures[0])
-        card["worst"] = {
-            "position": listing.position(worst),
-            "text": figures[0].text(listing.rows[worst]),
-        }
+        card["worst"] = {"position": listing.position(worst)} | figures[0].figure(
+            listing.rows[worst]
+        )
     return card
 
 
-def _figure(of: Column, row: Row) -> Row:
-    return {"heading": of.heading, "meaning": of.meaning, "text": of.text(row)}
+def _noun(report: Report) -> str:
+    return "layer" if report.command == "plan" else "tensor"

@@ -30,7 +30,10 @@ function shortened(text, most) {
 /** Labels at 0, 1, 2 and so on, no wider than `room` pixels. */
 export function labelAxis(labels, room, every = 1) {
   const most = Math.max(6, Math.floor(room / LETTER_PX));
-  const tickvals = labels.map((_, n) => n).filter((n) => (labels.length - 1 - n) % every === 0);
+  const last = labels.length - 1;
+  const tickvals = labels
+    .map((_, n) => n)
+    .filter((n) => n === last || (n % every === 0 && last - n >= every));
   return {
     tickvals,
     ticktext: tickvals.map((n) => escaped(shortened(labels[n], most))),
@@ -44,11 +47,32 @@ export function rowAxis(labels, width) {
   return { ...labelAxis(labels, Math.min(300, width * 0.36)), range: [labels.length - 0.5, -0.5] };
 }
 
+/** Sets the marks that share a projection side by side. `most` is how many share the fullest. */
+export function dodged(marks) {
+  const sharing = Map.groupBy(marks, (mark) => mark.projection);
+  const most = Math.max(1, ...[...sharing.values()].map((group) => group.length));
+  function level(mark) {
+    const group = sharing.get(mark.projection);
+    return mark.projection + (0.7 * (group.indexOf(mark) - (group.length - 1) / 2)) / most;
+  }
+  return { level, most };
+}
+
 /** Whether the values are positive and span so much that a linear axis would hide most of them. */
-export function spansDecades(values, ratio = 50) {
+export function spansDecades(values) {
   const finite = values.filter(Number.isFinite);
   const least = finite.reduce((a, b) => Math.min(a, b), Infinity);
-  return least > 0 && finite.some((value) => value > ratio * least);
+  return least > 0 && finite.some((value) => value > 100 * least);
+}
+
+/** Logarithmic where that helps, with ticks at whole decades only. */
+export function valueAxis({ heading, unit }, values) {
+  if (unit === "dB" || !spansDecades(values)) return { title: heading };
+  const decades = values
+    .filter(Number.isFinite)
+    .map(Math.log10)
+    .sort((a, b) => a - b);
+  return { title: heading, type: "log", dtick: Math.ceil((decades.at(-1) - decades[0]) / 5) };
 }
 
 function themed({ xaxis = {}, yaxis = {}, ...layout }, width) {
@@ -61,7 +85,6 @@ function themed({ xaxis = {}, yaxis = {}, ...layout }, width) {
     ticklabelstandoff: 4,
     gridcolor: colour("line"),
     exponentformat: "e",
-    minorloglabels: "complete",
     title: { text: title, standoff: 8, font: { size: 12 } },
     ...own,
   });
@@ -87,7 +110,11 @@ addEventListener("wheel", hideTip, { passive: true });
 
 /** `lines` are a name, and then plain text. */
 export function showTip([name, ...lines], x, y) {
-  fill(tip, el("div.name", name), lines.map((line) => line && el("div", line) || null));
+  fill(
+    tip,
+    el("div.name", name),
+    lines.map((line) => (line && el("div", line)) || null),
+  );
   tip.style.left = "0";
   tip.togglePopover(true);
   const below = y + 16 + tip.offsetHeight < innerHeight;

@@ -29,7 +29,13 @@ export const failedAt = (position) => textAt("passed", position) === "failed";
 export const siblings = (position) =>
   positions.filter((other) => report.table.tensor[other] === report.table.tensor[position]);
 
-export const series = (n) => `series-${n % 8}`;
+/** The two default formats have the same colours in every report, and the others share the rest. */
+const USUAL_CASES = ["mxfp8", "nvfp4"];
+const otherCases = report.cases.filter((label) => !USUAL_CASES.includes(label));
+export function series(n) {
+  const usual = USUAL_CASES.indexOf(report.cases[n]);
+  return `series-${usual >= 0 ? usual : 2 + (otherCases.indexOf(report.cases[n]) % 8)}`;
+}
 export const caseSwatch = (n) => swatch(series(n), report.cases[n]);
 
 export const choose = (position) =>

@@ -63,7 +63,8 @@ export const swatch = (colour, label) => el("span", dot(colour), label);
 export const ramp = (from, to) => el("span.scale", from, el("span.ramp"), to);
 
 export function figureList(selector, figures) {
-  const item = (f) => el("div", { title: f.meaning || null }, el("dt", f.heading), el("dd", f.text));
+  const item = (f) =>
+    el("div", { title: f.meaning || null }, el("dt", f.heading), el("dd", f.text));
   return el(selector, figures.map(item));
 }
 

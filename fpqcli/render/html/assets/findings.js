@@ -14,10 +14,11 @@ function unlisted(count) {
   return count > 0 && el("p.capped", `${commas(count)} more are not on this page. --json has all.`);
 }
 
-function member(item) {
-  const subject = item.name == null ? null : [nameLink(item.position, item.name), " "];
-  return el("li", subject, item.message, commandLine(item));
+function sentence({ name, position, message }) {
+  return [name != null && [nameLink(position, name), message && ": "], message];
 }
+
+const member = (item) => el("li", sentence(item), commandLine(item));
 
 function disclosure(group, heading, isOpen) {
   const list = el("ul");
@@ -29,27 +30,35 @@ function disclosure(group, heading, isOpen) {
     more.textContent = `Show more (${commas(left)} left)`;
     more.hidden = !left;
   }
-  const ontoggle = () => list.childElementCount || extend(isOpen ? 5 : MEMBERS_AT_ONCE);
+  const ontoggle = () =>
+    list.childElementCount || extend(isOpen && group.count > 8 ? 5 : MEMBERS_AT_ONCE);
   const rest = unlisted(group.count - group.items.length);
   const attributes = { ontoggle, open: isOpen ? "" : null };
   if (isOpen) ontoggle();
-  return el("details.group", attributes, el("summary", heading), list, more, rest);
+  return el("details.group", attributes, el("summary.line", heading), list, more, rest);
 }
 
 function findingGroup(group, n) {
   const [first] = group.items;
-  const heading = [
-    severityBadge(group.severity),
-    el("code", group.code),
-    el("span.gist", first.name == null ? null : [el("span.name", first.name), " "], first.message),
-    group.count > 1 && el("span.soft", `and ${commas(group.count - 1)} more`),
-  ];
-  return disclosure(group, heading, n === 0 && group.severity === "error" && group.count > 1);
+  const kind = [severityBadge(group.severity), el("code", group.code)];
+  if (group.count === 1) {
+    return el(
+      "div.group",
+      el("div.line", kind, el("span.gist", sentence(first), commandLine(first))),
+    );
+  }
+  const sample = el("span.sample", sentence({ ...first, position: null }));
+  const heading = [kind, el("span.gist", sample), el("span.soft", counted(group.count, "finding"))];
+  return disclosure(group, heading, n === 0 && group.severity === "error");
 }
 
 function skippedGroup(group) {
   const count = el("span.soft", counted(group.count, "tensor"));
-  return disclosure(group, [el("span.badge.info", "skipped"), el("span.gist", group.reason), count]);
+  return disclosure(group, [
+    el("span.badge.info", "skipped"),
+    el("span.gist", group.reason),
+    count,
+  ]);
 }
 
 export function findingsSection() {
@@ -77,7 +86,15 @@ export function findingsAbout(rows) {
     items
       .filter((item) => rows.includes(item.position))
       .map((item) =>
-        el("li", severityBadge(severity), " ", el("code", code), " ", item.message, commandLine(item)),
+        el(
+          "li",
+          severityBadge(severity),
+          " ",
+          el("code", code),
+          " ",
+          item.message,
+          commandLine(item),
+        ),
       ),
   );
   if (listedCount(groups) < count) {

@@ -2,7 +2,7 @@
 
 import { counted, dot, el, menu, scrolling, section } from "./dom.js";
 import { caseSwatch, choose, columns, report, series, textAt, valueAt } from "./data.js";
-import { chart, colour, fillWithCharts, rowAxis, spansDecades } from "./chart.js";
+import { chart, colour, dodged, fillWithCharts, rowAxis, valueAxis } from "./chart.js";
 
 function totalsTable() {
   const { columns: heads, rows } = report.totals;
@@ -10,27 +10,21 @@ function totalsTable() {
   const line = ([label, ...cells]) => {
     const index = report.cases.indexOf(label);
     const first = el("td.text", dot(index < 0 ? "neutral" : series(index)), label);
-    return el("tr", first, cells.map((text) => el("td", text)));
+    return el(
+      "tr",
+      first,
+      cells.map((text) => el("td", text)),
+    );
   };
   const table = el("table", el("thead", el("tr", heads.map(head))), el("tbody", rows.map(line)));
   return scrolling("Totals", table);
 }
 
 function spreadChart(key) {
-  const { heading, unit, better } = columns.get(key);
-  const ranges = report.spread[key].map(([index, projection, count, ...rows]) => ({
-    index,
-    projection,
-    count,
-    rows,
-  }));
+  const { heading, better } = columns.get(key);
+  const ranges = report.spread[key];
   const values = ranges.flatMap(({ rows }) => rows.map((p) => valueAt(key, p)));
-  const sharing = Map.groupBy(ranges, (range) => range.projection);
-  const most = Math.max(...[...sharing.values()].map((group) => group.length));
-  const level = (range) => {
-    const group = sharing.get(range.projection);
-    return range.projection + (0.6 * (group.indexOf(range) - (group.length - 1) / 2)) / most;
-  };
+  const { level, most } = dodged(ranges);
 
   function trace(own, index) {
     const xs = (range) => range.rows.map((p) => valueAt(key, p));
@@ -55,7 +49,7 @@ function spreadChart(key) {
     traces: [...Map.groupBy(ranges, (range) => range.index)].map(([n, own]) => trace(own, n)),
     layout: {
       height: 56 + report.projections.length * Math.min(60, 14 + 8 * most),
-      xaxis: { title: heading, type: unit !== "dB" && spansDecades(values) ? "log" : "linear" },
+      xaxis: valueAxis(columns.get(key), values),
       yaxis: { ...rowAxis(report.projections, width), showgrid: true },
     },
   });
@@ -67,16 +61,20 @@ function spreadChart(key) {
     return [
       textAt("name", rowAt(point)),
       `${report.cases[index]}, ${heading} ${textAt(key, rowAt(point))}`,
-      count > 1 && `${counted(count, "tensor")}: ${first} ${worst}, median ${median}, ${last} ${best}`,
+      count > 1 &&
+        `${counted(count, "tensor")}: ${first} ${worst}, median ${median}, ${last} ${best}`,
     ];
   }
   const undrawn = values.some((value) => !Number.isFinite(value));
   return [
-    el("div.legend", report.cases.map((_, n) => caseSwatch(n))),
+    el(
+      "div.legend",
+      report.cases.map((_, n) => caseSwatch(n)),
+    ),
     chart(`${heading} by projection and format`, build, describe, (point) => choose(rowAt(point))),
     el(
       "p.note",
-      "A dot is a projection's median tensor, and its line reaches to the best and the worst.",
+      "A dot is a projection's median tensor, and its line reaches to the two extremes.",
       undrawn && " Infinite figures, such as an exact tensor's SQNR, are not drawn.",
     ),
   ];

@@ -8,16 +8,19 @@ import { shading } from "./shades.js";
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 const MAX_PANELS_TOGETHER = 2;
 
+function standsFor(key) {
+  return key === "format" ? "coarsest" : columns.get(key).better ? "worst" : "largest";
+}
+
 function cellLines(panel, key, n) {
   const position = panel.worst[key][n];
-  const { heading, better } = columns.get(key);
-  const which = key === "format" ? "fewest bits" : better ? "worst" : "largest";
+  const { heading } = columns.get(key);
   const figure = key === "format" ? "" : `, ${heading} ${textAt(key, position)}`;
   const [count, failures] = [panel.counts[n], panel.failures[n]];
   return [
     textAt("name", position),
     textAt("format", position) + figure,
-    count > 1 && `The ${which} of ${counted(count, "tensor")} in this cell`,
+    count > 1 && `The ${standsFor(key)} of ${counted(count, "tensor")} in this cell`,
     failures > 0 && key !== "passed" && (count > 1 ? `${commas(failures)} failed` : "Failed"),
   ];
 }
@@ -28,7 +31,9 @@ function steer(node, panel, key) {
   function show() {
     const [x, y] = panel.cells[at];
     const line = { color: colour("link"), width: 3 };
-    Plotly.relayout(node, { shapes: [{ x0: x - 0.5, x1: x + 0.5, y0: y - 0.5, y1: y + 0.5, line }] });
+    Plotly.relayout(node, {
+      shapes: [{ x0: x - 0.5, x1: x + 0.5, y0: y - 0.5, y1: y + 0.5, line }],
+    });
     const box = node.querySelector(".shapelayer path").getBoundingClientRect();
     showTip(cellLines(panel, key, at), box.left, box.bottom - 8);
   }
@@ -38,7 +43,10 @@ function steer(node, panel, key) {
       const along = (cx - x) * dx + (cy - y) * dy;
       return along > 0 ? along + 1000 * Math.abs((cx - x) * dy + (cy - y) * dx) : Infinity;
     };
-    at = panel.cells.reduce((best, cell, n) => (cost(cell) < cost(panel.cells[best]) ? n : best), at);
+    at = panel.cells.reduce(
+      (best, cell, n) => (cost(cell) < cost(panel.cells[best]) ? n : best),
+      at,
+    );
     show();
   }
   node.tabIndex = 0;
@@ -120,18 +128,33 @@ export function mapSection() {
     const pooled = panels.some(({ counts }) => counts.some((count) => count > 1));
     note.textContent = [
       unit && `${meaning}. A stronger colour is ${better ? "worse" : "larger"}.`,
-      pooled && "Where tensors share a cell, as experts do, it shows the worst.",
+      pooled &&
+        `Where tensors share a cell, as experts or steps do, it shows the ${standsFor(key)}.`,
+      unit && panels.length > 1 && "Each map has its own scale.",
       "Choose a cell to see its tensor.",
-    ].filter(Boolean).join(" ");
-    fillWithCharts(body, (together ? panels : [panels[panel]]).map((p) => mapPanel(p, key)));
+    ]
+      .filter(Boolean)
+      .join(" ");
+    fillWithCharts(
+      body,
+      (together ? panels : [panels[panel]]).map((p) => mapPanel(p, key)),
+    );
   }
   update({});
   const labels = panels.map((panel) => panel.label);
   return section(
     "layers",
     "By layer",
-    menu("Colour by", keys.map((key) => [key, columns.get(key).heading]), (key) => update({ key })),
-    !together && el("div.tabs", choices(labels, 0, (panel) => update({ panel }))),
+    menu(
+      "Colour by",
+      keys.map((key) => [key, columns.get(key).heading]),
+      (key) => update({ key }),
+    ),
+    !together &&
+      el(
+        "div.tabs",
+        choices(labels, 0, (panel) => update({ panel })),
+      ),
     body,
     note,
   );

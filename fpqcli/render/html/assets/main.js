@@ -45,8 +45,19 @@ const sections = [
 ].filter(([, node]) => node);
 
 const links = sections.map(([label, node]) => el("li", el("a", { href: `#${node.id}` }, label)));
-const bar = el("div", el("strong", `fpq ${report.heading.command}`), el("ul", links), themeButton());
-document.getElementById("waiting").replaceWith(el("nav", bar), el("main", sections.map(([, node]) => node)));
+const bar = el(
+  "div",
+  el("strong", `fpq ${report.heading.command}`),
+  el("ul", links),
+  themeButton(),
+);
+document.getElementById("waiting").replaceWith(
+  el("nav", bar),
+  el(
+    "main",
+    sections.map(([, node]) => node),
+  ),
+);
 redrawCharts();
 sections.find(([, node]) => `#${node.id}` === location.hash)?.[1].scrollIntoView();
 if (tensorCount > 1) tensorDialog();

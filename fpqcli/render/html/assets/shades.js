@@ -9,7 +9,11 @@ const LEAST_SPAN_DB = 0.25;
 
 function categories(names, indexAt, key) {
   const steps = (name, n) => [n, n + 1].map((edge) => [edge / names.length, colour(name)]);
-  return { level: (p) => (indexAt(p) + 0.5) / names.length, scale: () => names.flatMap(steps), key };
+  return {
+    level: (p) => (indexAt(p) + 0.5) / names.length,
+    scale: () => names.flatMap(steps),
+    key,
+  };
 }
 
 function graded(column, rows) {

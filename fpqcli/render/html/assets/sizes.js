@@ -2,13 +2,13 @@
 
 import { counted, el, section, swatch } from "./dom.js";
 import { caseSwatch, report, series } from "./data.js";
-import { chart, colour, rowAxis } from "./chart.js";
+import { chart, colour, dodged, rowAxis } from "./chart.js";
 
 const PART_COLOURS = {
   "as the file has them": "neutral",
   data: "series-2",
   scales: "series-3",
-  padding: "series-5",
+  padding: "series-9",
 };
 const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 
@@ -40,7 +40,10 @@ function byPart(bars) {
       bargap: 0.35,
       margin: { l: 8, r: 76, t: 6, b: 8 },
       xaxis: { title, range: [0, Math.max(...totals) / unit] },
-      yaxis: rowAxis(bars.map((bar) => bar.label), width),
+      yaxis: rowAxis(
+        bars.map((bar) => bar.label),
+        width,
+      ),
       annotations: bars.map((bar, y) => ({
         x: totals[y] / unit,
         y,
@@ -61,33 +64,40 @@ function byPart(bars) {
 }
 
 function byProjection(entries) {
-  const [unit, title] = byteUnit(Math.max(...entries.map(([, , , size]) => size)));
-  const byCase = [...Map.groupBy(entries, ([index]) => index).values()];
+  const [unit, title] = byteUnit(Math.max(...entries.map(({ size }) => size)));
+  const byCase = [...Map.groupBy(entries, ({ index }) => index).values()];
   // Where no tensor has two formats, the formats' bytes add up to the model's.
   const isStacked = report.table.rowCount === report.table.tensorCount;
-  const rowPx = isStacked ? 22 : Math.min(60, 10 + 8 * byCase.length);
+  const { level, most } = isStacked
+    ? { level: (mark) => mark.projection, most: 1 }
+    : dodged(entries);
   const build = (width) => ({
     traces: byCase.map((own) => ({
       type: "bar",
       orientation: "h",
-      x: own.map(([, , , size]) => size / unit),
-      y: own.map(([, projection]) => projection),
-      marker: { color: colour(series(own[0][0])) },
+      x: own.map(({ size }) => size / unit),
+      y: own.map(level),
+      width: 0.66 / most,
+      marker: { color: colour(series(own[0].index)) },
     })),
     layout: {
-      height: 56 + report.projections.length * rowPx,
-      barmode: isStacked ? "stack" : "group",
-      bargap: 0.3,
+      height: 56 + report.projections.length * Math.min(60, 14 + 7 * most),
+      barmode: isStacked ? "stack" : "overlay",
       xaxis: { title },
       yaxis: rowAxis(report.projections, width),
     },
   });
   function describe({ curveNumber, pointNumber }) {
-    const [index, projection, count, , text] = byCase[curveNumber][pointNumber];
+    const { index, projection, count, text } = byCase[curveNumber][pointNumber];
     const what = `${counted(count, "tensor")} as ${report.cases[index]}`;
     return [report.projections[projection], `${what}: ${text}`];
   }
-  return sizeFigure("By projection", byCase.map(([[n]]) => caseSwatch(n)), build, describe);
+  return sizeFigure(
+    "By projection",
+    byCase.map(([first]) => caseSwatch(first.index)),
+    build,
+    describe,
+  );
 }
 
 export function sizesSection() {
@@ -98,7 +108,7 @@ export function sizesSection() {
     null,
     el(
       "div.columns",
-      { style: "--least: 420px; column-gap: 32px" },
+      { style: "--least: 420px" },
       bars.length > 0 && byPart(bars),
       report.projections.length > 1 && byProjection(entries),
     ),

@@ -8,20 +8,28 @@ function card({ title, count, figures: [lead, ...figures], worst }) {
   return el(
     "div.panel.card.stack",
     el("div.top", el("h2", index >= 0 && dot(series(index)), title), el("span.note", count)),
-    lead && el("p.lead", { title: lead.meaning }, el("b", lead.text), el("span.soft", lead.heading)),
+    lead &&
+      el("p.lead", { title: lead.meaning }, el("b", lead.text), el("span.soft", lead.heading)),
     figureList("dl.figures", figures),
-    worst && el("p.worst", el("span.soft", `Worst, at ${worst.text}: `), nameLink(worst.position)),
+    worst &&
+      el(
+        "p.worst",
+        el("span.soft", `Worst ${worst.heading}, ${worst.text}: `),
+        nameLink(worst.position),
+      ),
   );
 }
 
 export function summarySection() {
   const { source, facts, passed, verdict, because } = report.heading;
+  const plan = (report.tradeoff ?? []).filter((point) => point.chosen);
+  const cards = [...plan.map(({ figures }) => ({ title: "This plan", figures })), ...report.cards];
   const tone = passed ? "good" : "error";
   return el(
     "header",
     { id: "summary" },
     el("div", el("h1", source), el("p.soft", facts.join(" \u00b7 "))),
     verdict && el(`p.panel.verdict.${tone}`, el("strong", verdict), el("span", because)),
-    report.cards.length > 0 && el("div.cards", report.cards.map(card)),
+    cards.length > 0 && el("div.cards", cards.map(card)),
   );
 }

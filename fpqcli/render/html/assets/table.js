@@ -1,16 +1,28 @@
 // Every row, to sort and filter. Only one page of them is ever in the document.
 
 import { checkbox, commas, counted, el, fill, menu, scrolling, section } from "./dom.js";
-import { caseSwatch, choose, columns, detailed, failedAt, nameLink, positions, report, textAt } from "./data.js";
+import {
+  caseSwatch,
+  choose,
+  columns,
+  detailed,
+  failedAt,
+  nameLink,
+  positions,
+  report,
+  textAt,
+} from "./data.js";
 import { matcher } from "./filter.js";
 
 const PAGE_ROWS = 25;
 
-export const resultBadge = (p) => el(`span.badge.${failedAt(p) ? "error" : "good"}`, textAt("passed", p));
+export const resultBadge = (p) =>
+  el(`span.badge.${failedAt(p) ? "error" : "good"}`, textAt("passed", p));
 
 /** Rows without the figure come last, whichever way it is sorted. */
 function sortedBy({ values }, direction) {
-  const order = (a, b) => (a === b ? 0 : a === null ? 1 : b === null ? -1 : a < b ? -direction : direction);
+  const order = (a, b) =>
+    a === b ? 0 : a === null ? 1 : b === null ? -1 : a < b ? -direction : direction;
   return positions.toSorted((a, b) => order(values[a], values[b]));
 }
 
@@ -27,14 +39,15 @@ function tableCell(column, position) {
 }
 
 function limitsNote() {
-  const { rowCount, tensorCount } = report.table;
+  const { rowCount } = report.table;
   const lines = [
     positions.length < rowCount &&
       `This table holds ${commas(positions.length)} of ${counted(rowCount, "row")}, the worst tensors among them. ` +
         "The totals and charts cover every row, and --output FILE.csv lists them all.",
-    report.measured && detailed.tensorCount < tensorCount &&
-      `Scales and blocks are kept for the worst ${commas(detailed.tensorCount)} of ${counted(tensorCount, "tensor")}.`,
-    report.table.columns.some((column) => !column.text) && "With so many rows, only the main columns are kept.",
+    detailed.tensorCount < report.measured &&
+      `Scales and blocks are kept for the worst ${commas(detailed.tensorCount)} of ${counted(report.measured, "tensor")}.`,
+    report.table.columns.some((column) => !column.text) &&
+      "With so many rows, only the main columns are kept.",
   ].filter(Boolean);
   return lines.length > 0 && el("p.capped", lines.join(" "));
 }
@@ -45,7 +58,8 @@ export function tableSection() {
   const main = report.table.leading.map((key) => columns.get(key));
   const state = { text: "", format: "", failedOnly: false, wide: false, page: 0 };
   const [head, body, status] = [el("tr"), el("tbody"), el("p.note", { role: "status" })];
-  const turn = (label, by) => el("button", { onclick: () => update({ page: state.page + by }) }, label);
+  const turn = (label, by) =>
+    el("button", { onclick: () => update({ page: state.page + by }) }, label);
   const [previous, next] = [turn("Previous", -1), turn("Next", 1)];
   const shown = () => (state.wide ? [...new Set([...main, ...every])] : main);
   let sorted = positions;
@@ -68,8 +82,13 @@ export function tableSection() {
   }
 
   function line(position) {
-    const onclick = (event) => event.target.closest("button") || !getSelection().isCollapsed || choose(position);
-    return el("tr.opens", { onclick }, shown().map((column) => tableCell(column, position)));
+    const onclick = (event) =>
+      event.target.closest("button") || !getSelection().isCollapsed || choose(position);
+    return el(
+      "tr.opens",
+      { onclick },
+      shown().map((column) => tableCell(column, position)),
+    );
   }
 
   function update(change) {
@@ -112,7 +131,8 @@ export function tableSection() {
       search,
       report.cases.length > 1 && menu("Format", formats, (format) => update({ format })),
       anyFailed && checkbox("Failed only", (failedOnly) => update({ failedOnly })),
-      every.length > main.length && checkbox("All columns", (wide) => update({ wide, page: state.page })),
+      every.length > main.length &&
+        checkbox("All columns", (wide) => update({ wide, page: state.page })),
     ],
     limitsNote(),
     scrolling("Tensors", el("table", el("thead", head), body)),

@@ -2,12 +2,15 @@
 
 import { el, section } from "./dom.js";
 import { report } from "./data.js";
-import { chart, colour, spansDecades } from "./chart.js";
+import { chart, colour, valueAxis } from "./chart.js";
 
 export function tradeoffSection() {
   const points = report.tradeoff;
   const chosen = points.filter((point) => point.chosen);
-  const isLog = spansDecades(points.map((point) => point.damage));
+  const damage = valueAxis(
+    { heading: "predicted damage" },
+    points.map((point) => point.damage),
+  );
   const placed = (own) => ({ x: own.map((p) => p.bits), y: own.map((p) => p.damage) });
   const build = () => ({
     traces: [
@@ -24,25 +27,31 @@ export function tradeoffSection() {
         textposition: "top right",
         textfont: { color: colour("ink"), size: 13 },
         cliponaxis: false,
-        marker: { size: 14, color: colour("link"), line: { color: colour("panel"), width: 2 } },
+        marker: { size: 14, color: colour("ink"), line: { color: colour("panel"), width: 2 } },
       },
     ],
     layout: {
       height: 320,
       margin: { l: 8, r: 60, t: 20, b: 8 },
       xaxis: { title: "bits per element" },
-      yaxis: { title: "predicted damage", type: isLog ? "log" : "linear", rangemode: "tozero" },
+      yaxis: { ...damage, rangemode: "tozero", zeroline: true, zerolinecolor: colour("line") },
     },
   });
   function describe({ curveNumber, pointNumber }) {
     const point = [points, chosen][curveNumber][pointNumber];
-    return [point.chosen ? "This plan" : "Another plan", ...point.figures.map((f) => f.join(" "))];
+    return [
+      point.chosen ? "This plan" : "Another plan",
+      ...point.figures.map((f) => `${f.heading} ${f.text}`),
+    ];
   }
   return section(
     "tradeoff",
     "Size against damage",
     null,
     chart("Predicted damage against bits per element", build, describe),
-    el("p.note", "Each point is a plan for another budget. Where the curve flattens, more bits buy little."),
+    el(
+      "p.note",
+      "The curve is the least damage that each budget allows. Where it flattens, more bits buy little.",
+    ),
   );
 }

@@ -2,7 +2,7 @@
 
 import { choices, commas, counted, el, fill, section } from "./dom.js";
 import { caseSwatch, report, series } from "./data.js";
-import { chart, colour, fillWithCharts, spansDecades } from "./chart.js";
+import { chart, colour, fillWithCharts, valueAxis } from "./chart.js";
 import { matcher } from "./filter.js";
 
 const MAX_PICKS = 300;
@@ -14,7 +14,9 @@ function trendChart(tensor, { key, heading, unit }) {
   // Formats of one tensor have the same amax, and would draw one line over another.
   const same = (a, b) => a.rank === b.rank && String(a.values[key]) === String(b.values[key]);
   const isShared = key === "amax";
-  const lines = tensor.lines.filter((a, n, all) => !isShared || all.findIndex((b) => same(a, b)) === n);
+  const lines = tensor.lines.filter(
+    (a, n, all) => !isShared || all.findIndex((b) => same(a, b)) === n,
+  );
   const values = lines.flatMap((line) => line.values[key]);
   if (!values.some(Number.isFinite)) return null;
   const steps = [...new Set(lines.flatMap((line) => line.steps))];
@@ -27,10 +29,10 @@ function trendChart(tensor, { key, heading, unit }) {
       marker: { size: 6 },
     })),
     layout: {
-      height: 150,
-      margin: { l: 76, r: 12, t: 6, b: 24 },
-      xaxis: { tickformat: "d", tickvals: steps.length <= 8 ? steps : undefined },
-      yaxis: { title: heading, type: unit !== "dB" && spansDecades(values) ? "log" : "linear" },
+      height: 190,
+      margin: { l: 64, r: 12, t: 6, b: 24 },
+      xaxis: { title: "step", tickformat: "d", tickvals: steps.length <= 8 ? steps : undefined },
+      yaxis: valueAxis({ heading, unit }, values),
     },
   });
   function describe({ curveNumber, pointNumber }) {
@@ -45,7 +47,11 @@ function hotChannels(hot, _, all) {
   const whose = all.length > 1 ? ` on ${rankText(hot)}` : "";
   if (!hot.count) return el("p.note", `No hot channel${whose}.`);
   const chip = ([index, steps]) =>
-    el("li", el("b", String(index)), el("span.soft", ` in ${steps} of ${counted(hot.steps, "step")}`));
+    el(
+      "li",
+      el("b", String(index)),
+      el("span.soft", ` in ${steps} of ${counted(hot.steps, "step")}`),
+    );
   const more = hot.count - hot.channels.length;
   return [
     el("h3", `Hot channels${whose}`),
@@ -63,7 +69,11 @@ export function trendsSection() {
     fillWithCharts(
       body,
       el("figcaption.top", el("h3", el("span.name", tensor.name)), legend),
-      figures.map((column) => trendChart(tensor, column)),
+      el(
+        "div.columns",
+        { style: "--least: 280px" },
+        figures.map((column) => trendChart(tensor, column)),
+      ),
       tensor.hot.map(hotChannels),
     );
   }
@@ -76,7 +86,8 @@ export function trendsSection() {
       picks,
       choices(labels, shown.indexOf(chosen), (n) => show(shown[n])),
       !found.length && el("p.capped", "No tensor matches."),
-      found.length > MAX_PICKS && el("p.capped", `Filter to reach the other ${commas(found.length - MAX_PICKS)}.`),
+      found.length > MAX_PICKS &&
+        el("p.capped", `Filter to reach the other ${commas(found.length - MAX_PICKS)}.`),
     );
   }
   show(tensors[0]);
@@ -88,7 +99,12 @@ export function trendsSection() {
     "trends",
     "Over the steps",
     el("input", { ...search, oninput }),
-    tensors.length < count && el("p.capped", `The page has room for the trends of ${held}. --json has all.`),
-    el("div.trend", el("div.stack", el("p.note", "By growth of amax, from the first step to the last"), picks), body),
+    tensors.length < count &&
+      el("p.capped", `The page has room for the trends of ${held}. --json has all.`),
+    el(
+      "div.trend",
+      el("div.stack", el("p.note", "By growth of amax, from the first step to the last"), picks),
+      body,
+    ),
   );
 }

@@ -3,6 +3,8 @@
 import { choices, commas, el, scrolling, swatch } from "./dom.js";
 import { chart, colour, fillWithCharts, labelAxis } from "./chart.js";
 
+const ELEMENTS_ACROSS = 16;
+
 /** Where an element is in the matrix, by whichever of its coordinates varies. */
 function places({ rows: [top, bottom], cols: [left, right], offsets }) {
   const row = (n) => top + Math.floor(n / (right - left));
@@ -18,13 +20,21 @@ function elementsOf(block, tone) {
   const build = (width) => ({
     traces: [
       { type: "bar", x, y: block.values.map(Number), marker: { color: colour("neutral") } },
-      { x, y: block.decoded.map(Number), mode: "markers", marker: { color: colour(tone), size: 8, symbol: "diamond" } },
+      {
+        x,
+        y: block.decoded.map(Number),
+        mode: "markers",
+        marker: { color: colour(tone), size: 8, symbol: "diamond" },
+      },
     ],
     layout: {
       height: 190,
       hovermode: "x",
       bargap: 0.45,
-      xaxis: { ...labelAxis(labels, 200, Math.ceil((labels.length * (16 + 8 * labels[0].length)) / width)), title: axis },
+      xaxis: {
+        ...labelAxis(labels, 200, Math.ceil((labels.length * (16 + 8 * labels[0].length)) / width)),
+        title: axis,
+      },
       yaxis: { zeroline: true, zerolinecolor: colour("soft") },
     },
   });
@@ -33,15 +43,37 @@ function elementsOf(block, tone) {
     `value ${block.values[n]}`,
     `decoded ${block.decoded[n]} (code ${block.codes[n]})`,
   ];
-  const line = (heading, texts) =>
-    el("tr", el("th.text", { scope: "row" }, heading), texts.map((text, n) => el(n === block.largest ? "td.largest" : "td", text)));
-  const lines = [[axis, labels], ["value", block.values], ["code", block.codes], ["decoded", block.decoded], ["error", block.misses]];
+  function part(start) {
+    const own = x.slice(start, start + ELEMENTS_ACROSS);
+    const cell = (texts) => (n) => el(n === block.largest ? "td.largest" : "td", texts[n]);
+    const line = ([heading, texts]) =>
+      el("tr", el("th.text", { scope: "row" }, heading), own.map(cell(texts)));
+    return el("tbody", lines.map(line));
+  }
+  const lines = [
+    [axis, labels],
+    ["value", block.values],
+    ["code", block.codes],
+    ["decoded", block.decoded],
+    ["error", block.misses],
+  ];
   const size = (block.rows[1] - block.rows[0]) * (block.cols[1] - block.cols[0]);
   return [
-    el("div.top", el("h3", `Block ${block.index}`), el("div.legend", swatch("neutral", "value"), swatch(tone, "decoded"))),
+    el(
+      "div.top",
+      el("h3", `Block ${block.index}`),
+      el("div.legend", swatch("neutral", "value"), swatch(tone, "decoded")),
+    ),
     chart(`Values of block ${block.index}, and what they decode to`, build, describe),
-    scrolling("Elements", el("table.elements", el("tbody", lines.map((pair) => line(...pair))))),
-    size > labels.length && el("p.note", `These are the ${labels.length} of its ${commas(size)} elements with most error.`),
+    scrolling(
+      "Elements",
+      el("table.elements", x.filter((n) => n % ELEMENTS_ACROSS === 0).map(part)),
+    ),
+    size > labels.length &&
+      el(
+        "p.note",
+        `These are the ${labels.length} of its ${commas(size)} elements with most error.`,
+      ),
   ];
 }
 
@@ -52,15 +84,54 @@ export function worstBlocks(blocks, tone) {
     lines.forEach((line, other) => line.classList.toggle("chosen", other === n));
     fillWithCharts(body, elementsOf(blocks[n], tone));
   };
-  const buttons = choices(blocks.map((_, n) => String(n + 1)), 0, show);
-  const headings = ["block", "rows", "columns", "squared error", "% of all error", "MSE", "amax", "scale", "byte"];
+  const buttons = choices(
+    blocks.map((_, n) => String(n + 1)),
+    0,
+    show,
+  );
+  const headings = [
+    "block",
+    "rows",
+    "columns",
+    "squared error",
+    "% of all error",
+    "MSE",
+    "amax",
+    "scale",
+    "byte",
+  ];
   const lines = blocks.map((b, n) => {
-    const cells = [b.index, b.rows.join(":"), b.cols.join(":"), b.error, b.share, b.mse, b.amax, b.scale, b.byte];
+    const cells = [
+      b.index,
+      b.rows.join(":"),
+      b.cols.join(":"),
+      b.error,
+      b.share,
+      b.mse,
+      b.amax,
+      b.scale,
+      b.byte,
+    ];
     const onclick = (event) => event.target.closest("button") || buttons[n].click();
-    return el("tr.opens", { onclick }, el("td.text", buttons[n]), cells.map((text) => el("td", String(text))));
+    return el(
+      "tr.opens",
+      { onclick },
+      el("td.text", buttons[n]),
+      cells.map((text) => el("td", String(text))),
+    );
   });
   show(0);
-  const head = el("tr", el("th.text", "rank"), headings.map((text) => el("th", text)));
-  const table = scrolling("Worst blocks", el("table.blocks", el("thead", head), el("tbody", lines)));
-  return [el("figure.stack", el("figcaption", el("h3", "Worst blocks")), table, body), (n) => buttons[n].click()];
+  const head = el(
+    "tr",
+    el("th.text", "rank"),
+    headings.map((text) => el("th", text)),
+  );
+  const table = scrolling(
+    "Worst blocks",
+    el("table.blocks", el("thead", head), el("tbody", lines)),
+  );
+  return [
+    el("figure.stack", el("figcaption", el("h3", "Worst blocks")), table, body),
+    (n) => buttons[n].click(),
+  ];
 }
