@@ -85,7 +85,7 @@ def _batches(listing: Listing, results: dict[int, Result]) -> Iterator[list[list
     batch: list[list[int]] = []
     count = 0
     for numbers in listing.by_name.values():
-        if group := [n for n in numbers if n in results]:
+        if group := [n for n in numbers if n in results and listing.holds(n)]:
             if (count := count + len(group)) > MAX_DETAILED_ROWS:
                 break
             batch.append(group)

@@ -59,6 +59,9 @@ class Listing:
                 self._positions[sibling] = len(self._positions)
         return self._positions[number]
 
+    def holds(self, number: int) -> bool:
+        return number in self._positions
+
     def held(self, name: str | None, like: Row) -> int | None:
         """A tensor's row, if the page has it: in the format of `like`, or else one that failed."""
 

@@ -10,11 +10,6 @@ from fpqcli.render.text import case_label, counted, large_count, printable
 #: With more totals than this, their table says it better.
 _MAX_CARDS = 4
 _WHOLE = "whole model"
-#: Findings that make a pass mean less.
-_CAVEATS = {
-    "no-limits": "Only NaN and Inf were checked.",
-    "unchecked": "Not everything could be checked.",
-}
 
 
 def heading_of(report: Report, listing: Listing) -> Row:
@@ -39,9 +34,8 @@ def _because(report: Report) -> str:
     where = f" in {counted(len(failing), 'tensor')}" if failing else ""
     named = all(f.name for f in report.findings if f.severity == "error")
     warnings = f", {counted(counts['warning'], 'warning')}" if counts["warning"] else ""
-    codes = {finding.code for finding in report.findings}
-    caveats = [text for code, text in _CAVEATS.items() if code in codes]
-    return " ".join([f"{errors}{where * named}{warnings}.", *caveats])
+    unchecked = any(finding.code == "unchecked" for finding in report.findings)
+    return f"{errors}{where * named}{warnings}.{' Not everything could be checked.' * unchecked}"
 
 
 def total_rows(report: Report) -> list[Row]:

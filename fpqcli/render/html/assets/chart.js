@@ -19,7 +19,8 @@ export function colour(name) {
 
 export const heatScale = () => [0, 1, 2, 3, 4, 5].map((n) => [n / 5, colour(`heat-${n}`)]);
 
-const escaped = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
+/** Text between two dollars would be taken for TeX. */
+const escaped = (text) => text.replace(/[&<>$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
 
 /** The end of a name says the most. */
 function shortened(text, most) {

@@ -134,7 +134,10 @@ export function errorMap({ peak, stepDb, lastStep, cells, rows, cols, pool }, bl
     el(
       "figcaption.top",
       el("h3", "Block error"),
-      el("div.legend", ramp(brief(errorAt(span)), brief(peak))),
+      el(
+        "div.legend",
+        ramp((span === lastStep ? "\u2264 " : "") + brief(errorAt(span)), brief(peak)),
+      ),
     ),
     chart("Map of block error", build, describe, open),
     el(

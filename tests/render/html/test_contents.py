@@ -1,0 +1,148 @@
+"""What Python puts into the page."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fpqcli.render.html import curves, document, findings, listing, page
+from support import oracle
+from support.cli import SAMPLES, codes, error, in_subprocess, peak_megabytes, report, saved
+from support.pages import Packed, packed, written
+from support.tensors import gaussian
+from support.writers import modelopt_nvfp4
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+
+def spoilt(seed=0):
+    """NVFP4 has no code for 5 beside 6."""
+    x = gaussian(2, 32, seed=seed)
+    x[0, :16], x[0, 0] = 50, 60
+    return x
+
+
+@pytest.mark.parametrize("command", ["stats", "check", "lint"])
+def test_a_missing_extra_is_reported_before_the_checkpoint_is_opened(command, monkeypatch):
+    monkeypatch.setattr(document, "find_spec", lambda _: None)
+    message = error(command, "absent.safetensors", "--output", "report.html")
+    assert "pip install 'fpqcli[report]'" in message
+    assert not Path("report.html").exists()
+
+
+def test_every_run_writes_the_same_bytes_without_importing_torch_or_plotly():
+    args = "stats", SAMPLES / "model.safetensors"
+    after = "assert not {'torch', 'plotly'} & set(sys.modules)"
+    env = {"PYTHONHASHSEED": "1"}
+    done = in_subprocess(*args, "--threads", 1, "--output", "a.html", after=after, env=env)
+    assert done.returncode == 0, done.stderr
+    assert Path("a.html").read_bytes() == written(*args, "--threads", 3).read_bytes()
+
+
+def test_a_thousand_tensors_fit_in_ten_megabytes_with_all_their_detail():
+    """Random values deflate worst, and 128x320 has enough blocks to fill a map."""
+    values = gaussian(1127, 320, dtype=torch.bfloat16)
+    tensors = {f"layers.{n // 10}.proj{n % 10}.weight": values[n : n + 128] for n in range(1000)}
+    path = written("stats", saved("m.safetensors", tensors))
+    assert path.stat().st_size < 10e6
+    assert sum("map" in detail for detail in Packed(path).details.values()) == 2000
+
+
+def test_detail_goes_to_the_worst_tensors_when_the_bytes_run_out(monkeypatch):
+    tensors = {f"t{n}": gaussian(2, 32, seed=n) for n in range(200)} | {"t150": spoilt()}
+    args = "stats", saved("m.safetensors", tensors), "--format", "nvfp4"
+    monkeypatch.setattr(page, "MAX_BYTES", written(*args).stat().st_size - 10_000)
+    monkeypatch.setattr(page, "_LEAST_DETAIL_BYTES", 0)
+    found = Packed(path := written(*args))
+    assert path.stat().st_size <= page.MAX_BYTES
+    assert 0 < found.detailed_count == len(found.details) < found.data["measured"] == 200
+    assert ("t150", "nvfp4") in found.details
+
+
+def test_charts_cover_the_rows_that_the_table_has_no_room_for(monkeypatch):
+    monkeypatch.setattr(listing, "MAX_ROWS", 2)
+    names = [f"layers.{layer}.experts.{n}.w1" for layer in range(3) for n in range(30)]
+    tensors = {name: gaussian(2, 32, seed=n) for n, name in enumerate(names)}
+    found = packed("stats", saved("m.safetensors", tensors), "--format", "nvfp4")
+
+    def sqnr_db(name):
+        return oracle.metrics([tensors[name].numpy()], "nvfp4")["sqnr_db"]
+
+    (panel,) = found.data["map"]["panels"]
+    assert len(found.rows) < 45
+    assert panel["counts"] == [30] * 3
+    worst = [found.rows[position]["name"] for position in panel["worst"]["sqnr_db"]]
+    assert worst == [min(names[at : at + 30], key=sqnr_db) for at in (0, 30, 60)]
+    assert found.data["sizes"]["byProjection"][0]["size"] == 90 * (32 + 128 * 4 + 4)
+
+
+def test_findings_and_trends_beyond_their_room_are_counted(monkeypatch):
+    monkeypatch.setattr(findings, "MAX_ITEMS", 3)
+    monkeypatch.setattr(curves, "MAX_TREND_POINTS", 4)
+    for step in (1, 2):
+        tensors = {f"t{n}": gaussian(2, 32) * step**n for n in range(5)}
+        for x in tensors.values():
+            x[0, 0] = torch.nan
+        saved(f"dump/step_{step}.safetensors", tensors)
+    data = packed("stats", "dump", "--format", "nvfp4").data
+    (group,) = data["findings"]["groups"]
+    assert (group["code"], group["count"], len(group["items"])) == ("nonfinite", 10, 3)
+    assert data["trends"]["count"] == 5
+    assert [(t["name"], t["growth"]) for t in data["trends"]["tensors"]] == [
+        ("t4", "16x"),
+        ("t3", "8x"),
+    ]
+
+
+def test_a_tensor_with_no_map_says_why():
+    plain = {"exact": torch.ones(2, 32), "whole": gaussian(600, 256)}
+    found = packed("stats", saved("m.safetensors", plain), "--format", "fp8").details
+    assert found["exact", "fp8"]["why"] == "Every block is exact."
+    assert found["whole", "fp8"]["why"].startswith("One scale covers the whole tensor")
+
+    stored = saved("q.safetensors", modelopt_nvfp4("w.weight", spoilt()))
+    detail = packed("stats", stored).details["w.weight", "nvfp4"]
+    assert "--reference" in detail["why"]
+    assert sum(detail["counts"]) == 4
+
+
+@pytest.mark.parametrize("command", ["stats", "lint"])
+def test_a_stored_tensor_is_mapped_against_its_reference(command):
+    x = gaussian(40, 64)
+    stored = modelopt_nvfp4("w.weight", x)
+    stored["w.weight_scale"].view(torch.uint8)[30, 2] -= 16
+    args = saved("q.safetensors", stored), "--reference", saved("o.safetensors", {"w.weight": x})
+    worst = packed(command, *args, status=None).details["w.weight", "nvfp4"]["blocks"][0]
+    assert (worst["rows"], worst["cols"]) == ([30, 31], [32, 48])
+    expected = oracle.decoded(x.numpy(), "nvfp4")[30, 32:48] / 4
+    assert list(map(float, worst["decoded"])) == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_tile_lists_the_elements_with_most_error():
+    x = torch.zeros(16, 32)
+    x[9, 16], x[12, 21] = 6, 4.75
+    args = "stats", saved("x.safetensors", {"x": x}), "--format", "nvfp4:2d"
+    (block,) = packed(*args).details["x", "nvfp4:2d"]["blocks"]
+    at = block["largest"]
+    assert len(block["offsets"]) == 32
+    assert divmod(block["offsets"][at], 16) == (12, 5)
+    assert [block[key][at] for key in ("values", "decoded", "misses")] == ["4.75", "4", "-0.75"]
+
+
+def test_a_pass_says_so_when_something_could_not_be_checked():
+    stored = saved("q.safetensors", modelopt_nvfp4("w.weight", gaussian(2, 32)))
+    assert "unchecked" in codes(report("lint", stored))
+    heading = packed("lint", stored).data["heading"]
+    assert heading["verdict"] == "Passed"
+    assert heading["because"].endswith("Not everything could be checked.")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_does_not_grow_with_the_tensor():
+    peaks = []
+    for count in (4, 16):
+        saved("m.safetensors", {"x": gaussian(1024, 2048).repeat(count, 1), "y": gaussian(2, 32)})
+        args = "--format", "nvfp4", "--orientation", "both", "--output", "report.html"
+        peaks.append(peak_megabytes("stats", "m.safetensors", *args))
+    assert peaks[1] - peaks[0] < 45, "the tensor grew by 96 MB"
