@@ -10,7 +10,8 @@ from fpqcli.analysis.cases import Case
 from fpqcli.analysis.figures import Result
 from fpqcli.analysis.hotspots import MAX_OUTLIERS, OUTLIER_RATIO, rms_ratios
 from fpqcli.analysis.report import Row, format_and_orientation, grouped
-from fpqcli.analysis.stats import Progress, StatsReport
+from fpqcli.analysis.stats import StatsReport
+from fpqcli.analysis.teamwork import Progress
 from fpqcli.checkpoints.opening import name_without_place
 
 TRENDED = ("amax", "sqnr_db", "block_sqnr_db", "underflow_pct")

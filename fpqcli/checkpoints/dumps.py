@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.containers.files import LocalFile, parse_json_object
 from fpqcli.checkpoints.names import NameIndex
 from fpqcli.checkpoints.opening import natural_order
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import Checkpoint, Tensor
 from fpqcli.errors import DamagedError, FileError
 
 VERSION = 1
@@ -72,26 +71,28 @@ class Dump:
         for file in self.files:
             file.confirm_unchanged()
 
-    def recordings(self, tensors: Iterable[Tensor], source: str) -> dict[Tensor, Recording]:
+    def recordings(self, checkpoint: Checkpoint) -> dict[Tensor, Recording]:
         """For the weights that it has a layer for. Wrappers in either name do not matter."""
-        weights = [t for t in tensors if len(t.shape or ()) == 2]
+        weights = [t for t in checkpoint.tensors if len(t.shape or ()) == 2]
         own = {
             Tensor(member_name(name, "weight"), None, "", "plain"): layer
             for name, layer in self.layers.items()
         }
-        index, found = NameIndex(weights, own), {}
+        index, found = NameIndex(weights, own), dict[Tensor, Recording]()
         for wanted, layer in own.items():
             if (tensor := index.named(wanted.name)) is None:
                 continue
             shape = (layer.out_features, layer.in_features)[:: -1 if layer.input_first else 1]
             if tensor.shape != shape:
                 sizes = f"{list(tensor.shape or ())}, but the dump's layer is {list(shape)}"
-                problem = f"{tensor.name} in {source} is {sizes}"
+                problem = f"{tensor.name} in {checkpoint.label} is {sizes}"
                 raise FileError(self.label, f"{problem}. Capture a dump from this model.")
-            found[tensor] = layer
+            if found.setdefault(tensor, layer) is not layer:
+                problem = f"{wanted.name} and another of its layers both fit {tensor.name}"
+                raise FileError(self.label, f"{problem}. Capture the model that was saved.")
         if not found:
-            problem = f"none of its layers, such as {min(self.layers)!r}, was chosen from {source}"
-            raise FileError(self.label, f"{problem}. Use this model's dump, and a linear layer.")
+            problem = f"{checkpoint.label} has none of its layers, such as {min(self.layers)!r}"
+            raise FileError(self.label, f"{problem}. Capture a dump from this model.")
         return found
 
 

@@ -10,6 +10,8 @@ _FUSED = (
     ("wq", "wk", "wv"),
     ("query", "key", "value"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
 )

@@ -39,7 +39,7 @@ Length = Annotated[
 ]
 MaxTokens = Annotated[
     int,
-    o.option("--max-tokens", metavar="N", min=1, help="Tokens kept of each one. Default: 128."),
+    o.option("--max-tokens", metavar="N", min=1, help="Tokens kept of each one. Default: 64."),
 ]
 
 
@@ -50,7 +50,7 @@ def capture(
     output: Folder,
     steps: Steps = 16,
     length: Length = 512,
-    max_tokens: MaxTokens = 128,
+    max_tokens: MaxTokens = 64,
     include: o.Include = None,
     exclude: o.Exclude = None,
     force: Force = False,

@@ -83,7 +83,7 @@ def stats(
         report = stats_report(request, where, wanted, progress)
     if dump:
         with Progress(sys.stderr, "multiplied", "pairs") as progress:
-            add_output_metrics(report, dump, weight_only, threads, progress)
+            add_output_metrics(report, request.checkpoint, dump, weight_only, threads, progress)
     with Progress(sys.stderr, "followed") as progress:
         add_trends(report, progress)
     setup.finish(report, as_json, everything, lambda s, n: show_stats(s, report, everything, n))

@@ -88,7 +88,7 @@ def plan_export(checkpoint: Checkpoint, selection: Selection, dump: Dump | None)
         raise FpqError("name a format with --format nvfp4, or pass a plan with --config plan.toml.")
     _require_one_plain_model(checkpoint)
     layers = find_layers(checkpoint, selection)
-    recordings = dump.recordings(checkpoint.tensors, checkpoint.label) if dump else {}
+    recordings = dump.recordings(checkpoint) if dump else {}
     format_of = partial(_format_of, selection, checkpoint.label)
     layers.leave_if(partial(_obstacle, format_of, _input_first(checkpoint, recordings)))
     layers.require_any(checkpoint.label)
@@ -105,6 +105,7 @@ def plan_export(checkpoint: Checkpoint, selection: Selection, dump: Dump | None)
         for tensors in scale_sets(unit):
             items |= dict.fromkeys(tensors, Item(tensors, scheme, ranges.get(tensors[0], 0.0)))
     _require_free_names(checkpoint, items)
+    layers.findings += _expert_notes(items)
     ordered = (items.get(tensor) or Item([tensor]) for tensor in checkpoint.tensors)
     shards, total_bytes = _shards(list({id(item): item for item in ordered}.values()))
     config = model_config(checkpoint) | {"quantization_config": _described(checkpoint, items)}
@@ -178,6 +179,15 @@ def _require_free_names(checkpoint: Checkpoint, items: dict[Tensor, Item]) -> No
         for name in scales.intersection(entry.name for entry in filter(None, item.arrays(tensor))):
             problem = f"quantizing {tensor.name} would replace {name}"
             raise FileError(checkpoint.label, f"{problem}. Leave it as it is with --exclude.")
+
+
+def _expert_notes(items: dict[Tensor, Item]) -> list[Finding]:
+    """transformers drops the tensor scale as it stacks experts, and decodes no MXFP8 there."""
+    formats = {i.scheme.format for t, i in items.items() if i.scheme and roles.expert_block(t.name)}
+    if all(fmt.name.startswith("mxfp4") for fmt in formats):
+        return []
+    message = "transformers 5.27 misreads all NVFP4 and MXFP8 experts. Load it in an engine."
+    return [Finding("experts-need-engine", "info", None, message)]
 
 
 def _shards(items: list[Item]) -> tuple[list[list[Item]], int]:

@@ -13,8 +13,9 @@ from fpq_kernels.geometry import Window
 from fpq_kernels.recipe import Recipe
 from fpqcli.analysis.layers.export import Export, Item, array_of
 from fpqcli.analysis.layers.units import pieces, weight_range
-from fpqcli.analysis.stats import Progress
+from fpqcli.analysis.teamwork import Progress
 from fpqcli.checkpoints.containers.archive import Items
+from fpqcli.checkpoints.containers.read_ahead import reading_ahead
 from fpqcli.checkpoints.tensors import Tensor, planes_of
 from fpqcli.checkpoints.writing import model_folder
 from fpqcli.checkpoints.writing.compressed_tensors import global_scale, overhead_bytes
@@ -49,7 +50,9 @@ def write_export(
         model_folder.copy_file(file, folder / name)
     for name, items in zip(names, export.shards, strict=True):
         entries = (entry for item in items for entry in item.entries())
-        with Shard(folder / name, entries, model_folder.METADATA) as shard:
+        extents = [[e for t in item.tensors if (e := array_of(t).extent)] for item in items]
+        shard = Shard(folder / name, entries, model_folder.METADATA)
+        with shard, reading_ahead(extents) as step:
             for item in items:
                 if item.scheme:
                     amax = weight_range(item.tensors, backend, checkpoint.label)
@@ -57,6 +60,7 @@ def write_export(
                         _quantize(tensor, item, amax, backend, shard, advance)
                 else:
                     _copy(item, shard, advance)
+                step()
     if count > 1 or checkpoint.archives[0][1].has_index:
         places = (
             (entry.name, name)

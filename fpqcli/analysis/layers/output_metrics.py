@@ -8,8 +8,10 @@ from fpqcli.analysis.layers.output_error import Trial, measure_outputs
 from fpqcli.analysis.layers.output_sums import OutputSums
 from fpqcli.analysis.metrics import NEEDS_DUMP
 from fpqcli.analysis.report import format_and_orientation, grouped, sorted_rows
-from fpqcli.analysis.stats import Progress, StatsReport
+from fpqcli.analysis.stats import StatsReport
+from fpqcli.analysis.teamwork import Progress
 from fpqcli.checkpoints.dumps import HOW_TO_CAPTURE, Dump, open_dump
+from fpqcli.checkpoints.tensors import Checkpoint
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
 
@@ -30,6 +32,7 @@ def dump_for(location: Path | None, keys: Iterable[str | None], weight_only: boo
 
 def add_output_metrics(
     report: StatsReport,
+    checkpoint: Checkpoint,
     dump: Dump,
     weight_only: bool = False,
     threads: int | None = None,
@@ -37,7 +40,10 @@ def add_output_metrics(
 ) -> None:
     """Both keys are null in a row that the dump has no layer for, or that has no original."""
     cases = [result.case for result in report.results]
-    recordings = dump.recordings(dict.fromkeys(case.tensor for case in cases), report.source)
+    recordings = dump.recordings(checkpoint)
+    if not any(case.tensor in recordings for case in cases):
+        problem = f"it has no layer for any of the tensors chosen from {report.source}"
+        raise FileError(dump.label, f"{problem}. Choose one such as {next(iter(recordings)).name}.")
     usable = (c for c in cases if c.tensor in recordings and _is_comparable(c, weight_only))
     trials = []
     for group in grouped(usable, lambda case: (case.tensor, id(case.basis))).values():
