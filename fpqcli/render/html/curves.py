@@ -32,7 +32,7 @@ def _relative(point: Row, smallest: Row) -> list[Row]:
     if not smallest["damage"]:
         return []
     share = f"{point['damage'] / smallest['damage']:.1%}"
-    return [{"heading": "of the smallest plan's", "text": share}]
+    return [{"heading": "damage against the smallest plan", "text": share}]
 
 
 def trends_of(report: Report) -> Row | None:
@@ -80,5 +80,7 @@ def _hot(trend: Row) -> Row:
         "rank": trend["rank"],
         "steps": len(trend["steps"]),
         "count": len(channels),
-        "channels": [[c["index"], c["steps"]] for c in channels[:_MAX_HOT_CHANNELS]],
+        "channels": [
+            [c["index"], c["steps"], number(c["rms_ratio"])] for c in channels[:_MAX_HOT_CHANNELS]
+        ],
     }

@@ -18,7 +18,7 @@ class Layers:
         # The steps and ranks of a dump's tensor share a cell.
         dumped = {r.case.tensor for r in results if "step" in r.row}
         timeless = {tensor.name: name_without_place(tensor) for tensor in dumped}
-        names = [timeless.get(row["name"], row["name"]) for row in listing.rows]
+        names: list[str] = [timeless.get(row["name"]) or row["name"] for row in listing.rows]
         self._grid = layer_grid(names, MAX_LAYERS, MAX_PROJECTIONS)
         self._cells = [self._grid.cells[name] for name in names]
         self.projections = list(map(printable, self._grid.projections))

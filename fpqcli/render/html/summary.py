@@ -10,6 +10,11 @@ from fpqcli.render.text import case_label, counted, large_count, printable
 #: With more totals than this, their table says it better.
 _MAX_CARDS = 4
 _WHOLE = "whole model"
+#: Findings that make a pass mean less.
+_CAVEATS = {
+    "no-limits": "Only NaN and Inf were checked.",
+    "unchecked": "Not everything could be checked.",
+}
 
 
 def heading_of(report: Report, listing: Listing) -> Row:
@@ -34,8 +39,9 @@ def _because(report: Report) -> str:
     where = f" in {counted(len(failing), 'tensor')}" if failing else ""
     named = all(f.name for f in report.findings if f.severity == "error")
     warnings = f", {counted(counts['warning'], 'warning')}" if counts["warning"] else ""
-    unchecked = any(finding.code == "unchecked" for finding in report.findings)
-    return f"{errors}{where * named}{warnings}.{' Not everything could be checked.' * unchecked}"
+    codes = {finding.code for finding in report.findings}
+    caveats = [text for code, text in _CAVEATS.items() if code in codes]
+    return " ".join([f"{errors}{where * named}{warnings}.", *caveats])
 
 
 def total_rows(report: Report) -> list[Row]:
@@ -64,12 +70,13 @@ def cards_of(report: Report, listing: Listing) -> list[Row]:
 def _card(total: Row, listing: Listing, noun: str) -> Row:
     figures = [c for c in listing.figures if c.better and c.value(total) is not None][:3]
     sizes = [column(key) for key in ("total_bytes", "bits_per_element") if total.get(key)]
-    # A format's part of a plan's damage says less than its part of the bytes.
-    shown = [*sizes, *figures] if "damage" in total else [*figures, *sizes]
+    # Decibels and bytes mean something by themselves, where damage needs another to compare with.
+    shown = [*figures, *sizes]
+    lead = sorted(shown, key=lambda c: (c.unit != "dB", c.unit != "bytes"))[:1]
     card: Row = {
         "title": column("format").text(total),
         "count": counted(total["tensor_count"], noun),
-        "figures": [c.figure(total) for c in dict.fromkeys(shown)],
+        "figures": [c.figure(total) for c in dict.fromkeys([*lead, *shown])],
     }
     numbers = listing.by_case.get(case_label(total), [])
     if len(numbers) > 1 and figures:

@@ -271,7 +271,9 @@ def test_a_dump_shows_each_tensors_trend_and_hot_channels(visit, dumped):
     amax = dumped.abs().max().item()
     assert line["x"] == [0, 1, 2]
     assert line["y"] == pytest.approx([amax, 2 * amax, 4 * amax], rel=1e-2)
-    assert page.locator(".chips li").all_text_contents() == ["7 in 3 of 3 steps"]
+    rms = dumped.square().mean(0).sqrt().numpy()
+    ratio = re.fullmatch(r"7 at (\S+)x, in 3 of 3 steps", page.locator(".chips").text_content())[1]
+    assert float(ratio) == pytest.approx(rms[7] / np.median(rms), rel=1e-2)
     assert (
         point_at(page.locator("#layers .chart"), 0, 0)[2] == "The worst of 3 tensors in this cell"
     )

@@ -1,9 +1,9 @@
 // The one way into plotly. It reads markup and templates in the text that it is given, so tips and
-// legends are our own elements, and the only names that reach it are the escaped ticks made here.
+// legends are our own elements, and the only names that reach it are the escaped ticks of axes.js.
 
 import { el, fill } from "./dom.js";
+import { FONT } from "./axes.js";
 
-const LETTER_PX = 6.8;
 const live = new Map();
 const palette = new Map();
 
@@ -19,82 +19,26 @@ export function colour(name) {
 
 export const heatScale = () => [0, 1, 2, 3, 4, 5].map((n) => [n / 5, colour(`heat-${n}`)]);
 
-/** Text between two dollars would be taken for TeX. */
-const escaped = (text) => text.replace(/[&<>$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
-
-/** The end of a name says the most. */
-function shortened(text, most) {
-  const letters = [...text];
-  return letters.length > most ? `\u2026${letters.slice(1 - most).join("")}` : text;
-}
-
-/** Labels at 0, 1, 2 and so on, no wider than `room` pixels. */
-export function labelAxis(labels, room, every = 1) {
-  const most = Math.max(6, Math.floor(room / LETTER_PX));
-  const last = labels.length - 1;
-  const tickvals = labels
-    .map((_, n) => n)
-    .filter((n) => n === last || (n % every === 0 && last - n >= every));
-  return {
-    tickvals,
-    ticktext: tickvals.map((n) => escaped(shortened(labels[n], most))),
-    range: [-0.5, labels.length - 0.5],
-    showgrid: false,
-    ticklabelstandoff: 6,
-  };
-}
-
-export function rowAxis(labels, width) {
-  return { ...labelAxis(labels, Math.min(300, width * 0.36)), range: [labels.length - 0.5, -0.5] };
-}
-
-/** Sets the marks that share a projection side by side. `most` is how many share the fullest. */
-export function dodged(marks) {
-  const sharing = Map.groupBy(marks, (mark) => mark.projection);
-  const most = Math.max(1, ...[...sharing.values()].map((group) => group.length));
-  function level(mark) {
-    const group = sharing.get(mark.projection);
-    return mark.projection + (0.7 * (group.indexOf(mark) - (group.length - 1) / 2)) / most;
-  }
-  return { level, most };
-}
-
-/** Whether the values are positive and span so much that a linear axis would hide most of them. */
-export function spansDecades(values) {
-  const finite = values.filter(Number.isFinite);
-  const least = finite.reduce((a, b) => Math.min(a, b), Infinity);
-  return least > 0 && finite.some((value) => value > 100 * least);
-}
-
-/** Logarithmic where that helps, with ticks at whole decades only. */
-export function valueAxis({ heading, unit }, values) {
-  if (unit === "dB" || !spansDecades(values)) return { title: heading };
-  const decades = values
-    .filter(Number.isFinite)
-    .map(Math.log10)
-    .sort((a, b) => a - b);
-  return { title: heading, type: "log", dtick: Math.ceil((decades.at(-1) - decades[0]) / 5) };
-}
-
-function themed({ xaxis = {}, yaxis = {}, ...layout }, width) {
+/** Margins are worked out here, since plotly draws a chart again for each one that it adjusts. */
+function themed({ xaxis = {}, yaxis = {}, margin, ...layout }, width) {
+  const [l, r] = [12 + (yaxis.widestPx ?? 58), Math.max(14, 2 + (xaxis.overhangPx ?? 0))];
   const axis = ({ title, ...own }) => ({
     type: "linear",
     fixedrange: true,
-    automargin: true,
     zeroline: false,
     ticks: "",
     ticklabelstandoff: 4,
     gridcolor: colour("line"),
     exponentformat: "e",
-    title: { text: title, standoff: 8, font: { size: 12 } },
+    title: { text: title, standoff: 6, font: { size: FONT.size } },
     ...own,
   });
   return {
     width,
-    margin: { l: 8, r: 12, t: 6, b: 8 },
+    margin: { l, r, t: 8, b: 44, autoexpand: false, ...margin },
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
-    font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: colour("soft") },
+    font: { ...FONT, color: colour("soft") },
     showlegend: false,
     hovermode: "closest",
     dragmode: false,

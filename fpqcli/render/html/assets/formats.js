@@ -2,7 +2,8 @@
 
 import { counted, dot, el, menu, scrolling, section } from "./dom.js";
 import { caseSwatch, choose, columns, report, series, textAt, valueAt } from "./data.js";
-import { chart, colour, dodged, fillWithCharts, rowAxis, valueAxis } from "./chart.js";
+import { dodged, rowAxis, valueAxis } from "./axes.js";
+import { chart, colour, fillWithCharts } from "./chart.js";
 
 function totalsTable() {
   const { columns: heads, rows } = report.totals;
@@ -22,7 +23,14 @@ function totalsTable() {
 
 function spreadChart(key) {
   const { heading, better } = columns.get(key);
-  const ranges = report.spread[key];
+  const present = [...new Set(report.spread[key].map((range) => range.projection))].sort(
+    (a, b) => a - b,
+  );
+  const ranges = report.spread[key].map((range) => ({
+    ...range,
+    projection: present.indexOf(range.projection),
+  }));
+  const byCase = Map.groupBy(ranges, (range) => range.index);
   const values = ranges.flatMap(({ rows }) => rows.map((p) => valueAt(key, p)));
   const { level, most } = dodged(ranges);
 
@@ -46,11 +54,17 @@ function spreadChart(key) {
   }
 
   const build = (width) => ({
-    traces: [...Map.groupBy(ranges, (range) => range.index)].map(([n, own]) => trace(own, n)),
+    traces: [...byCase].map(([n, own]) => trace(own, n)),
     layout: {
-      height: 56 + report.projections.length * Math.min(60, 14 + 8 * most),
+      height: 56 + present.length * Math.min(60, 14 + 8 * most),
       xaxis: valueAxis(columns.get(key), values),
-      yaxis: { ...rowAxis(report.projections, width), showgrid: true },
+      yaxis: {
+        ...rowAxis(
+          present.map((n) => report.projections[n]),
+          width,
+        ),
+        showgrid: true,
+      },
     },
   });
   const rowAt = (point) => ranges[point.customdata].rows[point.pointNumber % 4];
@@ -67,10 +81,7 @@ function spreadChart(key) {
   }
   const undrawn = values.some((value) => !Number.isFinite(value));
   return [
-    el(
-      "div.legend",
-      report.cases.map((_, n) => caseSwatch(n)),
-    ),
+    el("div.legend", [...byCase.keys()].map(caseSwatch)),
     chart(`${heading} by projection and format`, build, describe, (point) => choose(rowAt(point))),
     el(
       "p.note",

@@ -1,8 +1,9 @@
 // The map of layers and projections.
 
-import { choices, commas, counted, el, menu, section } from "./dom.js";
+import { choices, commas, counted, el, menu, section, swatch } from "./dom.js";
 import { choose, columns, report, textAt } from "./data.js";
-import { chart, colour, fillWithCharts, hideTip, labelAxis, rowAxis, showTip } from "./chart.js";
+import { columnAxis, rowAxis } from "./axes.js";
+import { chart, colour, fillWithCharts, hideTip, showTip } from "./chart.js";
 import { shading } from "./shades.js";
 
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
@@ -67,17 +68,25 @@ function steer(node, panel, key) {
 function mapPanel(panel, key) {
   const [{ layers }, { projections }] = [report.map, report];
   const shades = shading(columns.get(key), panel.worst[key]);
+  const levels = panel.worst[key].map(shades.level);
+  const hasBlanks = levels.includes(null);
   const cellAt = new Map(panel.cells.map((cell, n) => [String(cell), n]));
   const pointed = ({ x, y }) => cellAt.get(`${x},${y}`);
   const crossed = key === "passed" ? [] : panel.cells.filter((_, n) => panel.failures[n]);
 
   function build(width) {
-    const z = projections.map(() => layers.map(() => null));
-    panel.cells.forEach(([x, y], n) => (z[y][x] = shades.level(panel.worst[key][n])));
-    const cellPx = (0.7 * width) / layers.length;
-    const labelPx = Math.min(90, 8 + 7 * Math.max(...layers.slice(-2, -1).map((l) => l.length), 2));
+    const yaxis = rowAxis(projections, width);
+    const plotPx = width - yaxis.widestPx - 26;
+    const cellPx = plotPx / layers.length;
     const gap = cellPx > 6 ? 2 : 0;
-    const heat = { type: "heatmap", z, zmin: 0, zmax: 1, colorscale: shades.scale() };
+    function heat(levelAt, colorscale) {
+      const z = projections.map(() => layers.map(() => null));
+      panel.cells.forEach(([x, y], n) => (z[y][x] = levelAt(n)));
+      const gaps = { hoverongaps: false, xgap: gap, ygap: 2 };
+      return { type: "heatmap", z, zmin: 0, zmax: 1, colorscale, showscale: false, ...gaps };
+    }
+    const grey = [0, 1].map((edge) => [edge, colour("line")]);
+    const blanks = hasBlanks ? [heat((n) => (levels[n] === null ? 0 : null), grey)] : [];
     const crosses = {
       x: crossed.map(([x]) => x),
       y: crossed.map(([, y]) => y),
@@ -91,16 +100,11 @@ function mapPanel(panel, key) {
       },
     };
     return {
-      traces: [{ ...heat, showscale: false, hoverongaps: false, xgap: gap, ygap: 2 }, crosses],
+      traces: [heat((n) => levels[n], shades.scale()), crosses, ...blanks],
       layout: {
         height: 52 + projections.length * (projections.length > 16 ? 17 : 21),
-        xaxis: {
-          ...labelAxis(layers, 90, Math.ceil(labelPx / cellPx)),
-          title: "layer",
-          tickangle: 0,
-          ticklabelstandoff: 2,
-        },
-        yaxis: rowAxis(projections, width),
+        xaxis: { ...columnAxis(layers, plotPx), title: "layer" },
+        yaxis,
       },
     };
   }
@@ -112,8 +116,18 @@ function mapPanel(panel, key) {
     (point) => pointed(point) !== undefined && choose(panel.worst[key][pointed(point)]),
   );
   steer(node, panel, key);
-  const legend = el("div.legend", crossed.length > 0 && el("span", "\u2716 failed"), shades.key);
-  return el("figure.stack", el("figcaption.top", el("h3", panel.label), legend), node);
+  const legend = el(
+    "div.legend",
+    crossed.length > 0 && el("span", "\u2716 failed"),
+    hasBlanks && swatch("line", "no figure"),
+    shades.key,
+  );
+  return el(
+    "figure.stack",
+    { style: `max-width: ${440 + 90 * layers.length}px` },
+    el("figcaption.top", el("h3", panel.label), legend),
+    node,
+  );
 }
 
 export function mapSection() {

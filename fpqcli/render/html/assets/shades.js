@@ -2,7 +2,8 @@
 
 import { ramp, swatch } from "./dom.js";
 import { caseSwatch, failedAt, report, series, textAt, valueAt } from "./data.js";
-import { colour, heatScale, spansDecades } from "./chart.js";
+import { spansDecades } from "./axes.js";
+import { colour, heatScale } from "./chart.js";
 
 /** A smaller spread than this is noise, and must not look like structure. */
 const LEAST_SPAN_DB = 0.25;

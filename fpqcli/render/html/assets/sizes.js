@@ -2,13 +2,14 @@
 
 import { counted, el, section, swatch } from "./dom.js";
 import { caseSwatch, report, series } from "./data.js";
-import { chart, colour, dodged, rowAxis } from "./chart.js";
+import { dodged, rowAxis } from "./axes.js";
+import { chart, colour } from "./chart.js";
 
 const PART_COLOURS = {
   "as the file has them": "neutral",
-  data: "series-2",
-  scales: "series-3",
-  padding: "series-9",
+  data: "data",
+  scales: "scales",
+  padding: "padding",
 };
 const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 
@@ -23,7 +24,9 @@ function sizeFigure(title, legend, build, describe) {
 }
 
 function byPart(bars) {
-  const parts = Object.keys(PART_COLOURS).filter((part) => bars.some((bar) => bar.parts[part]));
+  const parts = Object.keys(PART_COLOURS).filter((part) =>
+    bars.some((bar) => bar.parts[part]?.[0]),
+  );
   const totals = bars.map((bar) => Object.values(bar.parts).reduce((sum, [size]) => sum + size, 0));
   const [unit, title] = byteUnit(Math.max(...totals));
   const build = (width) => ({
@@ -38,7 +41,7 @@ function byPart(bars) {
       height: 56 + bars.length * (bars.length > 6 ? 26 : 44),
       barmode: "stack",
       bargap: 0.35,
-      margin: { l: 8, r: 76, t: 6, b: 8 },
+      margin: { r: 84 },
       xaxis: { title, range: [0, Math.max(...totals) / unit] },
       yaxis: rowAxis(
         bars.map((bar) => bar.label),

@@ -95,7 +95,7 @@ export function errorMap({ peak, stepDb, lastStep, cells, rows, cols, pool }, bl
     ],
     layout: {
       height: 300,
-      margin: { l: 8, r: 26, t: 10, b: 8 },
+      margin: { r: 26, t: 10 },
       plot_bgcolor: colour("sunken"),
       annotations: blocks
         .map((block, n) => ({

@@ -2,7 +2,8 @@
 
 import { el, section } from "./dom.js";
 import { report } from "./data.js";
-import { chart, colour, valueAxis } from "./chart.js";
+import { valueAxis } from "./axes.js";
+import { chart, colour } from "./chart.js";
 
 export function tradeoffSection() {
   const points = report.tradeoff;
@@ -32,7 +33,7 @@ export function tradeoffSection() {
     ],
     layout: {
       height: 320,
-      margin: { l: 8, r: 60, t: 20, b: 8 },
+      margin: { r: 64, t: 24 },
       xaxis: { title: "bits per element" },
       yaxis: { ...damage, rangemode: "tozero", zeroline: true, zerolinecolor: colour("line") },
     },

@@ -2,7 +2,8 @@
 
 import { choices, commas, counted, el, fill, section } from "./dom.js";
 import { caseSwatch, report, series } from "./data.js";
-import { chart, colour, fillWithCharts, valueAxis } from "./chart.js";
+import { valueAxis } from "./axes.js";
+import { chart, colour, fillWithCharts } from "./chart.js";
 import { matcher } from "./filter.js";
 
 const MAX_PICKS = 300;
@@ -30,7 +31,6 @@ function trendChart(tensor, { key, heading, unit }) {
     })),
     layout: {
       height: 190,
-      margin: { l: 64, r: 12, t: 6, b: 24 },
       xaxis: { title: "step", tickformat: "d", tickvals: steps.length <= 8 ? steps : undefined },
       yaxis: valueAxis({ heading, unit }, values),
     },
@@ -46,15 +46,15 @@ function trendChart(tensor, { key, heading, unit }) {
 function hotChannels(hot, _, all) {
   const whose = all.length > 1 ? ` on ${rankText(hot)}` : "";
   if (!hot.count) return el("p.note", `No hot channel${whose}.`);
-  const chip = ([index, steps]) =>
+  const chip = ([index, steps, ratio]) =>
     el(
       "li",
       el("b", String(index)),
-      el("span.soft", ` in ${steps} of ${counted(hot.steps, "step")}`),
+      el("span.soft", ` at ${ratio}x, in ${steps} of ${counted(hot.steps, "step")}`),
     );
   const more = hot.count - hot.channels.length;
   return [
-    el("h3", `Hot channels${whose}`),
+    el("h3", `Hot channels${whose}`, el("span.note", ", by RMS over the median channel's")),
     el("ul.chips", hot.channels.map(chip), more > 0 && el("li.soft", `and ${commas(more)} more`)),
   ];
 }

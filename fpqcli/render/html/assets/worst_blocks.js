@@ -1,7 +1,8 @@
 // A tensor's worst blocks, and the elements of one of them.
 
 import { choices, commas, el, scrolling, swatch } from "./dom.js";
-import { chart, colour, fillWithCharts, labelAxis } from "./chart.js";
+import { columnAxis } from "./axes.js";
+import { chart, colour, fillWithCharts } from "./chart.js";
 
 const ELEMENTS_ACROSS = 16;
 
@@ -31,10 +32,7 @@ function elementsOf(block, tone) {
       height: 190,
       hovermode: "x",
       bargap: 0.45,
-      xaxis: {
-        ...labelAxis(labels, 200, Math.ceil((labels.length * (16 + 8 * labels[0].length)) / width)),
-        title: axis,
-      },
+      xaxis: { ...columnAxis(labels, width - 84), title: axis },
       yaxis: { zeroline: true, zerolinecolor: colour("soft") },
     },
   });
