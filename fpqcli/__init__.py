@@ -4,11 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fpqcli.analysis.gating.failures import Failure
+    from fpqcli.api import Report, check, lint, stats
+    from fpqcli.errors import FpqError
+    from fpqcli.findings import Finding
     from fpqcli.recording import capture
 
-__all__ = ["capture"]
+__all__ = ["Failure", "Finding", "FpqError", "Report", "capture", "check", "lint", "stats"]
 
-_MODULES = {"capture": "recording"}
+_MODULES = {
+    **dict.fromkeys(("Report", "check", "lint", "stats"), "api"),
+    "Failure": "analysis.gating.failures",
+    "Finding": "findings",
+    "FpqError": "errors",
+    "capture": "recording",
+}
 
 if not TYPE_CHECKING:
 

@@ -1,23 +1,29 @@
 """Starts the command, setting up the process before anything heavy is imported."""
 
 import gc
-import io
 import os
-import sys
+
+from fpqcli import process
 
 
 def run() -> None:
+    process.take_over()
     # Start-up, and a large model, are many long-lived objects that the collector would revisit.
     gc.set_threshold(200_000, 20, 100)
     # fpq has no use for numpy's BLAS threads, which spin on every core for a while after import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A tensor's name may not exist in the terminal's encoding.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        from fpqcli.analysis import forking
+        from fpqcli.checkpoints.containers.lost_pages import survive_lost_pages
+        from fpqcli.main import app
 
-    from fpqcli.main import app
-
-    app(prog_name="fpq")
+        forking.allow()
+        survive_lost_pages()
+        app(prog_name="fpq")
+    except KeyboardInterrupt as stop:
+        raise SystemExit(process.stopped(stop)) from None
+    finally:
+        gc.freeze()  # spares the collection at exit
 
 
 if __name__ == "__main__":

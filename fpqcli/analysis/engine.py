@@ -57,11 +57,8 @@ def gpu_backend(
     compute: Compute, host: Backend[Any], cases: Sequence[Case], findings: list[Finding]
 ) -> tuple[Backend[Any], str] | None:
     """A checked back end and its device, or None to stay on the CPU."""
-    device = compute.required_gpu
-    automatic = compute.device == "auto" and compute.backend is None
-    if not cases or not (device or (automatic and _repays_start(compute, cases) and gpu_count())):
+    if not cases or (device := _gpu_to_try(compute, cases)) is None:
         return None
-    device = device or "cuda"
     try:
         backend, problems = checked_backend(compute, device, host, cases, findings)
     except (ImportError, RuntimeError, AssertionError) as error:
@@ -82,6 +79,18 @@ def gpu_backend(
         raise FpqError(f"{message} Or use --device cpu.")
     findings.append(Finding("gpu-self-check", "warning", None, f"{message} Using the CPU."))
     return None
+
+
+def _gpu_to_try(compute: Compute, cases: Sequence[Case]) -> str | None:
+    ranks, device = compute.ranks, compute.required_gpu
+    if device:
+        own = ranks.size > 1 and device == "cuda"
+        return f"cuda:{ranks.local_rank % gpu_count()}" if own else device
+    if compute.device != "auto" or compute.backend:
+        return None
+    if ranks.size > 1:
+        return f"cuda:{ranks.local_rank}" if ranks.local_rank < gpu_count() else None
+    return "cuda" if _repays_start(compute, cases) and gpu_count() else None
 
 
 def checked_backend(

@@ -1,6 +1,6 @@
 """Runs the kernels over each tensor, reading it once for all of its formats."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from fpq_kernels.backend import Backend
 from fpq_kernels.geometry import Window
 from fpq_kernels.host import HostMatrix
-from fpq_kernels.scan import Scan, bands
+from fpq_kernels.scan import Scan, patches
 from fpq_kernels.sums import Sums, ValueSums
 from fpqcli.analysis.cases import BAND_ITEMS, Case
 from fpqcli.analysis.figures import Figures
@@ -20,6 +20,8 @@ from fpqcli.checkpoints.tensors import Tensor, planes_of
 DEVICE_BAND_ITEMS = 1 << 26
 
 Advance = Callable[[int], None]
+#: For each of one tensor's cases.
+Measured = list[tuple[ValueSums, Sums]]
 ScanOf = Callable[[Case, int], Scan[Any]]
 
 
@@ -28,10 +30,8 @@ def is_plain_simulation(cases: Sequence[Case]) -> bool:
     return all(case.origin == "simulated" and case.basis is cases[0].basis for case in cases)
 
 
-def measure_on_host(
-    tensors: Sequence[Sequence[Case]], backend: Backend[Any], advance: Advance
-) -> dict[Case, tuple[ValueSums, Sums]]:
-    return _measure(tensors, lambda case, part: case.scan(part, backend), advance)
+def measure_on_host(cases: Sequence[Case], backend: Backend[Any], advance: Advance) -> Measured:
+    return _measure(cases, lambda case, part: case.scan(part, backend), advance)
 
 
 def measure_streamed(
@@ -40,7 +40,7 @@ def measure_streamed(
     device: str,
     advance: Advance,
     items: int = DEVICE_BAND_ITEMS,
-) -> dict[Case, tuple[ValueSums, Sums]]:
+) -> Generator[Measured, None, None]:
     """Plain simulations on a device, with each band uploaded while the one before is measured."""
     from fpq_kernels.transfer import Pipeline, Uploader
 
@@ -54,7 +54,7 @@ def measure_streamed(
     def expected() -> Iterator[tuple[Hashable, Callable[[], HostMatrix]]]:
         for case, *others in tensors:
             parts, shape = case.tensor.view
-            windows = bands(shape, items)
+            windows = patches(shape, items)
             passes = (
                 Scan.row_passes([c.recipe(0) for c in (case, *others)]) if len(windows) > 1 else 1
             )
@@ -67,13 +67,13 @@ def measure_streamed(
             shape = case.tensor.view.matrix
             return Scan(backend, shape, lambda w: pipeline.get(*request(case, part, w)), items)
 
-        return _measure(tensors, scan_of, advance)
+        yield from (_measure(cases, scan_of, advance) for cases in tensors)
 
 
 def count_nonfinite(tensor: Tensor, backend: Backend[Any]) -> int:
     assert tensor.values is not None
     planes = map(planes_of(tensor.values, tensor.view), range(tensor.view.parts))
-    windows = bands(tensor.view.matrix, min(BAND_ITEMS, backend.max_items))
+    windows = patches(tensor.view.matrix, min(BAND_ITEMS, backend.max_items))
     matrices = (backend.from_host(plane.read(window)) for plane in planes for window in windows)
     return sum(backend.describe(x).nonfinite for x in matrices)
 
@@ -91,17 +91,14 @@ def figures_of(
     return Figures.of(case, *sums, block_range)
 
 
-def _measure(
-    tensors: Sequence[Sequence[Case]], scan_of: ScanOf, advance: Advance
-) -> dict[Case, tuple[ValueSums, Sums]]:
+def _measure(cases: Sequence[Case], scan_of: ScanOf, advance: Advance) -> Measured:
     found: dict[Case, tuple[ValueSums, Sums]] = {}
-    for cases in tensors:
-        for group in grouped(cases, lambda case: id(case.basis)).values():
-            values, totals = ValueSums(), [Sums()] * len(group)
-            for part in range(group[0].tensor.view.parts):
-                scan = scan_of(group[0], part)
-                values += scan.describe()
-                sums = scan.measure([case.recipe(part) for case in group], advance)
-                totals = [total + more for total, more in zip(totals, sums, strict=True)]
-            found |= {case: (values, total) for case, total in zip(group, totals, strict=True)}
-    return found
+    for group in grouped(cases, lambda case: id(case.basis)).values():
+        for part in range(group[0].tensor.view.parts):
+            scan = scan_of(group[0], part)
+            values = scan.describe()
+            measured = scan.measure([case.recipe(part) for case in group], advance)
+            for case, sums in zip(group, measured, strict=True):
+                so_far = found.get(case)
+                found[case] = (so_far[0] + values, so_far[1] + sums) if so_far else (values, sums)
+    return [found[case] for case in cases]

@@ -7,6 +7,14 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
+class ShareDoneError(Exception):
+    """Ends a rank other than 0, whose part of the work is done."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__()
+        self.status = status
+
+
 class Ranks:
     rank = 0
     size = 1
@@ -18,11 +26,18 @@ class Ranks:
         """Raises if another rank has failed."""
 
     def gather(self, found: T, task: object) -> Sequence[T]:
-        """What the other ranks found, on rank 0. It returns on no other rank.
+        """What the other ranks found, on rank 0. On the others it raises ShareDoneError.
 
         `task` describes all of the work, which must be the same on every rank.
         """
         return ()
+
+    def fail(self, cause: str) -> str | None:
+        """Tells the others. Returns what this rank should print, if anything."""
+        return cause
+
+    def leave(self, status: int) -> None:
+        """Gives the others the status to exit with."""
 
 
 ALONE = Ranks()

@@ -1,17 +1,20 @@
 """`fpq stats`: scale statistics, errors and blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from fpq_kernels.backend import Backend
 from fpqcli.analysis.blocks import BlockChoice, choose_blocks
 from fpqcli.analysis.cases import Case
 from fpqcli.analysis.engine import Compute, gpu_backend, host_backend
-from fpqcli.analysis.figures import Result, pooled, result_of
+from fpqcli.analysis.figures import Figures, Result, pooled, result_of
 from fpqcli.analysis.hotspots import Hotspots, find_hotspots
 from fpqcli.analysis.layers.output_sums import OutputSums
 from fpqcli.analysis.measuring import (
+    Advance,
     count_nonfinite,
     figures_of,
     is_plain_simulation,
@@ -28,6 +31,9 @@ from fpqcli.analysis.report import (
     grouped,
     sorted_rows,
 )
+from fpqcli.analysis.teamwork import Job, divided
+from fpqcli.analysis.teamwork import Progress as Progress
+from fpqcli.checkpoints.tensors import Tensor
 from fpqcli.findings import Finding
 
 #: No stored format is this bad on its own original.
@@ -44,6 +50,7 @@ class Wanted:
     also: Sequence[str] = ()
     sort: str | None = None
     blocks: BlockChoice | None = None
+    #: Where the outliers are: in a single tensor, or over the steps of a dump.
     hotspots: bool = False
     #: Look for NaN and Inf in the floating tensors that are not quantized, too.
     skipped_nonfinite: bool = False
@@ -62,10 +69,6 @@ class StatsReport(Report):
     output_sums: dict[Case, OutputSums] | None = None
 
 
-#: Hears how many elements have just been done, and how many there are in all.
-Progress = Callable[[int, int], None]
-
-
 def stats_report(
     request: Request, compute: Compute, wanted: Wanted, progress: Progress = lambda *_: None
 ) -> StatsReport:
@@ -76,26 +79,22 @@ def stats_report(
     cases = [case for group in plan.cases for case in group]
     if wanted.blocks:
         wanted.blocks.check(cases, findings)
-    total = sum(case.tensor.numel for case in cases)
-
-    def advance(count: int) -> None:
-        progress(count, total)
-
     movable = [group for group in plan.cases if is_plain_simulation(group)]
     gpu = gpu_backend(compute, host, [case for group in movable for case in group], findings)
     if gpu is None and host.name == "reference":
         gpu = host, "cpu"
-    sums = measure_streamed(movable, *gpu, advance) if gpu else {}
-    sums |= measure_on_host([group for group in plan.cases if group[0] not in sums], host, advance)
-
     asked = {*wanted.metrics, *wanted.also, wanted.sort}
     ranged = "max_blockwise_dynamic_range" in asked
+
+    unmeasured = plan.unmeasured if wanted.skipped_nonfinite else []
+    items = [*((group[0].tensor, group) for group in plan.cases), *((t, []) for t in unmeasured)]
+    jobs = [Job.reading(*item) for item in items]
+    found = divided(request, compute, partial(_work, gpu, ranged), items, jobs, progress)
     extra_keys = dump_keys(case.tensor for case in cases)
     results = [
-        result_of(
-            case, figures_of(case, sums.pop(case), host if ranged else None), ranged, extra_keys
-        )
-        for case in cases
+        result_of(case, figures, ranged, extra_keys)
+        for group, (measured, _) in zip(plan.cases, found, strict=False)
+        for case, figures in zip(group, measured, strict=True)
     ]
     shown = wanted.metrics or [
         m.name for m in METRICS.values() if m.name in asked or not m.on_request
@@ -118,8 +117,8 @@ def stats_report(
     )
     if overall := _overall(results):
         report.extra["overall"] = overall
-    if wanted.skipped_nonfinite:
-        report.skipped_nonfinite = {t.name: count_nonfinite(t, host) for t in plan.unmeasured}
+    counts = (count for _, count in found[len(plan.cases) :])
+    report.skipped_nonfinite = {t.name: n for t, n in zip(unmeasured, counts, strict=True)}
     if wanted.blocks:
         report.block_count, report.blocks = choose_blocks(wanted.blocks, results, host)
     if wanted.hotspots and len(plan.cases) == 1:
@@ -128,6 +127,30 @@ def stats_report(
         ]
         report.extra["hotspots"] = [row for found in report.hotspots for row in found.rows()]
     return report
+
+
+def _work(
+    gpu: tuple[Backend[Any], str] | None,
+    ranged: bool,
+    share: Sequence[tuple[Tensor, list[Case]]],
+    compute: Compute,
+    advance: Advance,
+) -> Iterator[tuple[list[Figures], int]]:
+    """For each tensor, the figures of its cases. Or if it has none, its count of NaN and Inf."""
+    host = host_backend(compute, [])
+    with ExitStack() as stack:
+        if gpu:
+            movable = [cases for _, cases in share if cases and is_plain_simulation(cases)]
+            streamed = stack.enter_context(closing(measure_streamed(movable, *gpu, advance)))
+        for tensor, cases in share:
+            if not cases:
+                yield [], count_nonfinite(tensor, host)
+                advance(tensor.numel)
+                continue
+            moved = gpu and is_plain_simulation(cases)
+            measured = next(streamed) if moved else measure_on_host(cases, host, advance)
+            pairs = zip(cases, measured, strict=True)
+            yield [figures_of(*pair, host if ranged else None) for pair in pairs], 0
 
 
 def _backend_name(backend: Backend[Any], tensors: list[list[Case]]) -> str:

@@ -35,7 +35,8 @@ _FORK_COST = 1 << 26
 class Job:
     """What the work on one tensor takes."""
 
-    name: str
+    #: Tells one tensor's work from another's.
+    key: object
     arrays: Sequence[Array]
     nbytes: int
     #: What it adds to the progress.
@@ -51,7 +52,8 @@ class Job:
                 arrays = (*arrays, *filter(None, [case.basis.array]))
         nbytes = tensor.nbytes + sum(copy.size.total_bytes for copy in tensor.copies)
         is_large = bool(cases) and numel // max(1, tensor.view.parts) >= _SMALL
-        return cls(tensor.name, arrays, nbytes, numel * max(1, len(cases)), is_large)
+        key = tensor.name, tensor.shape, [(c.label, c.origin, c.amax, c.seed) for c in cases]
+        return cls(key, arrays, nbytes, numel * max(1, len(cases)), is_large)
 
 
 def divided(
@@ -93,6 +95,6 @@ def divided(
         tasks = [partial(run, [small[k] for k in share], alone) for share in shares(costs, workers)]
         found.update(forking.in_children(tasks, advance))
     found.update(run([n for n in mine if n not in found], compute, advance))
-    for theirs in ranks.gather(found, [(job.name, job.nbytes, job.elements) for job in jobs]):
+    for theirs in ranks.gather(found, [job.key for job in jobs]):
         found |= theirs
     return [found[n] for n in range(len(items))]

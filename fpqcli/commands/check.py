@@ -15,14 +15,14 @@ from fpqcli.analysis.gating.verdict import DEFAULT_TOLERANCE_DB, HOW_TO_LIMIT, G
 from fpqcli.analysis.planning import Request
 from fpqcli.analysis.report import Report
 from fpqcli.analysis.rules import LimitKey, parse_limit
-from fpqcli.analysis.stats import StatsReport, Wanted, stats_report
+from fpqcli.analysis.stats import StatsReport, Wanted
 from fpqcli.commands import options as o
+from fpqcli.commands.measured import DumpChoice, measured_report
 from fpqcli.commands.running import Setup, chosen_metrics, compute, guarded, set_up, sort_key
 from fpqcli.errors import FpqError
 from fpqcli.render.check_view import show_check
 from fpqcli.render.files import TABLES, VERDICTS, Outputs
 from fpqcli.render.json_output import write_document
-from fpqcli.render.progress import Progress
 
 Minimums = Annotated[
     list[str] | None,
@@ -61,6 +61,8 @@ def check(
     amax: o.Amax = None,
     seed: o.Seed = 0,
     reference: o.Reference = None,
+    dump_folder: o.DumpFolder = None,
+    weight_only: o.WeightOnly = False,
     requantize: o.Requantize = False,
     scale_layout: o.StoredScaleLayout = None,
     everything: o.Everything = False,
@@ -77,13 +79,15 @@ def check(
     where = compute(device, backend, threads)
     outputs = Outputs(output or (), writers=VERDICTS)
     setup = set_up(config, include, exclude, outputs, formats, rules, orientation, limits)
-    wanted = Wanted(chosen_metrics(metrics), sort=sort_key(sort))
+    wanted = Wanted(chosen_metrics(metrics, dump_folder is not None), sort=sort_key(sort))
     # Release 0.1 made a run with no limit a gate on NaN and Inf, and scripts may rely on that.
     as_released = all(file.suffix.lower() in TABLES for file in output or ())
-    gate = gate_of(setup, baseline, tolerance_db, update_baseline, as_released)
+    gate = Gate(setup.selection)
+    if where.ranks.rank == 0:
+        gate = gate_of(setup, baseline, tolerance_db, update_baseline, as_released)
     request = setup.request(path, reference, scale_layout, requantize, amax, seed)
-    with Progress(sys.stderr) as progress:
-        report = check_report(setup, request, gate, where, wanted, progress)
+    dump = DumpChoice(dump_folder, weight_only)
+    report = check_report(setup, request, gate, where, wanted, dump, sys.stderr)
     setup.finish(report, as_json, everything, lambda s, n: show_check(s, report, everything, n))
 
 
@@ -116,11 +120,17 @@ def gate_of(
 
 
 def check_report(
-    setup: Setup, request: Request, gate: Gate, where: Compute, wanted: Wanted, progress: Progress
+    setup: Setup,
+    request: Request,
+    gate: Gate,
+    where: Compute,
+    wanted: Wanted,
+    dump: DumpChoice,
+    log: TextIO | None,
 ) -> StatsReport:
     """An updated baseline joins the setup's outputs."""
     wanted = replace(wanted, also=limited_metrics(setup.selection), skipped_nonfinite=True)
-    report = stats_report(request, where, wanted, progress)
+    report = measured_report(setup, request, where, wanted, dump, log)
     if (updated := apply_gate(report, gate, _rerun(setup, request))) and gate.baseline_path:
 
         def write(stream: TextIO, _: Report) -> None:

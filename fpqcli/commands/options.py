@@ -53,6 +53,13 @@ Reference = Annotated[
         "--reference", metavar="ORIGINAL", help="The checkpoint that this one is compared with."
     ),
 ]
+DumpFolder = Annotated[
+    Path | None,
+    option("--dump", metavar="DIR", help="Layer inputs and gradients, from `fpq capture`."),
+]
+WeightOnly = Annotated[
+    bool, option("--weight-only", help="Leave the dump's inputs in high precision.")
+]
 Requantize = Annotated[
     bool,
     option("--requantize", help="With no original, simulate other formats on the decoded values."),

@@ -14,13 +14,16 @@ from typing import ParamSpec
 import typer
 
 from fpq_kernels.backend import BACKENDS, BackendError
+from fpq_kernels.cpu.threads import default_threads
 from fpq_kernels.elements import FLOAT32_MAX
 from fpq_kernels.formats import suggest
 from fpq_kernels.geometry import SCALE_LAYOUTS
+from fpqcli import process
 from fpqcli.analysis.config import Config, load_config
 from fpqcli.analysis.engine import Compute
 from fpqcli.analysis.metrics import DUMP_KEYS, IDENTITY, METRICS, NEEDS_DUMP, known_key
 from fpqcli.analysis.planning import Request
+from fpqcli.analysis.ranks import ShareDoneError
 from fpqcli.analysis.report import Report
 from fpqcli.analysis.rules import (
     LimitKey,
@@ -33,6 +36,7 @@ from fpqcli.analysis.rules import (
 from fpqcli.checkpoints.discovery import default_checkpoint
 from fpqcli.checkpoints.opening import open_checkpoint
 from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.commands import launch
 from fpqcli.errors import FpqError
 from fpqcli.render import json_output
 from fpqcli.render.files import Outputs
@@ -50,22 +54,43 @@ def guarded(command: Callable[P, None]) -> Callable[P, None]:
 
     @functools.wraps(command)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        status = 0
         try:
-            command(*args, **kwargs)
-        except typer.Exit:
-            raise
+            if launch.takes_part(command.__name__):
+                command(*args, **kwargs)
+        except typer.Exit as verdict:
+            status = verdict.exit_code
+        except ShareDoneError as done:
+            raise typer.Exit(done.status) from None
+        except KeyboardInterrupt as stop:
+            raise typer.Exit(process.stopped(stop)) from None
         except Exception as error:
             if kwargs.get("debug"):
                 traceback.print_exc()
-            message = str(error)
-            if isinstance(error, MemoryError):
-                message = "out of memory."
-            elif not isinstance(error, FpqError | BackendError):
-                message = f"{type(error).__name__}: {error}. Run with --debug, and report it."
-            Screen(sys.stderr).spans([("error: ", "bold red"), (message, "")])
+            if message := launch.ranks().fail(_explained(error)):
+                _print_error(f"fpq {command.__name__}", message)
             raise typer.Exit(COULD_NOT_RUN) from None
+        launch.ranks().leave(status)
+        if status:
+            raise typer.Exit(status)
 
     return run
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "out of memory."
+    if isinstance(error, FpqError | BackendError):
+        return str(error)
+    return f"{type(error).__name__}: {error}. Run with --debug, and report it."
+
+
+def _print_error(title: str, message: str) -> None:
+    Screen(sys.stderr).spans([("error: ", "bold red"), (message, "")])
+    if in_github_actions():
+        from fpqcli.render import github
+
+        github.annotate(sys.stderr, "error", title, message)
 
 
 @dataclass(frozen=True)
@@ -128,6 +153,8 @@ class Setup:
                 json_output.write_report(screen.stream, report)
             else:
                 view(screen, len(lines))
+        if report.blocks:
+            self.confirm_unchanged()  # they were read as they were printed
         for text, style in lines:
             errors.line(text, style)
         if "passed" in report.extra:
@@ -157,6 +184,8 @@ def set_up(
         limits=dict(limits),
     )
     config = load_config(config_file)
+    if launch.ranks().rank:
+        outputs = Outputs()  # its machine need not have rank 0's folders
     selection = Selection(
         [*map(parse_rule, rules or ()), flags, *config.rules], include or (), exclude or ()
     )
@@ -183,7 +212,12 @@ def one_of(text: str, choices: Iterable[str], flag: str) -> str:
 
 
 def compute(device: str, backend: str | None, threads: int | None) -> Compute:
-    return Compute(device.lower(), backend and one_of(backend, BACKENDS, "--backend"), threads)
+    ranks = launch.ranks()
+    if ranks.local_size > 1 and threads is None and not os.environ.get("FPQ_NUM_THREADS"):
+        threads = max(1, default_threads() // ranks.local_size)
+    return Compute(
+        device.lower(), backend and one_of(backend, BACKENDS, "--backend"), threads, ranks
+    )
 
 
 def chosen_metrics(texts: Texts, with_dump: bool = False) -> list[str]:

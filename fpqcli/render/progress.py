@@ -19,13 +19,13 @@ class Progress:
 
     def __init__(
         self,
-        stream: TextIO,
+        stream: TextIO | None,
         verb: str = "measured",
         noun: str = "elements",
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.verb, self.noun = verb, noun
-        self.stream, self.clock, self.styled = stream, clock, is_styled(stream)
+        self.stream, self.clock, self.styled = stream, clock, stream and is_styled(stream)
         self.start, self.done = clock(), 0
         self.due = _BAR_DELAY_SECONDS if self.styled else _LINE_INTERVAL_SECONDS
         self.bar: rich.progress.Progress | None = None
@@ -33,7 +33,7 @@ class Progress:
     def __call__(self, count: int, total: int) -> None:
         self.done += count
         elapsed = self.clock() - self.start
-        if elapsed < self.due:
+        if elapsed < self.due or self.stream is None:
             return
         if self.styled:
             bar = self.bar = self.bar or self._start_bar(total)

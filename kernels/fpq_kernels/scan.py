@@ -52,9 +52,15 @@ class Scan(Generic[M]):
             self._held = window, self.read(window)
         return self._held[1]
 
+    def windows(self, recipes: Sequence[Recipe]) -> list[Window]:
+        """That suit every recipe. They must agree on `needs_whole_columns`."""
+        if any(recipe.format.needs_whole_rows for recipe in recipes):
+            return bands(self.shape, self.items, recipes[0].needs_whole_columns)
+        return patches(self.shape, self.items) if recipes else []
+
     def describe(self) -> ValueSums:
         if self.values is None:
-            parts = (self.backend.describe(self.window(w)) for w in bands(self.shape, self.items))
+            parts = (self.backend.describe(self.window(w)) for w in patches(self.shape, self.items))
             self.values = sum(parts, ValueSums())
         return self.values
 
@@ -66,7 +72,7 @@ class Scan(Generic[M]):
         if self.values is not None and not fmt.rht:
             return replace(recipe, amax=np.array([self.values.amax], np.float32))
         amax = np.zeros(1, np.float32)
-        for window in bands(self.shape, self.items):
+        for window in patches(self.shape, self.items):
             amax = np.maximum(amax, self.backend.amax(self.window(window), recipe))
         return replace(recipe, amax=amax)
 
@@ -80,7 +86,7 @@ class Scan(Generic[M]):
             chosen = [
                 n for n, recipe in enumerate(recipes) if recipe.needs_whole_columns == by_columns
             ]
-            for window in bands(self.shape, self.items, by_columns) if chosen else ():
+            for window in self.windows([recipes[n] for n in chosen]):
                 x = self.window(window)
                 for n in chosen:
                     part = self.backend.measure(x, recipes[n].for_window(*window))

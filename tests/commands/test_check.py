@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,8 +73,34 @@ def test_values_that_all_vanish_fail_a_cosine_limit():
     )
 
 
-def test_no_limit_warns(model):
-    assert "only NaN and Inf were checked" in fpq("check", model).stderr
+def test_no_limit_is_a_gate_on_nan_alone_and_says_so(model):
+    result = fpq("check", model)
+    assert "only NaN and Inf were checked" in result.stderr
+    assert "PASSED: 2 tensors. NaN and Inf only." in result.stdout
+    assert fpq("check", model, "--max", "nonfinite=0").stderr == ""
+    for name in ("r.xml", "r.md", "r.html"):
+        assert "no limit was given" in error("check", model, "--output", name)
+
+
+def test_a_pattern_that_matches_nothing_cannot_pass(model):
+    assert "matches no tensor" in error("check", model, "--tensor", "*.mlp.*", "--min", "sqnr_db=1")
+    assert "nothing was checked" in error("check", model, "--rule", "*=skip", "--min", "sqnr_db=1")
+    Path("fpq.toml").write_text('[[rule]]\nmatch = "*.mpl.*"\nmin = { sqnr_db = 99 }')
+    assert "no limit applies to any tensor" in error("check", model)
+
+
+def test_scales_that_do_not_fit_cannot_pass():
+    broken = modelopt_nvfp4("b", X)
+    path = saved(
+        "m.safetensors", modelopt_nvfp4("a", X) | broken | {"b_scale": broken["b_scale"][1:]}
+    )
+    assert "cannot check b" in error("check", path, "--max", "flushed_blocks=0")
+
+
+def test_a_rule_may_keep_a_tensor_in_high_precision(model):
+    found = report("check", model, "--rule", "w=bf16", "--min", "sqnr_db=99")
+    assert {row["name"] for row in found["tensors"]} == {"exact"}
+    assert "plain dtype" in error("check", model, "--format", "bf16", "--min", "sqnr_db=99")
 
 
 def test_a_gate_that_cannot_check_exits_2(model):

@@ -1,10 +1,11 @@
 """A gate must not pass on the strength of what it could not look at."""
 
 from fpqcli.analysis.figures import Result
-from fpqcli.analysis.metrics import NEEDS_ORIGINAL, SCALES
+from fpqcli.analysis.metrics import NEEDS_DUMP, NEEDS_ORIGINAL, SCALES
 from fpqcli.analysis.planning import UNPAIRED
 from fpqcli.analysis.rules import Rule, Selection
 from fpqcli.analysis.stats import StatsReport
+from fpqcli.checkpoints.roles import is_embedding
 from fpqcli.errors import FpqError
 
 _NO_ORIGINAL = ("unpaired", "transform-lost")
@@ -30,6 +31,12 @@ def require_coverage(report: StatsReport, selection: Selection, has_baseline: bo
         if not result.case.has_error and (what := needing_original(settings)):
             problem = f"{what} needs the original: {_how_to_supply(report, result)}"
             raise FpqError(f"{report.source}: {row['name']}: {problem}")
+        for metric in (metric for _, metric in settings.limits if metric in NEEDS_DUMP):
+            # A null output_sqnr_db may mean lossless. An embedding multiplies no input.
+            has_it = metric == "output_sqnr_db" and result.case in (report.output_sums or ())
+            if row[metric] is None and not (has_it or is_embedding(row["name"])):
+                problem = f"the dump gives no {metric} for it. Leave it out with --exclude."
+                raise FpqError(f"{report.source}: {row['name']}: {problem}")
         for _, metric in () if result.case.has_blocks else settings.limits:
             if metric in _NEEDS_BLOCKS:
                 problem = f"the limit on {metric} needs blocks, and this is plain {row['format']}."

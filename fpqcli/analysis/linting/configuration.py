@@ -135,5 +135,5 @@ def _is_plain_matrix(tensor: Tensor) -> bool:
     if tensor.kind != "plain" or tensor.dtype not in HIGH_PRECISION:
         return False
     if len(tensor.shape or ()) == 3:
-        return tensor.name.endswith("_proj")
+        return tensor.name.endswith(("_proj", "_proj.weight"))
     return len(tensor.shape or ()) == 2 and tensor.name.endswith(".weight")

@@ -114,7 +114,8 @@ def _best_reading(
     case: Case, others: Sequence[Original], part: int, backend: Backend[Any]
 ) -> _Reading:
     """Chosen on a sample, and then measured on the whole part."""
-    assert isinstance(case.stored, Stored) and isinstance(case.basis, Original)
+    assert isinstance(case.stored, Stored)
+    assert isinstance(case.basis, Original)
     window = _sample(case, part, backend)
     readings = []
     for chosen in product(*([None, *kind] for kind in changes(case.tensor, case.stored))):

@@ -61,11 +61,11 @@ def examine(
 
     # What the original shows overrules what the magnitudes suggest.
     guessed = [finding for finding in findings if finding.code == "inverted-global-scale"]
-    explained = len(findings) > len(guessed)
+    explained = ("unexplained-error", "scale-gain") * (len(findings) > len(guessed))
     for case in cases:
         sums, diagnosis = diagnosed(case, arrangements, backend, advance)
         found.sums.append(sums)
-        findings += [f for f in diagnosis if not (explained and f.code == "unexplained-error")]
+        findings += [f for f in diagnosis if f.code not in explained]
         if all(finding.code != "unexplained-error" for finding in diagnosis):
             found.findings = findings = [finding for finding in findings if finding not in guessed]
     return found

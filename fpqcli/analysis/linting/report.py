@@ -17,8 +17,8 @@ from fpqcli.analysis.metrics import ERRORS, IDENTITY, SIZES
 from fpqcli.analysis.planning import Plan, Request, make_plan
 from fpqcli.analysis.report import Row, dump_keys, grouped, size_totals
 from fpqcli.analysis.rules import ORIENTATIONS, Rule
-from fpqcli.analysis.stats import Progress, StatsReport, Wanted
-from fpqcli.analysis.teamwork import Job, divided
+from fpqcli.analysis.stats import StatsReport, Wanted
+from fpqcli.analysis.teamwork import Job, Progress, divided
 from fpqcli.checkpoints.tensors import Tensor
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
@@ -168,12 +168,13 @@ def _tidied(
     kept = [
         f
         for f in dict.fromkeys(findings)
-        if f.code not in ("missing-scale", "no-scale") or missing.get(f.name, f) == f
+        if f.code not in ("missing-scale", "no-scale", "config-mismatch")
+        or missing.get(f.name, f) == f
     ]
     ignored = Counter(finding.code for finding in kept if finding.code in ignore)
     kept = [finding for finding in kept if finding.code not in ignore]
     kept.sort(key=lambda f: (_SEVERITIES.index(f.severity), CODES.index(f.code)))
-    return kept, dict(ignored)
+    return kept, dict(sorted(ignored.items()))
 
 
 def _rows(

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from fpq_kernels.formats import Format, FormatError, parse_format
-from fpq_kernels.geometry import Geometry, matrix_shape
+from fpq_kernels.geometry import Geometry, matrix_shape, round_up
 from fpqcli.checkpoints.containers.archive import Array, Foreign, is_count
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.containers.pickles import Call, sizes
@@ -112,8 +112,12 @@ def _scales(scale: Array, geometry: Geometry, swizzled: bool) -> Scales:
         return swizzled_scales(scale, encoding, 1, grid)
     flipped = geometry.scales_flipped
     padded = grid
-    if len(scale.shape) == 2:
-        padded = scale.shape[flipped], scale.shape[not flipped]
+    if len(scale.shape) == 2 and not fmt.is_one_block:
+        sides = scale.shape[flipped], scale.shape[not flipped]
+        if all(
+            n in (m, round_up(m, 4), round_up(m, 128)) for n, m in zip(sides, grid, strict=True)
+        ):
+            padded = sides
     height = fmt.block_rows if fmt.scale_bytes > 1 and fmt.block_rows else 1
     return grid_scales(scale, encoding, 1, grid, padded=padded, transposed=flipped, height=height)
 
