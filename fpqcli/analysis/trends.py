@@ -1,12 +1,13 @@
 """How each tensor of a dump changes from step to step, and which of its channels stay hot."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fpq_kernels.backend import Backend
 from fpq_kernels.scan import bands
-from fpqcli.analysis.cases import Case
 from fpqcli.analysis.figures import Result
 from fpqcli.analysis.hotspots import MAX_OUTLIERS, OUTLIER_RATIO, rms_ratios
 from fpqcli.analysis.report import Row, format_and_orientation, grouped
@@ -21,18 +22,18 @@ _BAND_ITEMS = 1 << 18
 def add_trends(report: StatsReport, progress: Progress = lambda *_: None) -> None:
     """For each tensor, rank, format and orientation that has rows in more than one step."""
     stepped = [result for result in report.results if result.case.tensor.step is not None]
-    series = [
-        results
-        for results in grouped(stepped, _identity_over_steps).values()
+    series = {
+        key: results
+        for key, results in grouped(stepped, _identity_over_steps).items()
         if len({result.row["step"] for result in results}) > 1
-    ]
-    total = sum(result.case.tensor.numel for results in series for result in results)
+    }
+    total = sum(result.case.tensor.numel for results in series.values() for result in results)
     trends = []
-    for (name, rank), results in ((_identity_over_steps(rs[0]), rs) for rs in series):
+    for (name, rank), results in series.items():
         ratios: dict[int, NDArray[np.float64]] = {}
         for result in results:
             if result.row["step"] not in ratios:
-                ratios[result.row["step"]] = _channel_ratios(result.case, report)
+                ratios[result.row["step"]] = _channel_ratios(result, report.host)
             progress(result.case.tensor.numel, total)
         hot = _hot_channels(list(ratios.values()))
         for (fmt, way), own in grouped(results, lambda r: format_and_orientation(r.row)).items():
@@ -51,18 +52,19 @@ def _identity_over_steps(result: Result) -> tuple[str, int | None]:
     return name_without_place(result.case.tensor), result.case.tensor.rank
 
 
-def _channel_ratios(case: Case, report: StatsReport) -> NDArray[np.float64]:
+def _channel_ratios(result: Result, backend: Backend[Any]) -> NDArray[np.float64]:
     """The RMS of each column over the median's."""
+    case, figures = result.case, result.figures
+    # fp32 is four times as fast, where its squares neither overflow nor vanish.
+    dtype = np.float32 if 1e-9 < figures.values.amax < 1e12 else np.float64
     energy = np.zeros(case.tensor.view.matrix[1])
     for part in range(case.tensor.view.parts):
-        scan = case.scan(part, report.host, _BAND_ITEMS)
+        scan = case.scan(part, backend, _BAND_ITEMS)
         for window in bands(scan.shape, scan.items):
-            x = report.host.to_host(scan.window(window)).to_float32()
-            squares = np.einsum("ij,ij->j", x, x, dtype=np.float64)
-            if not np.isfinite(squares).all():
+            x = backend.to_host(scan.window(window)).to_float32()
+            if figures.nonfinite:
                 x = np.nan_to_num(x, posinf=0, neginf=0)
-                squares = np.einsum("ij,ij->j", x, x, dtype=np.float64)
-            energy += squares
+            energy += np.einsum("ij,ij->j", x, x, dtype=dtype)
     return rms_ratios(energy)
 
 

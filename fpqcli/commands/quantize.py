@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from fpqcli.analysis.layers.export import plan_export
 from fpqcli.analysis.layers.units import model_config
 from fpqcli.checkpoints.containers.files import LocalFolder
 from fpqcli.checkpoints.dumps import open_dump
@@ -47,7 +46,8 @@ def quantize(
     debug: o.Debug = False,
 ) -> None:
     """Write a compressed-tensors checkpoint. Without --dump it is weight-only."""
-    # Only this command cannot fall back on the reference kernels, should the C++ ones not load.
+    # Imported here, so that the other commands start sooner, and without the C++ kernels too.
+    from fpqcli.analysis.layers.export import plan_export
     from fpqcli.analysis.layers.exporting import needed_bytes, write_export
 
     setup = set_up(config, include, exclude, Outputs(), formats, rules)
@@ -65,7 +65,7 @@ def quantize(
             # A file that shrank would explain any other error.
             setup.confirm_unchanged()
         written = sum(file.stat().st_size for file in draft.glob("*.safetensors"))
-    setup.opened.clear()
+    setup.opened.clear()  # the result stands now, whatever becomes of the input
     report = export.report()
     report.extra |= {"output": str(output), "model_bytes": written}
     setup.finish(report, as_json, everything, lambda s, _: show_quantized(s, report, everything))

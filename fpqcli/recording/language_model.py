@@ -76,6 +76,9 @@ def capture_model(
     except torch.OutOfMemoryError:
         advice = "Lower --length, use --device cpu, or use fpqcli.capture on a sharded model."
         raise FpqError(f"{device} ran out of memory. {advice}") from None
+    except (RuntimeError, IndexError) as error:
+        advice = "Try a lower --length, and check that the tokenizer is this model's."
+        raise FileError(location, f"cannot run it ({_reason(error)}). {advice}") from error
     return batches.shape[0], batches.shape[1]
 
 
@@ -129,13 +132,16 @@ def _loading(location: str) -> Iterator[Callable[..., Any]]:
     except (FpqError, MemoryError):
         raise
     except Exception as error:  # each loader and each file format has errors of its own
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         if "trust_remote_code" in str(error):
             problem = "it needs code of its own, which fpq never runs"
             raise FileError(location, f"{problem}. Load it yourself for fpqcli.capture.") from error
         advice = "Pass the folder or the hub name of a causal language model."
-        raise FileError(location, f"cannot load it ({reason}). {advice}") from error
+        raise FileError(location, f"cannot load it ({_reason(error)}). {advice}") from error
     finally:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
+
+
+def _reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

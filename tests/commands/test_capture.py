@@ -84,6 +84,13 @@ def test_bad_input_is_explained_and_leaves_nothing(model):
     assert sorted(path.name for path in Path().iterdir()) == [".git", "model", "text.txt"]
 
 
+def test_a_tokenizer_that_does_not_fit_the_model_is_explained():
+    save_language_model(language_model(vocab_size=8), "model")
+    write_text("text.txt", 20)
+    assert "cannot run it" in error(*CAPTURE)
+    assert not Path("dump").exists()
+
+
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     write_text("text.txt", 20)
     monkeypatch.setitem(sys.modules, "transformers", None)

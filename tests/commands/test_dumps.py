@@ -206,6 +206,16 @@ def test_trends_follow_each_tensor_and_name_the_channels_that_stay_hot(layout):
     assert f"5 ({ratio:.0f}x), 9 (" in fpq("stats", "dump").stdout
 
 
+@pytest.mark.parametrize("unit", [1e-30, 1.0, 1e30])
+def test_hot_channels_are_found_at_any_magnitude_and_beside_nan(unit):
+    for step in range(4):
+        x = drifting(step) * unit
+        x[0, :2] = torch.tensor([torch.nan, torch.inf])
+        saved(f"dump/step_{step}.safetensors", {"x": x})
+    (trend,) = report("stats", "dump", "--format", "mxfp8")["trends"]
+    assert [channel["index"] for channel in trend["hot_channels"]] == [5, 9]
+
+
 def test_ranks_have_trends_of_their_own_within_one_screen(monkeypatch):
     for rank in "01":
         monkeypatch.setenv("RANK", rank)

@@ -133,6 +133,7 @@ def test_rules_narrow_the_candidates_of_all_the_layers_that_are_fused():
     found = report(*PLAN, "--bits", 9, "--exclude", "layers.0.up_proj.weight")
     assert not formats_of(found).keys() & UNITS[0]
     assert "fused with" in found["findings"][0]["message"]
+    assert codes(report(*PLAN, "--bits", 11, "--rule", "*=mxfp8")) == ["no-choice"]
     assert "in common" in error(*PLAN, "--bits", 9, "--rule", "*.up_proj.weight=mxfp4")
 
 

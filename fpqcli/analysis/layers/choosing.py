@@ -56,6 +56,9 @@ def plan_report(
     layers.require_any(checkpoint.label)
     units = layers.units
     offered = list(map(candidates.names, units))
+    if all(len(names) == 1 for names in offered):
+        message = "each layer has one candidate. Offer more, as with --format nvfp4,mxfp8."
+        layers.findings.append(Finding("no-choice", "warning", None, message))
     sizes = [
         [sum(candidates.size(tensor, name).total_bytes for tensor in unit) for name in names]
         for unit, names in zip(units, offered, strict=True)

@@ -219,10 +219,12 @@ def _described(checkpoint: Checkpoint, items: dict[Tensor, Item]) -> dict[str, A
         and t.dtype in HIGH_PRECISION
         and ((len(t.shape or ()) == 2 and t.name.endswith(".weight")) or t.view.parts > 1)
     ]
-    architectures = str(model_config(checkpoint).get("architectures"))
-    # Other kinds of model have tied heads under names that no file shows.
-    every_linear = "ForCausalLM" in architectures and not any(
-        roles.is_head(name) or roles.is_embedding(name) for name in schemes if "expert" not in name
+    # A tied head is in no file, and only in models of Llama's form is its name certain.
+    knows_head = any(roles.is_head(name) or name == "model.embed_tokens.weight" for name in left)
+    every_linear = (
+        "ForCausalLM" in str(model_config(checkpoint).get("architectures"))
+        and knows_head
+        and not any(roles.is_head(name) or roles.is_embedding(name) for name in schemes)
     )
     return compressed_tensors.quantization_config(schemes, left, every_linear)
 
