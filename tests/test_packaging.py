@@ -46,9 +46,9 @@ def test_a_wheel_built_from_the_sdist_works_beside_transformers(tmp_path):
     (own / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     outside = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
 
-    found = json.loads(
-        run(home / "bin" / "fpq", "stats", SAMPLES / "model.safetensors", "--json", **outside)
-    )
+    # The page is made of files that are not Python, which the wheel must hold too.
+    arguments = SAMPLES / "model.safetensors", "--json", "--output", "report.html"
+    found = json.loads(run(home / "bin" / "fpq", "stats", *arguments, **outside))
     assert (found["backend"], len(found["totals"])) == ("cpu", 2)
     script = "import transformers, fpq_kernels.cpu._native as n; print(n.__file__)"
     assert run(python, "-c", script, **outside).startswith(str(own))
