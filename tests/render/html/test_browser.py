@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from collections import Counter
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from playwright.sync_api import expect
 import fpqcli
 from fpqcli.render.html import details, listing
 from support import oracle
-from support.cli import fpq, report, saved
+from support.cli import report, saved
 from support.pages import click, figures, point_at, table, tensor_panel, ticks, traces, written
 from support.tensors import gaussian
 from support.writers import modelopt_nvfp4
@@ -151,14 +150,14 @@ def test_the_table_sorts_and_filters_and_all_works_by_keyboard_on_a_narrow_dark_
     assert min(lightness()) > 200
 
 
-#: Each name, and how it must read.
+#: Each name, and how it must read. They are short, so that no axis has to cut one.
 HOSTILE = {
-    "</script><script>alert(1)</script>": None,
-    "<img src=x onerror=alert(1)>": None,
+    "</script><script>f()": None,
+    "<img src onerror=f()>": None,
     '<a href="x">link</a>': None,
     "<b>bold</b><br>": None,
     "&amp; &#60; <!--": None,
-    "%{x} %{meta} $x$ ${data}": None,
+    "%{x} $x$ ${data}": None,
     "bell\x07\x1b[31m\n\u202e": r"bell\x07\x1b[31m\n\u202e",
     "half\ud800 \u4e2d\U0001f600": "half\\ud800 \u4e2d\U0001f600",
 }
@@ -177,53 +176,34 @@ def saved_with_any_names(path, tensors):
     return path
 
 
-def test_names_stay_text_everywhere(visit):
+def test_a_failed_check_leads_to_its_failures_and_names_stay_text_everywhere(visit):
     texts = sorted(shown or name for name, shown in HOSTILE.items())
     layers = ("<i>.0", "<u>.1")
     tensors = {f"{layer}.{name}": gaussian(2, 32) for layer in layers for name in HOSTILE}
     names = sorted(f"{layer}.{text}" for layer in layers for text in texts)
     source = saved_with_any_names("<b>$title&amp;/title><img src=x>.safetensors", tensors)
-    page = visit(written("check", source, "--format", "nvfp4", "--min", "sqnr_db=99", status=1))
+    page = visit(written("check", source, "--min", "sqnr_db=27", status=1))
 
     assert (page.title(), page.locator("h1").text_content()) == (f"fpq check: {source}", source)
-    assert sorted(line["tensor"] for line in table(page, "#tensors")) == names
+    assert page.locator(".verdict").text_content() == "Failed16 errors in 16 tensors."
+    page.get_by_label("Failed only").check()
+    failed = sorted((line["tensor"], line["format"]) for line in table(page, "#tensors"))
+    assert failed == [(name, "nvfp4") for name in names]
     page.get_by_role("button", name="Show more").click()
     assert sorted(page.locator("#findings li .name").all_text_contents()) == names
-    chart = page.locator("#layers .chart")
+    sound, chart = page.locator("#layers .chart").all()
+    assert [len(traces(own)[1]["x"]) for own in (sound, chart)] == [0, 16], "crosses"
     assert ticks(chart, "x") == list(layers)
     for other in (chart, page.locator("#formats .chart")):
         assert sorted(ticks(other, "y")) == texts
     for y, text in enumerate(ticks(chart, "y")):
         assert point_at(chart, 1, y)[0] == f"<u>.1.{text}"
-    click(page)
-    assert tensor_panel(page).locator("h2").text_content() == f"<u>.1.{text}"
+    page.locator("#findings").get_by_role("button", name=names[0]).click()
+    panel = tensor_panel(page)
+    assert panel.locator("h2").text_content() == names[0]
+    assert panel.locator('.tabs [aria-pressed="true"]').text_content() == "nvfp4 failed"
+    assert panel.locator(".command").text_content().startswith("fpq stats '<b>$title")
     assert page.locator("img, i, u, br, svg a, svg tspan[style*=bold]").count() == 0
-
-
-def test_a_failed_check_leads_from_each_failure_to_its_tensor_and_format(visit):
-    tensors = model()
-    sound = tensors | {BAD: gaussian(8, 64)}
-    gate = "check", "m.safetensors", "--baseline", "b.json", "--tolerance-db", "0.5"
-    saved("m.safetensors", sound)
-    fpq(*gate, "--update-baseline")
-    saved("m.safetensors", tensors)
-    page = visit(written(*gate, status=1))
-
-    assert page.locator(".verdict").text_content() == "Failed2 errors in 1 tensor."  # two metrics
-    first = table(page, "#tensors")[0]
-    before, now = (float(sqnr(own[BAD], "nvfp4")) for own in (sound, tensors))
-    assert [first[key] for key in ("tensor", "format", "result")] == [BAD, "nvfp4", "failed"]
-    assert float(first["change dB"]) == pytest.approx(now - before, abs=0.016)
-    page.get_by_label("Failed only").check()
-    assert len(table(page, "#tensors")) == 1
-    crosses = [traces(chart)[1] for chart in page.locator("#layers .chart").all()]
-    assert [(trace["x"], trace["y"]) for trace in crosses] == [([], []), ([3], [1])]
-    command = shlex.split(page.locator("#findings .command").first.text_content())
-    assert report(*command[1:])["blocks"][0]["index"] == 22
-    page.locator("#findings button.name").first.click()
-    assert (
-        tensor_panel(page).locator('.tabs [aria-pressed="true"]').text_content() == "nvfp4 failed"
-    )
 
 
 def test_lint_shows_a_planted_fault_and_a_tensor_that_cannot_be_read(visit):
@@ -313,12 +293,6 @@ def test_a_single_tensor_is_shown_in_the_page_even_with_nan_and_zeros(visit):
         "rows 0:1, columns 32:40",
         "exact",
     ]
-
-
-def test_a_report_with_nothing_measured_says_what_was_skipped(visit):
-    page = visit(written("stats", saved("x.safetensors", {"bias": torch.ones(8)})))
-    assert page.locator("nav a").all_text_contents() == ["Summary", "Findings"]
-    assert "fewer than two axes" in page.locator("#findings").text_content()
 
 
 def test_a_page_with_no_room_for_everything_says_what_it_left_out(visit, monkeypatch):

@@ -1,5 +1,6 @@
 """What Python puts into the page."""
 
+import shlex
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 
 from fpqcli.render.html import curves, document, findings, listing, page
 from support import oracle
-from support.cli import SAMPLES, codes, error, in_subprocess, peak_megabytes, report, saved
+from support.cli import SAMPLES, codes, error, fpq, in_subprocess, peak_megabytes, report, saved
 from support.pages import Packed, packed, written
 from support.tensors import gaussian
 from support.writers import modelopt_nvfp4
@@ -128,6 +129,30 @@ def test_a_tile_lists_the_elements_with_most_error():
     assert len(block["offsets"]) == 32
     assert divmod(block["offsets"][at], 16) == (12, 5)
     assert [block[key][at] for key in ("values", "decoded", "misses")] == ["4.75", "4", "-0.75"]
+
+
+def test_a_fall_from_the_baseline_is_shown_with_the_command_that_finds_its_block():
+    gate = "check", "m.safetensors", "--baseline", "b.json", "--tolerance-db", "1"
+    before, now = gaussian(2, 32), spoilt()
+    saved("m.safetensors", {"a": before, "b": before})
+    fpq(*gate, "--format", "nvfp4", "--update-baseline")
+    saved("m.safetensors", {"a": before, "b": now})
+    found = packed(*gate, "--format", "nvfp4", status=1)
+    old, new = (oracle.metrics([x.numpy()], "nvfp4")["sqnr_db"] for x in (before, now))
+    assert [(row["passed"], row["sqnr_change_db"]) for row in found.rows] == [
+        ("passed", "+0.00"),
+        ("failed", f"{new - old:+.2f}"),
+    ]
+    failure = found.data["findings"]["groups"][0]["items"][0]
+    block = report(*shlex.split(failure["command"])[1:])["blocks"][0]
+    assert (failure["position"], block["name"], block["index"]) == (1, "b", 0)
+
+
+def test_a_report_with_nothing_measured_says_what_was_skipped():
+    found = packed("stats", saved("x.safetensors", {"bias": torch.ones(8)}))
+    (group,) = found.data["skipped"]["groups"]
+    assert found.rows == []
+    assert (group["reason"], group["items"][0]["name"]) == ("fewer than two axes", "bias")
 
 
 def test_a_pass_says_so_when_something_could_not_be_checked():

@@ -30,6 +30,7 @@ export function summarySection() {
     { id: "summary" },
     el("div", el("h1", source), el("p.soft", facts.join(" \u00b7 "))),
     verdict && el(`p.panel.verdict.${tone}`, el("strong", verdict), el("span", because)),
-    cards.length > 0 && el("div.cards", cards.map(card)),
+    cards.length > 0 &&
+      el("div.cards", { style: cards.length === 4 ? "--least: 480px" : null }, cards.map(card)),
   );
 }
