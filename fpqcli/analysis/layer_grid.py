@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from fpq_kernels.geometry import ceil_div
 from fpqcli.checkpoints.opening import natural_order
@@ -74,8 +73,9 @@ def _projections(rests: Sequence[str], most: int) -> dict[str, str]:
 
 
 def _without_common_start(layers: Sequence[str]) -> list[str]:
-    shared = commonprefix(layers)
-    cut = max(map(shared.rfind, "./_")) + 1
+    first, last = min(layers, default=""), max(layers, default="")
+    ends = (n + 1 for n, letter in enumerate(first) if letter in "./_")
+    cut = max((end for end in ends if last.startswith(first[:end])), default=0)
     return [layer[cut:] for layer in layers]
 
 

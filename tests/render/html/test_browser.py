@@ -242,7 +242,7 @@ def dumped(workdir):
 
 
 def test_a_dump_shows_each_tensors_trend_and_hot_channels(visit, dumped):
-    page = visit(written("stats", "dump", "--format", "nvfp4"))
+    page = visit(written("stats", "dump", "--format", "nvfp4", "--tensor", "*input"))
     page.get_by_label("Filter trends").fill("0.input")
     pick = page.locator(".picks button")
     assert pick.locator("span").all_text_contents() == ["0.input", "4x"]

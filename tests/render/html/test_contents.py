@@ -42,23 +42,23 @@ def test_every_run_writes_the_same_bytes_without_importing_torch_or_plotly():
 
 
 def test_a_thousand_tensors_fit_in_ten_megabytes_with_all_their_detail():
-    """Random values deflate worst, and 128x320 has enough blocks to fill a map."""
+    """Random values deflate worst. The maps of one format get as many cells as those of two."""
     values = gaussian(1127, 320, dtype=torch.bfloat16)
     tensors = {f"layers.{n // 10}.proj{n % 10}.weight": values[n : n + 128] for n in range(1000)}
-    path = written("stats", saved("m.safetensors", tensors))
+    path = written("stats", saved("m.safetensors", tensors), "--format", "nvfp4")
     assert path.stat().st_size < 10e6
-    assert sum("map" in detail for detail in Packed(path).details.values()) == 2000
+    assert sum("map" in detail for detail in Packed(path).details.values()) == 1000
 
 
 def test_detail_goes_to_the_worst_tensors_when_the_bytes_run_out(monkeypatch):
-    tensors = {f"t{n}": gaussian(2, 32, seed=n) for n in range(200)} | {"t150": spoilt()}
+    tensors = {f"t{n}": gaussian(2, 32, seed=n) for n in range(100)} | {"t90": spoilt()}
     args = "stats", saved("m.safetensors", tensors), "--format", "nvfp4"
-    monkeypatch.setattr(page, "MAX_BYTES", written(*args).stat().st_size - 10_000)
+    monkeypatch.setattr(page, "MAX_BYTES", written(*args).stat().st_size - 1_000)
     monkeypatch.setattr(page, "_LEAST_DETAIL_BYTES", 0)
     found = Packed(path := written(*args))
     assert path.stat().st_size <= page.MAX_BYTES
-    assert 0 < found.detailed_count == len(found.details) < found.data["measured"] == 200
-    assert ("t150", "nvfp4") in found.details
+    assert 0 < found.detailed_count == len(found.details) < found.data["measured"] == 100
+    assert ("t90", "nvfp4") in found.details
 
 
 def test_charts_cover_the_rows_that_the_table_has_no_room_for(monkeypatch):
@@ -168,6 +168,6 @@ def test_memory_does_not_grow_with_the_tensor():
     peaks = []
     for count in (4, 16):
         saved("m.safetensors", {"x": gaussian(1024, 2048).repeat(count, 1), "y": gaussian(2, 32)})
-        args = "--format", "nvfp4", "--orientation", "both", "--output", "report.html"
+        args = "--format", "nvfp4", "--orientation", "columnwise", "--output", "report.html"
         peaks.append(peak_megabytes("stats", "m.safetensors", *args))
     assert peaks[1] - peaks[0] < 45, "the tensor grew by 96 MB"

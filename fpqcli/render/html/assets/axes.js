@@ -34,7 +34,7 @@ export function rowAxis(labels, width) {
 export function columnAxis(labels, plotPx) {
   const { tickvals, ticktext } = labelAxis(labels, 130);
   const [last, cellPx] = [labels.length - 1, plotPx / labels.length];
-  const cells = (some) => Math.ceil((labelAxis(some, 130).widestPx + 4) / cellPx);
+  const cells = (some) => Math.ceil((labelAxis(some, 130).widestPx + 7) / cellPx);
   const [every, lastCells] = [cells(labels.slice(0, -1)), cells(labels.slice(-1))];
   const fits = (n) => n === last || (n % every === 0 && last - n >= (every + lastCells - 1) / 2);
   return {

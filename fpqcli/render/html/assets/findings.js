@@ -82,21 +82,16 @@ export function findingsSection() {
 /** Those about the tensor that has these rows. */
 export function findingsAbout(rows) {
   const { count, groups } = report.findings;
-  const items = groups.flatMap(({ severity, code, items }) =>
+  const own = groups.flatMap(({ severity, code, items }) =>
     items
       .filter((item) => rows.includes(item.position))
-      .map((item) =>
-        el(
-          "li",
-          severityBadge(severity),
-          " ",
-          el("code", code),
-          " ",
-          item.message,
-          commandLine(item),
-        ),
-      ),
+      .map((item) => ({ severity, code, ...item })),
   );
+  const items = own.map((item, n) => {
+    const isRepeated = own.slice(n + 1).some(({ command }) => command === item.command);
+    const kind = [severityBadge(item.severity), " ", el("code", item.code), " "];
+    return el("li", kind, item.message, !isRepeated && commandLine(item));
+  });
   if (listedCount(groups) < count) {
     items.push(el("li.note", "This tensor may have findings that the page had no room for."));
   }
