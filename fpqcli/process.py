@@ -1,16 +1,21 @@
 """Signals and standard streams, for fpq's own process. It imports nothing that takes time."""
 
+import gc
 import io
 import os
 import signal
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 #: A second signal this soon after the first would only cut short the removal of drafts.
 _CLEANUP_SECONDS = 3.0
+
+_is_own = False
 
 
 class _Stop(KeyboardInterrupt):
@@ -31,7 +36,8 @@ class _Forgiving(io.FileIO):
 
 def take_over() -> None:
     """Every request to stop unwinds the stack as Ctrl-C does, so that no draft is left."""
-    last = -_CLEANUP_SECONDS
+    global _is_own
+    _is_own, last = True, -_CLEANUP_SECONDS
 
     def stop(number: int, _: FrameType | None) -> None:
         nonlocal last
@@ -51,6 +57,20 @@ def take_over() -> None:
     if (errors := sys.__stderr__) is sys.stderr and errors:
         raw = io.BufferedWriter(_Forgiving(errors.fileno(), "w", closefd=False))
         sys.stderr = io.TextIOWrapper(raw, errors.encoding, errors.errors, line_buffering=True)
+
+
+@contextmanager
+def long_lived() -> Iterator[None]:
+    """For making millions of objects that last to the end: the collector never visits them."""
+    if not _is_own:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def stopped(stop: KeyboardInterrupt) -> int:

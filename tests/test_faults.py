@@ -26,7 +26,10 @@ COMMANDS = {
 }
 every_command = pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
 #: With no least size for the work, even two small tensors go to two children.
-FORKING = "import os; os.environ['FPQ_NUM_THREADS'] = '2'\nimport fpqcli.analysis.teamwork as t; t._FORK_COST = 1\n"
+FORKING = (
+    "import os, fpqcli.analysis.teamwork as teamwork\n"
+    "os.environ['FPQ_NUM_THREADS'], teamwork._FORK_COST = '2', 1\n"
+)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, /proc or /dev/full")
 
 
@@ -79,8 +82,8 @@ def test_a_signal_while_writing_leaves_nothing(command, number):
 
 def test_a_signal_during_start_up_gives_no_traceback():
     before = (
-        "import os\n"
-        "sys.addaudithook(lambda e, a: e == 'import' and a[0] == 'typer' and os.kill(os.getpid(), 15))"
+        "from signal import raise_signal\n"
+        "sys.addaudithook(lambda e, a: e == 'import' and a[0] == 'typer' and raise_signal(15))"
     )
     done = in_subprocess(*COMMANDS["check"], before=before)
     assert (done.returncode, done.stderr) == (143, "")

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from fpq_kernels.backend import Backend
 from fpq_kernels.geometry import swap_if
-from fpq_kernels.scan import bands
 from fpqcli.analysis.block_reader import BlockReader
 from fpqcli.analysis.figures import Result
 from fpqcli.analysis.report import Row
@@ -20,6 +19,9 @@ TOP_ERRORS = 5
 MAX_OUTLIERS = 100
 #: The most cells down and across a heat map.
 HEAT_CELLS = (8, 64)
+
+#: With more rows and columns than this, a figure for each would take too much memory.
+MAX_LINES = 1 << 20
 
 _BAND_ITEMS = 1 << 20
 Floats = NDArray[np.float64]
@@ -90,7 +92,7 @@ def find_hotspots(result: Result, backend: Backend[Any]) -> Hotspots:
 
     for part in range(parts):
         scan = case.scan(part, backend, _BAND_ITEMS)
-        for window in bands(scan.shape, scan.items, case.recipe(part).needs_whole_columns):
+        for window in scan.windows([case.recipe(part)]):
             x = _finite(reader.values(scan, part, window), unit, result)
             spans = (
                 slice(part * height + window[0].start, part * height + window[0].stop),

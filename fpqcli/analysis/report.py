@@ -1,7 +1,9 @@
 """What a command found. docs/results.md describes the JSON that it becomes."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from fpqcli.analysis.metrics import DUMP_KEYS, METRICS, SIZES
@@ -16,6 +18,9 @@ if TYPE_CHECKING:
 SCHEMA_VERSION = 1
 
 Row = dict[str, Any]
+
+_SUMMED = ("numel", "data_bytes", "scale_bytes", "padding_bytes")
+_TOTALLED = ("dtype", "format", "orientation", "origin", *_SUMMED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,20 +92,20 @@ def size_keys(size: Size, numel: int | None) -> Row:
     return {m.name: getattr(size, m.name, bits) for m in SIZES}
 
 
-def size_of_row(row: Row) -> Size:
-    return Size(row["data_bytes"], row["scale_bytes"], row["padding_bytes"])
-
-
-def format_and_orientation(row: Row) -> tuple[str, str]:
-    """What the rows of one total share."""
-    return row["format"], row["orientation"]
+#: What the rows of one total share.
+format_and_orientation: Callable[[Row], tuple[str, str]] = itemgetter("format", "orientation")
 
 
 def size_totals(rows: Iterable[Row]) -> list[Row]:
+    # Equal rows are counted, which is many times quicker than adding them.
+    counts = Counter(map(itemgetter(*_TOTALLED), rows))
+    kinds = [dict(zip(_TOTALLED, values, strict=True), n=n) for values, n in counts.items()]
     totals = []
-    for group in grouped(rows, format_and_orientation).values():
-        total = pooled_identity(group)
-        totals.append(total | size_keys(sum(map(size_of_row, group), Size()), total["numel"]))
+    for group in grouped(kinds, format_and_orientation).values():
+        numel, *parts = (sum((kind[key] or 0) * kind["n"] for kind in group) for key in _SUMMED)
+        count = sum(kind["n"] for kind in group)
+        total = pooled_identity(group) | {"numel": numel, "tensor_count": count}
+        totals.append(total | size_keys(Size(*parts), numel))
     return totals
 
 

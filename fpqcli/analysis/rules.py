@@ -3,10 +3,10 @@
 import fnmatch
 import math
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from fpq_kernels.formats import Format, FormatError, parse_format, suggest
 from fpqcli.analysis.metrics import known_key
@@ -41,6 +41,16 @@ class Rule:
     limits: Mapping[LimitKey, float] = field(default_factory=dict)
     #: Where it was written. Empty for the plain flags.
     source: str = ""
+
+
+class _RuleIndex(NamedTuple):
+    """Rules by their place. A plan may have one for each tensor, so whole names are looked up."""
+
+    always: list[int]
+    globs: list[tuple[int, str]]
+    by_name: dict[str, tuple[int, ...]]
+    #: The settings that each set of rules gives.
+    known: dict[tuple[int, ...], Rule]
 
 
 @dataclass(frozen=True)
@@ -84,24 +94,25 @@ class Selection:
 
     def settings(self, name: str) -> Rule:
         """Each setting comes from the first matching rule that has it."""
-        globs, by_name, known = self._index
-        places = (*[n for n, glob in globs if matches(glob, name)], *by_name.get(name, ()))
+        always, globs, by_name, known = self._index
+        places = by_name.get(name, ())
+        if globs:
+            places += tuple([n for n, glob in globs if matches(glob, name)])
         if places not in known:
-            known[places] = self._merged([self.rules[n] for n in sorted(places)])
+            known[places] = self._merged([self.rules[n] for n in sorted((*always, *places))])
         return known[places]
 
     @cached_property
-    def _index(
-        self,
-    ) -> tuple[list[tuple[int, str]], dict[str, list[int]], dict[tuple[int, ...], Rule]]:
-        """A plan may have a rule for each tensor, so whole names are looked up, not matched."""
-        globs, by_name = [], defaultdict(list)
+    def _index(self) -> _RuleIndex:
+        index = _RuleIndex([], [], {}, {})
         for n, rule in enumerate(self.rules):
-            if _is_glob(rule.match):
-                globs.append((n, rule.match))
+            if rule.match == "*":
+                index.always.append(n)
+            elif _is_glob(rule.match):
+                index.globs.append((n, rule.match))
             else:
-                by_name[rule.match].append(n)
-        return globs, by_name, {}
+                index.by_name[rule.match] = (*index.by_name.get(rule.match, ()), n)
+        return index
 
     @staticmethod
     def _merged(rules: Sequence[Rule]) -> Rule:
@@ -128,12 +139,13 @@ class Selection:
             return "fewer than two axes"
         if tensor.kind == "plain" and tensor.dtype not in HIGH_PRECISION:
             return f"not a high-precision float: {tensor.dtype}"
-        # A pattern for a layer also matches that layer's optimizer state, without meaning to.
-        naming = [p for p in self.include if p in ("*", tensor.name) or _NAMES_STATE.search(p)]
-        if _OPTIMIZER_STATE.search(tensor.name) and not any(
-            matches(p, tensor.name) for p in naming
-        ):
-            return "optimizer state: name it with --tensor to include it"
+        name = tensor.name
+        may_be_state = "opt" in name or "exp_avg" in name or "momentum" in name
+        if may_be_state and _OPTIMIZER_STATE.search(name):
+            # A pattern for a layer also matches that layer's optimizer state, without meaning to.
+            naming = (p for p in self.include if p in ("*", name) or _NAMES_STATE.search(p))
+            if not any(matches(pattern, name) for pattern in naming):
+                return "optimizer state: name it with --tensor to include it"
         return None
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -88,7 +88,7 @@ def size_report(
             degrees = set.intersection(*(set(row["tp_degrees"]) for row in group))
             total |= {"tp": parallel.degree, "tp_degrees": sorted(degrees)}
             total["tp_splits_block"] = any(row["tp_splits_block"] for row in group)
-    overall = whole_model(tensors, rows)
+    overall = whole_model(dict.fromkeys(tensors, 1), rows)
     # A time is that of the whole transfer, so it gives no bandwidth for a part of it.
     whole = len({row["name"] for row in rows}) == 1 and len(rows) == len(overall)
     for group, timed in ((rows, whole), (totals, len(totals) == len(overall)), (overall, True)):
@@ -106,17 +106,21 @@ def size_report(
     )
 
 
-def whole_model(tensors: Sequence[Tensor], rows: Sequence[Row]) -> list[Row]:
-    """For each format, every copy and every tensor that stays as it is. Rules make one "mixed"."""
+def whole_model(tensors: Mapping[Tensor, int], rows: Sequence[Row]) -> list[Row]:
+    """For each format, every copy and every tensor that stays as it is. Rules make one "mixed".
+
+    Each tensor comes with the number that it stands for.
+    """
     by_format = grouped(rows, lambda row: row["format"])
     formats_of = grouped(rows, lambda row: row["name"]).values()
     if len(by_format) > 1 and all(len({row["format"] for row in own}) == 1 for own in formats_of):
         by_format = {"mixed": list(rows)}
-    current = {tensor.name: tensor.file_size.total_bytes for tensor in tensors}
+    copies = {tensor.name: count for tensor, count in tensors.items()}
+    current = {t.name: t.file_size.total_bytes * count for t, count in tensors.items()}
     now = sum(current.values())
     overall = []
     for name, group in by_format.items():
-        total = sum(row["total_bytes"] for row in group)
+        total = sum(row["total_bytes"] * copies[row["name"]] for row in group)
         other = now - sum(current[tensor] for tensor in {row["name"] for row in group})
         overall.append(
             {
@@ -154,7 +158,7 @@ def _row(
     bare: bool,
 ) -> Row:
     degree = parallel.degree if parallel else 1
-    axis = int(bare or is_row_parallel(tensor.name)) ^ tensor.input_first
+    axis = int(bare or (degree > 1 and is_row_parallel(tensor.name))) ^ tensor.input_first
     if parallel and parallel.axis is not None:
         axis = parallel.axis
     stored = stored if degree == 1 else None

@@ -11,7 +11,7 @@ from fpqcli.analysis.blocks import BlockChoice, choose_blocks
 from fpqcli.analysis.cases import Case
 from fpqcli.analysis.engine import Compute, gpu_backend, host_backend
 from fpqcli.analysis.figures import Figures, Result, pooled, result_of
-from fpqcli.analysis.hotspots import Hotspots, find_hotspots
+from fpqcli.analysis.hotspots import MAX_LINES, Hotspots, find_hotspots
 from fpqcli.analysis.layers.output_sums import OutputSums
 from fpqcli.analysis.measuring import (
     Advance,
@@ -122,11 +122,19 @@ def stats_report(
     if wanted.blocks:
         report.block_count, report.blocks = choose_blocks(wanted.blocks, results, host)
     if wanted.hotspots and len(plan.cases) == 1:
-        report.hotspots = [
-            find_hotspots(result, host) for result in results if result.case.has_blocks
-        ]
-        report.extra["hotspots"] = [row for found in report.hotspots for row in found.rows()]
+        _add_hotspots(report, cases[0].tensor)
     return report
+
+
+def _add_hotspots(report: StatsReport, tensor: Tensor) -> None:
+    parts, (rows, cols) = tensor.view
+    if parts * rows + cols > MAX_LINES:
+        message = f"it has over {MAX_LINES:,} rows and columns, too many to search for outliers."
+        report.findings.append(Finding("no-hotspots", "info", tensor.name, message))
+    else:
+        blocked = (result for result in report.results if result.case.has_blocks)
+        report.hotspots = [find_hotspots(result, report.host) for result in blocked]
+    report.extra["hotspots"] = [row for found in report.hotspots for row in found.rows()]
 
 
 def _work(

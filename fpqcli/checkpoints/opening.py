@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from fpqcli.checkpoints import discovery
 from fpqcli.checkpoints.containers.archive import Archive, check_count
@@ -83,7 +84,9 @@ def name_without_place(tensor: Tensor) -> str:
 
 def natural_order(name: str) -> list[str | int]:
     """Layer 2 before layer 10."""
-    return [int(part) if n % 2 else part for n, part in enumerate(_DIGITS.split(name))]
+    parts: list[Any] = _DIGITS.split(name)
+    parts[1::2] = map(int, parts[1::2])
+    return parts
 
 
 def _name(tensors: list[Tensor], member: str, archive: Archive, by_path: bool) -> None:

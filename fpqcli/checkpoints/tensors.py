@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -37,10 +38,17 @@ class View(NamedTuple):
 
 
 def view_of(name: str, shape: Shape) -> View:
-    if len(shape) >= 3 and shape[-1] < 16:
+    if len(shape) < 3:
+        return _one_matrix(shape)
+    if shape[-1] < 16:
         return View(1, (shape[0], math.prod(shape[1:])))  # a convolution
     if len(shape) == 3 and _STACK.search(name) and not _ACTIVATION.search(name):
         return View(shape[0], (shape[1], shape[2]))
+    return _one_matrix(shape)
+
+
+@lru_cache(maxsize=1024)
+def _one_matrix(shape: Shape) -> View:
     return View(1, matrix_shape(shape))
 
 

@@ -4,6 +4,7 @@ from fpqcli.analysis.inventory import inspect_report
 from fpqcli.analysis.metrics import SIZES
 from fpqcli.commands import options as o
 from fpqcli.commands.running import guarded, set_up, sort_key
+from fpqcli.process import long_lived
 from fpqcli.render.files import Outputs
 from fpqcli.render.size_view import show_inspect
 
@@ -26,5 +27,7 @@ def inspect(
     """List a checkpoint's tensors, formats and bytes. Reads headers only."""
     key = sort_key(sort, [metric.name for metric in SIZES])
     setup = set_up(config, include, exclude, Outputs(output or ()), formats, rules, orientation)
-    report = inspect_report(setup.open(path), setup.selection, key)
+    checkpoint = setup.open(path)
+    with long_lived():
+        report = inspect_report(checkpoint, setup.selection, key)
     setup.finish(report, as_json, everything, lambda s, n: show_inspect(s, report, everything, n))

@@ -108,9 +108,9 @@ class Setup:
         layout = scale_layout and one_of(scale_layout, SCALE_LAYOUTS, "--stored-scale-layout")
         if location == "":
             raise FpqError("the path is empty. Is a shell variable unset?")
-        checkpoint = open_checkpoint(
-            location or self.config.checkpoint or default_checkpoint(), layout, trust_index
-        )
+        location = location or self.config.checkpoint or default_checkpoint()
+        with process.long_lived():
+            checkpoint = open_checkpoint(location, layout, trust_index)
         self.outputs.check(checkpoint.inputs)
         self.opened.append(checkpoint)
         return checkpoint

@@ -100,11 +100,8 @@ def show_size(screen: Screen, report: Report, bare: bool, everything: bool, rese
 
 def _show_tensors(screen: Screen, rows: Sequence[Row], everything: bool, reserved: int) -> None:
     def key(row: Row) -> object:
-        return (
-            row["name"] if everything else folded(row["name"]),
-            str(row["shape"]),
-            case_label(row),
-        )
+        name = row["name"] if everything else folded(row["name"])
+        return name, row["format"], row["orientation"], *(row["shape"] or ())
 
     lines = [
         group[0] | size_totals(group)[0] | {"shape": group[0]["shape"], "name": name}

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from fpqcli.analysis.metrics import METRICS
 
-_INDEX = re.compile(r"(?<![^./_])[0-9]+(?![^./_])")
+#: A whole number between separators. Starting on a digit makes the search several times quicker.
+_INDEX = re.compile(r"[0-9](?<![^./_][0-9])[0-9]*(?![^./_])")
 
 
 def printable(text: str) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from fpqcli.analysis.cases import Case
 from fpqcli.analysis.engine import Compute, host_backend
 from fpqcli.analysis.figures import Figures, Result, result_of
+from fpqcli.analysis.gating.baseline import key_of
 from fpqcli.analysis.inventory import stored_rows
 from fpqcli.analysis.linting import CODES, parts, serving
 from fpqcli.analysis.linting.configuration import config_mismatches
@@ -184,12 +185,14 @@ def _rows(
     findings: Sequence[Finding],
 ) -> list[Row]:
     failed = {finding.name for finding in findings if finding.severity == "error"}
-    measured = {(r.case.tensor, r.row["format"], r.row["orientation"]): r.row for r in results}
+    measured = {key_of(result.row): result.row for result in results}
     unmeasured = dict.fromkeys(metric.name for metric in ERRORS if results)
-    rows = []
-    for tensor in tensors:
-        for stored in stored_rows(tensor, extra_keys):
-            row = measured.get((tensor, stored["format"], stored["orientation"]), stored)
-            row |= (unmeasured if row is stored else stored) | {"passed": tensor.name not in failed}
-            rows.append(row)
+    rows = stored_rows(tensors, extra_keys)
+    for n, row in enumerate(rows):
+        if measured and (full := measured.get(key_of(row))):
+            full |= row
+            rows[n] = row = full
+        else:
+            row |= unmeasured
+        row["passed"] = row["name"] not in failed
     return rows

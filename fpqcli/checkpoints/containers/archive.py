@@ -9,7 +9,6 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.geometry import ceil_div
 from fpq_kernels.host import HostMatrix
 from fpqcli.checkpoints.containers import limits
 from fpqcli.checkpoints.containers.dtypes import BITS, item_type
@@ -44,7 +43,7 @@ class Array:
 
     @property
     def nbytes(self) -> int:
-        return ceil_div(self.numel * BITS[self.dtype], 8)
+        return (math.prod(self.shape) * BITS[self.dtype] + 7) // 8
 
     def swapped(self) -> "Array":
         """With its last two axes exchanged. For whole-byte elements."""
@@ -97,10 +96,21 @@ def to_float32(items: NDArray[Any], dtype: str) -> NDArray[np.float32]:
         return items.astype(np.float32)
 
 
+@dataclass(slots=True)
+class DenseItems(Extent):
+    """The loader of an array that is one row-major range of a file."""
+
+    dtype: str
+    shape: Shape
+
+    def __call__(self) -> Items:
+        return _as_items(self.file.map(self.offset, self.size), self.dtype, self.shape)
+
+
 def dense_array(dtype: str, shape: Shape, data: Loader) -> Array:
     """From a loader of row-major bytes."""
     extent = data if isinstance(data, Extent) else None
-    return Array(dtype, shape, partial(_as_items, data, dtype, shape), False, extent)
+    return Array(dtype, shape, lambda: _as_items(data(), dtype, shape), False, extent)
 
 
 def gathered(read: Callable[[slice], Items], rows: slice, cols: slice) -> Items:
@@ -126,10 +136,10 @@ def gathered(read: Callable[[slice], Items], rows: slice, cols: slice) -> Items:
     return out
 
 
-def _as_items(data: Loader, dtype: str, shape: Shape) -> NDArray[Any]:
+def _as_items(data: Items, dtype: str, shape: Shape) -> NDArray[Any]:
     if BITS[dtype] >= 8:
-        return data().view(item_type(dtype)).reshape(shape)
-    return data().reshape(*shape[:-1], -1)
+        return data.view(item_type(dtype)).reshape(shape)
+    return data.reshape(*shape[:-1], -1)
 
 
 def checked_shape(file: File, name: str, sizes: object) -> Shape:

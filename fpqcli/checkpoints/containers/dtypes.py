@@ -1,5 +1,7 @@
 """Plain dtypes, by their torch names, and their true widths."""
 
+from functools import cache
+
 import numpy as np
 
 BITS = {
@@ -25,6 +27,7 @@ BITS = {
 HIGH_PRECISION = ("bfloat16", "float16", "float32", "float64")
 
 
+@cache
 def item_type(dtype: str) -> np.dtype[np.generic]:
     """The numpy type that holds a dtype's bits. Narrower ones are held as packed bytes."""
     if dtype in ("float16", "float32", "float64"):

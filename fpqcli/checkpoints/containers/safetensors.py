@@ -1,20 +1,23 @@
 """safetensors: a header length, a JSON header, then every tensor's bytes with no gap."""
 
+import json
 import math
+from contextlib import suppress
+from typing import Any
 
 from fpqcli.checkpoints.containers import limits
 from fpqcli.checkpoints.containers.archive import (
     Archive,
     Array,
+    DenseItems,
     Foreign,
+    Shape,
     check_count,
     check_name,
     checked_shape,
-    dense_array,
-    is_count,
 )
 from fpqcli.checkpoints.containers.dtypes import BITS
-from fpqcli.checkpoints.containers.files import Extent, File, parse_json_object
+from fpqcli.checkpoints.containers.files import File, parse_json_object
 from fpqcli.errors import DamagedError, LimitError
 
 DTYPES = {
@@ -33,6 +36,8 @@ DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+#: A dtype, or None for one that is not known, and a shape.
+_Kind = tuple[str | None, Shape]
 
 
 def matches(start: bytes) -> bool:
@@ -44,7 +49,7 @@ def read(file: File) -> Archive:
     if length > limits.SAFETENSORS_HEADER_BYTES:
         raise LimitError(file, "the header's size in bytes", limits.SAFETENSORS_HEADER_BYTES)
     file.require(8, length, "the header")
-    header = parse_json_object(file, file.read(8, length), "its header")
+    header = _parsed(file, file.read(8, length))
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise DamagedError(file, "its metadata is not a table of strings")
@@ -52,33 +57,56 @@ def read(file: File) -> Archive:
 
     start = 8 + length
     entries: dict[str, Array | Foreign] = {}
+    # A model has few kinds of array however many arrays it has, so each kind is checked once.
+    kinds: dict[tuple[object, ...], _Kind] = {}
     spans = []
+    check_name(file, max(header, key=len, default=""))
     for name, fields in header.items():
-        check_name(file, name)
-        match fields:
-            case {"dtype": str(code), "shape": sizes, "data_offsets": [begin, end]} if (
-                is_count(begin) and is_count(end) and begin <= end
-            ):
-                shape = checked_shape(file, name, sizes)
-            case _:
-                raise DamagedError(file, f"{name!r} lacks a valid dtype, shape or data_offsets")
-        spans.append((begin, end, name))
-        if code not in DTYPES:
+        try:
+            code, sizes, span = fields["dtype"], fields["shape"], fields["data_offsets"]
+            begin, end = span
+            valid = type(begin) is type(end) is int and 0 <= begin <= end and type(sizes) is list
+            # With the type of their sum, since 1.0 is equal to 1.
+            kind = kinds.get(key := (code, end - begin, type(sum(sizes)), *sizes))
+        except (KeyError, TypeError, ValueError, OverflowError):
+            valid = False
+        if not valid:
+            raise DamagedError(file, f"{name!r} lacks a valid dtype, shape or data_offsets")
+        dtype, shape = kind or kinds.setdefault(key, _kind(file, name, code, sizes, end - begin))
+        spans.append(span)
+        if dtype is None:
             entries[name] = Foreign(f"dtype {code}", shape, end - begin)
-            continue
-        if math.prod(shape) * BITS[DTYPES[code]] != 8 * (end - begin):
-            problem = f"{name!r} has {end - begin:,} bytes, which is wrong for {code} {list(shape)}"
-            raise DamagedError(file, problem)
-        data = Extent(file, start + begin, end - begin)
-        entries[name] = dense_array(DTYPES[code], shape, data)
+        else:
+            items = DenseItems(file, start + begin, end - begin, dtype, shape)
+            entries[name] = Array(dtype, shape, items, False, items)
 
     reached = 0
-    for begin, end, name in sorted(spans):
-        if begin != reached:
-            fault = "overlaps another tensor" if begin < reached else "comes after a gap"
+    for span in sorted(spans):
+        if span[0] != reached:
+            name = next(name for name, fields in header.items() if fields["data_offsets"] is span)
+            fault = "overlaps another tensor" if span[0] < reached else "comes after a gap"
             raise DamagedError(file, f"{name!r} {fault}")
-        reached = end
+        reached = span[1]
     file.require(start, reached, "the data")
     if start + reached < file.size:
         raise DamagedError(file, f"{file.size - start - reached:,} bytes follow the last tensor")
     return Archive("safetensors", [file], entries, metadata)
+
+
+def _parsed(file: File, text: bytes) -> dict[str, Any]:
+    """If there is a key for each colon then none is repeated, which is slow to look for."""
+    with suppress(ValueError, RecursionError, TypeError, AttributeError):
+        header: dict[str, Any] = json.loads(text)
+        if len(header) + sum(map(dict.__len__, header.values())) == text.count(b":"):
+            return header
+    return parse_json_object(file, text, "its header")
+
+
+def _kind(file: File, name: str, code: object, sizes: object, nbytes: int) -> _Kind:
+    if not isinstance(code, str):
+        raise DamagedError(file, f"{name!r} lacks a valid dtype")
+    dtype, shape = DTYPES.get(code), checked_shape(file, name, sizes)
+    if dtype and math.prod(shape) * BITS[dtype] != 8 * nbytes:
+        problem = f"{name!r} has {nbytes:,} bytes, which is wrong for {code} {list(shape)}"
+        raise DamagedError(file, problem)
+    return dtype, shape

@@ -24,12 +24,16 @@ def read_index(folder: Folder, index: File) -> Archive:
     shards = {name: read_file(folder.file(name)) for name in present}
     merged = merge(list(shards.values()), True) if shards else Archive("safetensors", [], {})
     faults = merged.index_faults
+    repeats = len(merged.entries) < sum(len(shard.entries) for shard in shards.values())
     for name, tensors in listed.items():
         if name not in shards:
             faults.append(IndexFault("absent-shard", index, name, tensors))
             continue
         held = shards[name].entries
-        merged.entries.update((tensor, held[tensor]) for tensor in tensors if tensor in held)
+        if repeats:
+            merged.entries.update((tensor, held[tensor]) for tensor in tensors if tensor in held)
+        if held.keys() == set(tensors):
+            continue
         if absent := [tensor for tensor in tensors if tensor not in held]:
             faults.append(IndexFault("absent-tensor", index, name, absent))
         if unlisted := [tensor for tensor in held if tensor not in weight_map]:
@@ -69,8 +73,7 @@ def read_numbered(folder: Folder, name: str) -> Archive:
 def merge(parts: list[Archive], allow_repeats: bool = False) -> Archive:
     merged = Archive(parts[0].container, [], {})
     for part in parts:
-        repeated = merged.entries.keys() & part.entries.keys()
-        if repeated and not allow_repeats:
+        if not allow_repeats and (repeated := merged.entries.keys() & part.entries.keys()):
             raise FileError(part.files[0], f"{min(repeated)!r} is in another shard too.")
         merged.files += part.files
         merged.entries |= part.entries

@@ -17,7 +17,7 @@ from fpqcli.checkpoints.layouts import (
     transformer_engine,
 )
 from fpqcli.checkpoints.layouts.pool import Pool
-from fpqcli.checkpoints.layouts.rescalings import recorded_rescaling
+from fpqcli.checkpoints.layouts.rescalings import mark_rescalings
 from fpqcli.checkpoints.tensors import Tensor
 from fpqcli.findings import Finding
 
@@ -50,10 +50,9 @@ def read_tensors(
     transposes_experts = str(pool.config.get("model_type")).startswith(_INPUT_FIRST_MODELS)
     for tensor in pool.tensors:
         tensor.in_quantized_file = quantized
-        if tensor.copies:
-            tensor.rescaling = tensor.rescaling or recorded_rescaling(pool, tensor.name)
         if tensor.view.parts > 1:
             tensor.input_first = (
                 tensor.copies[0].columnwise if tensor.copies else transposes_experts
             )
+    mark_rescalings(pool)
     return pool.tensors

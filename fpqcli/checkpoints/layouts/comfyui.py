@@ -8,12 +8,16 @@ from fpqcli.checkpoints.layouts.scaled_weights import could_be_codes, scaled_wei
 from fpqcli.checkpoints.stored import TensorScale
 from fpqcli.checkpoints.tensors import Tensor
 
+_MARKS = (".comfy_quant", ".scale_weight")
+
 
 def read(pool: Pool) -> None:
     # ModelOpt's single files carry ComfyUI's marks too, but keep their own nibble order.
     if "modelopt" in str(pool.metadata_json("quantization_config")):
         return
     marked = "_quantization_metadata" in pool.archive.metadata
+    if not marked and not any(next(pool.ending(end), None) for end in _MARKS):
+        return
     for suffix in ("weight_scale", "scale_weight"):
         for module, scale in pool.ending(f".{suffix}"):
             name = f"{module}.weight"

@@ -1,6 +1,7 @@
 """Builds the one stored form from readers of rows of codes and of scales."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -17,6 +18,7 @@ ELEMENT_DTYPES = {
     "e5m2": "float8_e5m2",
     "e2m1": "float4_e2m1fn",
 }
+_BYTE_DTYPES = {"e8m0": ("uint8", "float8_e8m0fnu"), "e4m3": ("uint8", "float8_e4m3fn")}
 
 
 def rows_of(array: Array, parts: int, rows: int, transposed: bool = False) -> Rows:
@@ -54,14 +56,15 @@ def grid_scales(
     """Row-major scales on `grid`, or on the larger grid `padded`. Padding is dropped by shape."""
     _check_encoding(array, encoding)
     padded = padded or grid
-    if array.numel != parts * math.prod(padded) or padded[0] < grid[0] or padded[1] < grid[1]:
+    numel, nbytes = array.numel, array.nbytes
+    if numel != parts * math.prod(padded) or padded[0] < grid[0] or padded[1] < grid[1]:
         raise MisfitError(f"scales of shape {list(array.shape)} do not fit its blocks")
     read = rows_of(array, parts, padded[0], transposed)
-    used = parts * math.prod(grid) * array.nbytes // array.numel
+    used = parts * math.prod(grid) * nbytes // numel
     return Scales(
         lambda part, span: read(part, span)[:, : grid[1]],
         encoding,
-        array.nbytes,
+        nbytes,
         used,
         height,
         array,
@@ -122,6 +125,7 @@ def quantized_tensor(name: str, shape: Shape, view: View, *copies: Stored) -> Te
     return Tensor(name, shape, dtype, "quantized", view, copies=copies)
 
 
+@lru_cache(maxsize=1024)
 def stacked_view(shape: Shape) -> View:
     """Every leading axis of a stored weight counts experts."""
     if len(shape) < 2 or 0 in shape:
@@ -130,9 +134,5 @@ def stacked_view(shape: Shape) -> View:
 
 
 def _check_encoding(array: Array, encoding: str) -> None:
-    allowed = {
-        "e8m0": ("uint8", "float8_e8m0fnu"),
-        "e4m3": ("uint8", "float8_e4m3fn"),
-    }.get(encoding, HIGH_PRECISION)
-    if array.dtype not in allowed or array.numel == 0:
+    if array.dtype not in _BYTE_DTYPES.get(encoding, HIGH_PRECISION) or 0 in array.shape:
         raise UnreadableError(f"its scales are {array.dtype} {list(array.shape)}")

@@ -4,8 +4,7 @@ The parts of an unknown layout must never pass for plain values, so they are gat
 """
 
 import re
-from collections import defaultdict
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -50,11 +49,7 @@ def read(pool: Pool) -> None:
         pool.refuse(name, [name], UnreadableError(entry.kind))
         if not entry.kind.startswith("GGUF"):
             pool.oddities.add(name)
-    modules: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in pool.entries:
-        if found := _MEMBER.fullmatch(name):
-            modules[found[1]][found[2]] = name
-    for module, members in modules.items():
+    for module, members in _suspect_modules(pool).items():
         if found_layout := _unknown_layout(pool, members):
             mark, reason = found_layout
             parts = [name for member, name in members.items() if member != "bias"]
@@ -62,7 +57,8 @@ def read(pool: Pool) -> None:
 
     for name, array in list(pool.entries.items()):
         assert not isinstance(array, Foreign)
-        if _BOOKKEEPING.search(name) or (pool.method and name.endswith((".scales", ".biases"))):
+        leaf = name.rpartition(".")[2]
+        if _is_bookkeeping(leaf) or (leaf in ("scales", "biases") and pool.method and "." in name):
             pool.tensors.append(
                 Tensor(
                     name,
@@ -73,6 +69,8 @@ def read(pool: Pool) -> None:
                     arrays=(array,),
                 )
             )
+        elif array.dtype in HIGH_PRECISION:
+            pool.tensors.append(plain_tensor(name, array))
         elif array.dtype in FP8_OPTIONS and len(array.shape) > 1 and array.numel:
             pool.claim(name, [name], partial(_unscaled, pool, name, array), None)
         elif array.dtype.startswith("float") and BITS[array.dtype] <= 8 and len(array.shape) > 1:
@@ -83,6 +81,32 @@ def read(pool: Pool) -> None:
             pool.refuse(name, [name], MissingPartError("uint8 data whose scales are"), pool.method)
         else:
             pool.tensors.append(plain_tensor(name, array))
+
+
+@lru_cache(maxsize=1024)
+def _is_bookkeeping(leaf: str) -> bool:
+    return _BOOKKEEPING.search(leaf) is not None
+
+
+def _suspect_modules(pool: Pool) -> dict[str, dict[str, str]]:
+    """The members of each module that is not all plain floats."""
+
+    def module_and_member(name: str) -> tuple[str, str]:
+        if "weight." in name and (found := _MEMBER.fullmatch(name)):
+            return found[1], found[2]
+        module, dot, member = name.rpartition(".")
+        return module + dot, member
+
+    modules: dict[str, dict[str, str]] = {
+        module_and_member(name)[0]: {}
+        for name, array in pool.entries.items()
+        if isinstance(array, Array) and (array.dtype not in HIGH_PRECISION or "absmax" in name)
+    }
+    for name in pool.entries if modules else ():
+        module, member = module_and_member(name)
+        if module in modules:
+            modules[module][member] = name
+    return modules
 
 
 def _unknown_layout(pool: Pool, members: dict[str, str]) -> tuple[str, UnreadableError] | None:

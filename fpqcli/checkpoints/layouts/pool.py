@@ -35,6 +35,9 @@ class Pool:
     def __init__(self, archive: Archive, scale_layout: str | None, findings: list[Finding]) -> None:
         self.archive, self.scale_layout, self.findings = archive, scale_layout, findings
         self.entries = dict(archive.entries)
+        # Most entries are neither, and each layout looks through these.
+        self._foreign = [name for name, entry in self.entries.items() if type(entry) is Foreign]
+        self._suffixed = [name for name in self.entries if not name.endswith(".weight")]
         self.tensors: list[Tensor] = []
         #: Unsupported for some reason other than quantization, as a sparse tensor is.
         self.oddities: set[str] = set()
@@ -44,13 +47,13 @@ class Pool:
         return entry if isinstance(entry, Array) else None
 
     def ending(self, suffix: str) -> Iterator[tuple[str, Array]]:
-        """Each unclaimed array whose name ends so, with the rest of its name."""
-        for name in [name for name in self.entries if name.endswith(suffix)]:
+        """Each unclaimed array whose name ends so, with the rest of its name. Not for .weight."""
+        for name in [name for name in self._suffixed if name.endswith(suffix)]:
             if array := self.array(name):
                 yield name.removesuffix(suffix), array
 
     def foreign(self, prefix: str) -> list[tuple[str, Foreign]]:
-        found = self.entries.items()
+        found = ((name, self.entries.get(name)) for name in self._foreign)
         return [(n, e) for n, e in found if isinstance(e, Foreign) and e.kind.startswith(prefix)]
 
     def claim(

@@ -14,7 +14,21 @@ _FOLDED_INTO = {"o": "v", "down": "up"}
 _PLAIN_NORMS = ("llama", "mistral", "qwen2", "qwen3", "phi3", "granite")
 
 
-def recorded_rescaling(pool: Pool, name: str) -> Rescaling | None:
+def mark_rescalings(pool: Pool) -> None:
+    marks = (".pre_quant_scale", ".svdquant_lora_a")
+    settings = str([pool.quantization.get(key) for key in ("quant_algo", "quantized_layers")])
+    is_possible = (
+        "AWQ" in settings
+        or "_SQ" in settings
+        or pool.quantization.get("transform_config")
+        or any(name.endswith(marks) for name in pool.archive.entries)
+    )
+    for tensor in pool.tensors if is_possible else ():
+        if tensor.copies:
+            tensor.rescaling = tensor.rescaling or _recorded(pool, tensor.name)
+
+
+def _recorded(pool: Pool, name: str) -> Rescaling | None:
     """AWQ multiplies a weight's columns by a factor, and divides the layer's input by it."""
     if table(pool.quantization.get("transform_config")):
         return Rescaling("a rotation")

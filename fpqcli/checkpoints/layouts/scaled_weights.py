@@ -6,6 +6,7 @@ The format follows from the dtypes and shapes, and tile sizes from the configura
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from fpq_kernels.formats import WHOLE, Format, parse_format
@@ -37,7 +38,7 @@ _BYTE_SCALES = ("uint8", "float8_e8m0fnu", "float8_e4m3fn")
 
 
 def could_be_codes(array: Array) -> bool:
-    return array.dtype in (*FP8_OPTIONS, *_FP4_CARRIERS)
+    return array.dtype in FP8_OPTIONS or array.dtype in _FP4_CARRIERS
 
 
 def scaled_weight(
@@ -55,16 +56,13 @@ def scaled_weight(
 
     NVFP4 must have its tensor scale unless `one_level`.
     """
-    for fmt, columnwise in _block_formats(codes, scale, tensor_scale is not None):
-        shape = _logical_shape(codes, fmt, columnwise)
-        view = stacked_view(shape)
-        rows, cols = swap_if(columnwise, view.matrix)
-        grid = rows, ceil_div(cols, fmt.block_cols)
+    candidates = _candidates(codes.dtype, codes.shape, scale.dtype, tensor_scale is not None)
+    for fmt, columnwise, shape, view, grid in candidates:
         scales = _byte_scales(scale, fmt, view.parts, grid, columnwise, scale_layout)
         if scales is not None:
             if fmt.rule == "two_level" and tensor_scale is None and not one_level:
                 raise MissingPartError("NVFP4 whose tensor scale is")
-            read = code_rows(codes, view.parts, rows, columnwise)
+            read = code_rows(codes, view.parts, grid[0], columnwise)
             if high_nibble_first and fmt.element.bits == 4:
                 read = swapped_nibbles(read)
             copy = stored_copy(fmt, view, read, scales, tensor_scale, columnwise)
@@ -106,6 +104,7 @@ def as_tile(value: object) -> Pair | None:
     return None
 
 
+@lru_cache(maxsize=64)
 def fp8_format(option: str, block: Pair) -> Format:
     if block == (WHOLE, WHOLE):
         return parse_format(f"fp8:{option}")
@@ -119,25 +118,35 @@ def fp8_format(option: str, block: Pair) -> Format:
     return replace(base, name=name, block_rows=height, block_cols=width)
 
 
-def _block_formats(codes: Array, scale: Array, two_level: bool) -> list[tuple[Format, bool]]:
-    """The formats that these dtypes could be, with each axis that blocks could run along."""
-    if scale.dtype not in _BYTE_SCALES:
+@lru_cache(maxsize=1024)
+def _candidates(
+    dtype: str, stored: Shape, scale_dtype: str, two_level: bool
+) -> list[tuple[Format, bool, Shape, View, Pair]]:
+    """Each format that codes could be in, along each axis, with their shape, view and grid."""
+    if scale_dtype not in _BYTE_SCALES:
         return []
-    if codes.dtype in FP8_OPTIONS:
-        names = [] if scale.dtype == "float8_e4m3fn" else [f"mxfp8:{FP8_OPTIONS[codes.dtype]}"]
-    elif codes.dtype not in _FP4_CARRIERS:
+    if dtype in FP8_OPTIONS:
+        names = [] if scale_dtype == "float8_e4m3fn" else [f"mxfp8:{FP8_OPTIONS[dtype]}"]
+    elif dtype not in _FP4_CARRIERS:
         names = []
-    elif scale.dtype == "float8_e4m3fn" or (two_level and scale.dtype == "uint8"):
+    elif scale_dtype == "float8_e4m3fn" or (two_level and scale_dtype == "uint8"):
         names = ["nvfp4", "nvfp4:1x32"]
     else:
         names = ["mxfp4"]
-    fused = len(codes.shape) == 3 and codes.dtype != "float4_e2m1fn"
-    return [(parse_format(n), down) for down in (False, True)[: 1 + fused] for n in names]
+    fused = len(stored) == 3 and dtype != "float4_e2m1fn"
+    found = []
+    for columnwise in (False, True)[: 1 + fused]:
+        for fmt in map(parse_format, names):
+            shape = _logical_shape(dtype, stored, fmt, columnwise)
+            view = stacked_view(shape)
+            rows, cols = swap_if(columnwise, view.matrix)
+            found.append((fmt, columnwise, shape, view, (rows, ceil_div(cols, fmt.block_cols))))
+    return found
 
 
-def _logical_shape(codes: Array, fmt: Format, columnwise: bool) -> Shape:
-    shape = list(codes.shape)
-    if fmt.element.bits == 4 and codes.dtype != "float4_e2m1fn" and shape:
+def _logical_shape(dtype: str, stored: Shape, fmt: Format, columnwise: bool) -> Shape:
+    shape = list(stored)
+    if fmt.element.bits == 4 and dtype != "float4_e2m1fn" and shape:
         shape[-2 if columnwise else -1] *= 2
     elif fmt.element.bits == 4 and shape and shape[-1] % 2:
         raise UnreadableError("FP4 rows that do not end on a byte")
