@@ -5,9 +5,11 @@ CSRC := $(wildcard kernels/csrc/*.?pp kernels/csrc/vector/*.?pp)
 OLD_TRITON := .venv/triton-3.6
 # Each test process runs torch on one thread, since there is a process for each core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
+SAMPLES := sample_checkpoints
+EXPORT := $(SAMPLES)/mixed --reference $(SAMPLES)/model.safetensors
 GPU_STATIC := $(BIN)/python benchmarks/gpu_static.py
 
-.PHONY: demo test lint format benchmark samples
+.PHONY: demo test lint gate format benchmark samples
 
 demo: .venv/.installed
 	$(BIN)/fpq inspect
@@ -19,9 +21,11 @@ demo: .venv/.installed
 	$(BIN)/fpq size --shape 4096x14336
 	@echo
 	$(BIN)/fpq check --format nvfp4 --min sqnr_db=20
+	@echo
+	$(BIN)/fpq lint $(EXPORT)
 
 # The static check follows each run of tests/gpu, whose compiled kernels it reuses.
-test: lint
+test: lint gate
 	$(PYTEST)
 ifeq ($(shell uname),Linux)
 	$(GPU_STATIC)
@@ -35,6 +39,12 @@ lint: .venv/.tools .venv/.installed .venv/.triton
 	$(BIN)/clang-format --dry-run --Werror $(CSRC)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# After a change that is meant to move the samples' figures: make gate GATE=--update-baseline
+gate: .venv/.installed
+	$(BIN)/fpq check --orientation both --baseline $(SAMPLES)/model.baseline.json $(GATE)
+	$(BIN)/fpq check $(EXPORT) --baseline $(SAMPLES)/mixed.baseline.json $(GATE)
+	$(BIN)/fpq lint $(EXPORT) --tp 2
 
 format: .venv/.tools
 	$(BIN)/ruff format .

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 import typer
+import yaml
 from safetensors.torch import load_file
 
 from fpq_kernels.formats import FAMILIES
+from fpqcli.analysis.linting import CODES
 from fpqcli.analysis.metrics import METRICS
 from fpqcli.main import app
 from support.cli import ROOT, SAMPLES, fpq
@@ -47,6 +49,26 @@ def test_commands_run_and_print_what_is_shown(block):
         assert [line for line in shown.splitlines() if line not in (*printed, "...", "")] == []
 
 
+@pytest.mark.usefixtures("checkout")
+@pytest.mark.parametrize("block", fenced("yaml"))
+def test_ci_examples_run(block):
+    Path("out/model").mkdir(parents=True)
+    shutil.copy(SAMPLES / "model.safetensors", "out/model")
+    shutil.copytree(SAMPLES / "mixed", "out/quantized")
+    shutil.copy(SAMPLES / "mixed.baseline.json", "quant-baseline.json")
+    pipeline = yaml.safe_load(block)
+    if "jobs" in pipeline:
+        steps = pipeline["jobs"]["gate"]["steps"]
+        commands, files = [step.get("run", "") for step in steps], [steps[-1]["with"]["path"]]
+    else:
+        (job,) = pipeline.values()
+        commands, files = job["script"], job["artifacts"]["reports"]["junit"]
+    for command in (command for command in commands if command.startswith("fpq ")):
+        assert "PASSED" in fpq(*shlex.split(command)[1:]).stdout
+    assert all(Path(file).read_text().count("<testcase") == 38 for file in files)
+
+
+@pytest.mark.usefixtures("checkout")
 @pytest.mark.parametrize("block", fenced("python"))
 def test_python_examples_run(block):
     assert "assert " in block, "an example shows what it expects"
@@ -76,6 +98,9 @@ def test_every_flag_option_and_finding_is_documented():
     found = re.findall(r'(?:Finding\(|\.warn\(|messages\[)\s*"([a-z0-9-]+)"', source)
     assert len(found) > 15
     assert [code for code in found if f"`{code}`" not in manual] == []
+    assert [code for code in CODES if f"`{code}`" not in page("lint.md") + page("results.md")] == []
+    linting = "".join(p.read_text() for p in (ROOT / "fpqcli/analysis/linting").glob("*.py"))
+    assert set(re.findall(r'(?:Finding|Change)\(\s*"([a-z-]+)"', linting)) <= set(CODES)
 
 
 def test_links_lead_somewhere():
