@@ -8,7 +8,6 @@ from typing import Annotated
 from fpqcli.checkpoints.dumps import HOW_TO_CAPTURE, open_dump
 from fpqcli.commands import options as o
 from fpqcli.commands.running import guarded, set_up
-from fpqcli.commands.stats import DumpFolder, WeightOnly
 from fpqcli.errors import FpqError
 from fpqcli.render.files import TABLES_AND_PAGE, Outputs
 from fpqcli.render.progress import Progress
@@ -44,11 +43,11 @@ Output = Annotated[
 @guarded
 def plan(
     path: o.Location = None,
-    dump_folder: DumpFolder = None,
+    dump_folder: o.DumpFolder = None,
     bits: Bits = None,
     size: Size = None,
     formats: Candidates = None,
-    weight_only: WeightOnly = False,
+    weight_only: o.WeightOnly = False,
     include: o.Include = None,
     exclude: o.Exclude = None,
     rules: o.Rules = None,

@@ -16,7 +16,6 @@ from fpqcli.checkpoints.writing.staging import Destination
 from fpqcli.commands import options as o
 from fpqcli.commands.capture import Folder, Force
 from fpqcli.commands.running import guarded, set_up
-from fpqcli.commands.stats import DumpFolder
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 from fpqcli.render.files import Outputs
@@ -34,7 +33,7 @@ def quantize(
     output: Folder,
     path: o.Location = None,
     formats: Format = None,
-    dump_folder: DumpFolder = None,
+    dump_folder: o.DumpFolder = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
     rules: o.Rules = None,

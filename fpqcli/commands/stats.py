@@ -31,14 +31,6 @@ DumpBlocks = Annotated[
     ),
 ]
 
-DumpFolder = Annotated[
-    Path | None,
-    o.option("--dump", metavar="DIR", help="Layer inputs and gradients, from `fpq capture`."),
-]
-WeightOnly = Annotated[
-    bool, o.option("--weight-only", help="Leave the dump's inputs in high precision.")
-]
-
 
 @guarded
 def stats(
@@ -55,8 +47,8 @@ def stats(
     amax: o.Amax = None,
     seed: o.Seed = 0,
     reference: o.Reference = None,
-    dump_folder: DumpFolder = None,
-    weight_only: WeightOnly = False,
+    dump_folder: o.DumpFolder = None,
+    weight_only: o.WeightOnly = False,
     requantize: o.Requantize = False,
     scale_layout: o.StoredScaleLayout = None,
     everything: o.Everything = False,
