@@ -1,13 +1,13 @@
 """Everything known about one row, in a form that pools."""
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
-from operator import add
+from typing import Self
 
-from fpq_kernels.measurement import summarize
-from fpq_kernels.sums import ErrorSums, ScaleSums, Sums, ValueSums
+from fpq_kernels.measurement import derived
+from fpq_kernels.sums import ErrorSums, ScaleSums, Summable, Sums, ValueSums
 from fpqcli.analysis.cases import Case
 from fpqcli.analysis.metrics import ERRORS, SCALES
 from fpqcli.analysis.report import Row, identity, pooled_identity, size_keys
@@ -17,7 +17,7 @@ from fpqcli.checkpoints.stored import Size, Stored
 
 
 @dataclass(frozen=True, slots=True)
-class Figures:
+class Figures(Summable):
     values: ValueSums
     #: Its errors are empty without an original, and its scales without blocks.
     sums: Sums
@@ -40,20 +40,21 @@ class Figures:
             sums = replace(sums, errors=ErrorSums())
         return cls(values, sums, size, nonfinite, block_range)
 
-    def __add__(self, other: "Figures") -> "Figures":
-        ranges = [r for r in (self.block_range, other.block_range) if r is not None]
-        return Figures(
-            self.values + other.values,
-            self.sums + other.sums,
-            self.size + other.size,
-            self.nonfinite + other.nonfinite,
-            max(ranges, default=None),
+    @classmethod
+    def _pooled(cls, parts: Sequence[Self]) -> Self:
+        values, sums, sizes, nonfinite, ranges = cls._columns(parts)
+        return cls(
+            ValueSums.total(values),
+            Sums.total(sums),
+            sum((size * count for size, count in Counter(sizes).items()), Size()),
+            sum(nonfinite),
+            max((octaves for octaves in ranges if octaves is not None), default=None),
         )
 
     def keys(self, with_block_range: bool) -> Row:
         values, moments = self.values, self.values.moments
-        measurement = summarize(self.sums)
-        has_blocks = measurement.block_count > 0
+        measurement = derived(self.sums)
+        has_blocks = measurement["block_count"] > 0
         return {
             "min": values.min,
             "max": values.max,
@@ -66,9 +67,9 @@ class Figures:
             **({"max_blockwise_dynamic_range": self.block_range} if with_block_range else {}),
             "kurtosis": moments.count * moments.m4 / moments.m2**2 if moments.m2 else None,
             "nonfinite": self.nonfinite,
-            **{m.name: getattr(measurement, m.name) if has_blocks else None for m in SCALES},
+            **{m.name: measurement[m.name] if has_blocks else None for m in SCALES},
             "scale_histogram": self.sums.scales.histogram if has_blocks else None,
-            **{m.name: getattr(measurement, m.name) for m in ERRORS},
+            **{m.name: measurement[m.name] for m in ERRORS},
             **size_keys(self.size, moments.count),
         }
 
@@ -93,7 +94,7 @@ def result_of(
 def pooled(results: Iterable[Result]) -> Row:
     """One row for them all: sums are pooled, and decibels never averaged."""
     group = list(results)
-    figures = reduce(add, (result.figures for result in group))
+    figures = Figures.total([result.figures for result in group])
     if not all(result.case.has_error for result in group):
         # The error of some of the rows is not the error of them all.
         figures = replace(figures, sums=replace(figures.sums, errors=ErrorSums()))

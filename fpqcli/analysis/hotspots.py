@@ -1,17 +1,21 @@
 """Where in one tensor the error and the outliers are."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fpq_kernels.backend import Backend
-from fpq_kernels.geometry import swap_if
+from fpq_kernels.cpu.threads import default_threads
+from fpq_kernels.geometry import Window, swap_if
+from fpq_kernels.recipe import Recipe
 from fpqcli.analysis.block_reader import BlockReader
 from fpqcli.analysis.figures import Result
 from fpqcli.analysis.report import Row
+from fpqcli.analysis.teamwork import Progress
 
 #: A row or column is an outlier if its RMS is this many times the median of the nonzero ones.
 OUTLIER_RATIO = 4.0
@@ -20,10 +24,12 @@ MAX_OUTLIERS = 100
 #: The most cells down and across a heat map.
 HEAT_CELLS = (8, 64)
 
-#: With more rows and columns than this, a figure for each would take too much memory.
-MAX_LINES = 1 << 20
+#: With more rows or columns than this, a figure for each would take too much memory.
+MAX_LINES = 1 << 21
 
-_BAND_ITEMS = 1 << 20
+_BAND_ITEMS = 1 << 19
+#: Each holds several fp32 copies of a band.
+_MAX_THREADS = 4
 Floats = NDArray[np.float64]
 
 
@@ -54,7 +60,7 @@ class Lines:
 @dataclass(frozen=True)
 class Hotspots:
     result: Result
-    lines: tuple[Lines, Lines]
+    lines: list[Lines]
     #: The mean squared error of each patch of whole blocks, laid out as the matrix is.
     heat: Floats | None
     #: The rows and columns of a patch.
@@ -77,60 +83,115 @@ class Hotspots:
         ]
 
 
-def find_hotspots(result: Result, backend: Backend[Any]) -> Hotspots:
-    """The rows of stacked experts run on from one to the next."""
-    case, reader = result.case, BlockReader(result, backend)
-    parts, (height, width) = case.tensor.view
-    shape = parts * height, width
-    block = swap_if(case.columnwise, (case.format.block_rows or 1, case.format.block_cols or 1))
-    patch = _patch(shape[0], block[0], HEAT_CELLS[0]), _patch(shape[1], block[1], HEAT_CELLS[1])
-    starts = [np.arange(0, size, step) for size, step in zip(shape, patch, strict=True)]
-    amax, energy, error = ([np.zeros(size) for size in shape] for _ in range(3))
-    heat = np.zeros((len(starts[0]), len(starts[1])))
-    # In these units fp32 squares neither overflow nor vanish.
-    unit = 2.0 ** max(-126, min(126, math.frexp(result.figures.values.amax)[1]))
+class _Piece(NamedTuple):
+    """What one window adds. Pairs are for its rows and its columns."""
 
-    for part in range(parts):
-        scan = case.scan(part, backend, _BAND_ITEMS)
-        for window in scan.windows([case.recipe(part)]):
-            x = _finite(reader.values(scan, part, window), unit, result)
-            spans = (
-                slice(part * height + window[0].start, part * height + window[0].stop),
-                window[1],
-            )
-            size = np.abs(x)
-            for axis, span in enumerate(spans):
-                amax[axis][span] = np.maximum(amax[axis][span], size.max(axis=1 - axis))
-                energy[axis][span] += np.einsum("ij,ij->" + "ij"[axis], x, x)
-            if not case.has_error:
-                continue
-            _, decoded = backend.round_trip(
-                scan.window(window), reader.recipe(part).for_window(*window)
-            )
-            squares = np.square(np.subtract(_finite(decoded, unit, result), x, out=size), out=size)
-            inside = (starts[1] > window[1].start) & (starts[1] < window[1].stop)
-            cuts = np.append(window[1].start, starts[1][inside])
-            across = np.add.reduceat(squares, cuts - window[1].start, axis=1)
-            down = np.arange(spans[0].start, spans[0].stop) // patch[0]
-            for cell in np.unique(down):
-                heat[cell, cuts // patch[1]] += across[down == cell].sum(axis=0, dtype=np.float64)
-            error[0][spans[0]] += across.sum(axis=1, dtype=np.float64)
-            error[1][spans[1]] += squares.sum(axis=0)
+    spans: Window
+    amax: list[NDArray[Any]]
+    energy: list[NDArray[Any]]
+    error: list[NDArray[Any]]
+    #: The squared error of each of its rows within each patch.
+    across: NDArray[Any] | None
 
-    lossy = error[0].sum() > 0
-    rows, cols = (
-        Lines(
-            name,
-            amax[n] * unit,
-            rms_ratios(energy[n]),
-            100 * error[n] / error[n].sum() if lossy else None,
+
+def find_hotspots(
+    results: Sequence[Result], backend: Backend[Any], threads: int | None, progress: Progress
+) -> list[Hotspots]:
+    """For the cases of one tensor. The rows of stacked experts run on from one to the next."""
+    from concurrent.futures import ThreadPoolExecutor  # slow to import, and seldom needed
+
+    total = sum(result.case.tensor.numel for result in results)
+    found: list[Hotspots] = []
+    pool = ThreadPoolExecutor(min(_MAX_THREADS, threads or default_threads()))
+    try:
+        for result in results:
+            same = (f.lines for f in found if f.result.case.basis is result.case.basis)
+            search = _Search(result, backend, next(same, None))
+            for piece in pool.map(search.piece, search.windows()):
+                search.add(piece)
+                progress(math.prod(span.stop - span.start for span in piece.spans), total)
+            found.append(search.hotspots())
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return found
+
+
+class _Search:
+    def __init__(self, result: Result, backend: Backend[Any], known: list[Lines] | None) -> None:
+        """`known` has the magnitudes, if another case has the same values."""
+        self.result, self.backend, self.known = result, backend, known
+        self.reader, case = BlockReader(result, backend), result.case
+        parts, (height, width) = case.tensor.view
+        self.shape = shape = parts * height, width
+        block = swap_if(case.columnwise, (case.format.block_rows or 1, case.format.block_cols or 1))
+        down, across = map(_patch, shape, block, HEAT_CELLS)
+        self.patch = down, across
+        self.starts = [np.arange(0, shape[0], down), np.arange(0, width, across)]
+        self.axes = [axis for axis in (0, 1) if shape[axis] <= MAX_LINES]
+        self.amax, self.energy, self.error = (
+            [np.zeros(shape[axis]) for axis in self.axes] for _ in range(3)
         )
-        for n, name in enumerate(("row", "column"))
-    )
-    areas = np.outer(
-        *(np.diff(start, append=size) for start, size in zip(starts, shape, strict=True))
-    )
-    return Hotspots(result, (rows, cols), heat * unit**2 / areas if lossy else None, patch)
+        self.heat = np.zeros((len(self.starts[0]), len(self.starts[1])))
+        # In these units fp32 squares neither overflow nor vanish.
+        self.unit = 2.0 ** max(-126, min(126, math.frexp(result.figures.values.amax)[1]))
+
+    def windows(self) -> Iterator[tuple[int, Recipe, Window]]:
+        for part in range(self.result.case.tensor.view.parts):
+            recipe = self.reader.recipe(part)
+            scan = self.result.case.scan(part, self.backend, _BAND_ITEMS)
+            yield from ((part, recipe, window) for window in scan.windows([recipe]))
+
+    def piece(self, task: tuple[int, Recipe, Window]) -> _Piece:
+        (part, recipe, window), case = task, self.result.case
+        scan, top = case.scan(part, self.backend), part * case.tensor.view.matrix[0]
+        spans = slice(top + window[0].start, top + window[0].stop), window[1]
+        x = _finite(self.reader.values(scan, part, window), self.unit, self.result)
+        amax, energy = [], []
+        if self.known is None:
+            size = np.abs(x)
+            amax = [size.max(axis=1 - axis) for axis in self.axes]
+            energy = [np.einsum("ij,ij->" + "ij"[axis], x, x) for axis in self.axes]
+        if not case.has_error:
+            return _Piece(spans, amax, energy, [], None)
+        _, decoded = self.backend.round_trip(scan.window(window), recipe.for_window(*window))
+        squares = np.square(np.subtract(_finite(decoded, self.unit, self.result), x, out=x), out=x)
+        across = np.add.reduceat(squares, self._cuts(window[1]) - window[1].start, axis=1)
+        error = [squares.sum(0) if axis else across.sum(1, np.float64) for axis in self.axes]
+        return _Piece(spans, amax, energy, error, across)
+
+    def add(self, piece: _Piece) -> None:
+        for n, span in enumerate(piece.spans[axis] for axis in self.axes):
+            if piece.amax:
+                self.amax[n][span] = np.maximum(self.amax[n][span], piece.amax[n])
+                self.energy[n][span] += piece.energy[n]
+            if piece.error:
+                self.error[n][span] += piece.error[n]
+        if piece.across is not None:
+            rows, cols = piece.spans
+            down = np.arange(rows.start, rows.stop) // self.patch[0]
+            for cell in np.unique(down):
+                sums = piece.across[down == cell].sum(axis=0, dtype=np.float64)
+                self.heat[cell, self._cuts(cols) // self.patch[1]] += sums
+
+    def hotspots(self) -> Hotspots:
+        lossy, known = self.heat.any(), self.known
+        lines = [
+            Lines(
+                ("row", "column")[axis],
+                known[n].amax if known else self.amax[n] * self.unit,
+                known[n].rms_ratio if known else rms_ratios(self.energy[n]),
+                100 * self.error[n] / self.error[n].sum() if lossy else None,
+            )
+            for n, axis in enumerate(self.axes)
+        ]
+        down, across = (np.diff(self.starts[n], append=self.shape[n]) for n in (0, 1))
+        heat = self.heat * self.unit**2 / np.outer(down, across) if lossy else None
+        return Hotspots(self.result, lines, heat, self.patch)
+
+    def _cuts(self, cols: slice) -> NDArray[Any]:
+        """Where each patch starts within these columns."""
+        starts = self.starts[1]
+        return np.append(cols.start, starts[(starts > cols.start) & (starts < cols.stop)])
 
 
 def _patch(size: int, block: int, cells: int) -> int:

@@ -94,11 +94,12 @@ def figures_of(
 def _measure(cases: Sequence[Case], scan_of: ScanOf, advance: Advance) -> Measured:
     found: dict[Case, tuple[ValueSums, Sums]] = {}
     for group in grouped(cases, lambda case: id(case.basis)).values():
+        values, sums = [], []
         for part in range(group[0].tensor.view.parts):
             scan = scan_of(group[0], part)
-            values = scan.describe()
-            measured = scan.measure([case.recipe(part) for case in group], advance)
-            for case, sums in zip(group, measured, strict=True):
-                so_far = found.get(case)
-                found[case] = (so_far[0] + values, so_far[1] + sums) if so_far else (values, sums)
+            values.append(scan.describe())
+            sums.append(scan.measure([case.recipe(part) for case in group], advance))
+        whole = ValueSums.total(values)
+        for case, parts in zip(group, zip(*sums, strict=True), strict=True):
+            found[case] = whole, Sums.total(parts)
     return [found[case] for case in cases]

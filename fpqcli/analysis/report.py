@@ -76,7 +76,7 @@ def pooled_identity(rows: Sequence[Row]) -> Row:
     """What the rows have in common."""
 
     def shared(key: str) -> Any:
-        return rows[0][key] if all(row[key] == rows[0][key] for row in rows) else "mixed"
+        return rows[0][key] if len(set(map(itemgetter(key), rows))) == 1 else "mixed"
 
     return {
         "name": "total",

@@ -31,8 +31,7 @@ from fpqcli.analysis.report import (
     grouped,
     sorted_rows,
 )
-from fpqcli.analysis.teamwork import Job, divided
-from fpqcli.analysis.teamwork import Progress as Progress
+from fpqcli.analysis.teamwork import Job, Progress, divided
 from fpqcli.checkpoints.tensors import Tensor
 from fpqcli.findings import Finding
 
@@ -121,19 +120,21 @@ def stats_report(
     report.skipped_nonfinite = {t.name: n for t, n in zip(unmeasured, counts, strict=True)}
     if wanted.blocks:
         report.block_count, report.blocks = choose_blocks(wanted.blocks, results, host)
-    if wanted.hotspots and len(plan.cases) == 1:
-        _add_hotspots(report, cases[0].tensor)
     return report
 
 
-def _add_hotspots(report: StatsReport, tensor: Tensor) -> None:
+def add_hotspots(report: StatsReport, threads: int | None, progress: Progress) -> None:
+    """If it is about a single tensor."""
+    if len({result.case.tensor for result in report.results}) != 1:
+        return
+    tensor = report.results[0].case.tensor
     parts, (rows, cols) = tensor.view
-    if parts * rows + cols > MAX_LINES:
-        message = f"it has over {MAX_LINES:,} rows and columns, too many to search for outliers."
-        report.findings.append(Finding("no-hotspots", "info", tensor.name, message))
-    else:
-        blocked = (result for result in report.results if result.case.has_blocks)
-        report.hotspots = [find_hotspots(result, report.host) for result in blocked]
+    for axis, count in (("rows", parts * rows), ("columns", cols)):
+        if count > MAX_LINES:
+            message = f"it has over {MAX_LINES:,} {axis}, too many to rank."
+            report.findings.append(Finding("no-hotspots", "info", tensor.name, message))
+    blocked = [result for result in report.results if result.case.has_blocks]
+    report.hotspots = find_hotspots(blocked, report.host, threads, progress)
     report.extra["hotspots"] = [row for found in report.hotspots for row in found.rows()]
 
 

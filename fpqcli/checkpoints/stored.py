@@ -37,6 +37,9 @@ class Size:
             self.padding_bytes + other.padding_bytes,
         )
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Size, (self.data_bytes, self.scale_bytes, self.padding_bytes)
+
     def __mul__(self, count: int) -> "Size":
         return Size(self.data_bytes * count, self.scale_bytes * count, self.padding_bytes * count)
 

@@ -5,13 +5,11 @@ from pathlib import Path
 from typing import Annotated
 
 from fpqcli.analysis.blocks import parse_blocks
-from fpqcli.analysis.layers.output_metrics import add_output_metrics, dump_for
-from fpqcli.analysis.stats import Wanted, stats_report
-from fpqcli.analysis.trends import add_trends
+from fpqcli.analysis.stats import Wanted
 from fpqcli.commands import options as o
+from fpqcli.commands.measured import DumpChoice, measured_report
 from fpqcli.commands.running import chosen_metrics, compute, guarded, set_up, sort_key
 from fpqcli.render.files import TABLES_AND_PAGE, Outputs
-from fpqcli.render.progress import Progress
 from fpqcli.render.stats_view import show_stats
 
 Block = Annotated[
@@ -29,6 +27,10 @@ DumpBlocks = Annotated[
         metavar="FILE",
         help="Write the blocks (default: block 0) to .json, .csv or .safetensors.",
     ),
+]
+Output = Annotated[
+    list[Path] | None,
+    o.option("--output", metavar="FILE", help="Also write .json, .csv or .html. Repeatable."),
 ]
 
 
@@ -53,7 +55,7 @@ def stats(
     scale_layout: o.StoredScaleLayout = None,
     everything: o.Everything = False,
     as_json: o.Json = False,
-    output: o.Output = None,
+    output: Output = None,
     config: o.ConfigFile = None,
     device: o.Device = "auto",
     backend: o.BackendName = None,
@@ -68,14 +70,7 @@ def stats(
     where = compute(device, backend, threads)
     outputs = Outputs(output or (), dump_blocks or (), TABLES_AND_PAGE)
     setup = set_up(config, include, exclude, outputs, formats, rules, orientation)
-    if dump := dump_for(dump_folder, [*chosen_metrics(metrics), wanted.sort], weight_only):
-        outputs.check(dump.paths)
     request = setup.request(path, reference, scale_layout, requantize, amax, seed)
-    with Progress(sys.stderr) as progress:
-        report = stats_report(request, where, wanted, progress)
-    if dump:
-        with Progress(sys.stderr, "multiplied", "pairs") as progress:
-            add_output_metrics(report, request.checkpoint, dump, weight_only, threads, progress)
-    with Progress(sys.stderr, "followed") as progress:
-        add_trends(report, progress)
+    dump = DumpChoice(dump_folder, weight_only)
+    report = measured_report(setup, request, where, wanted, dump, sys.stderr)
     setup.finish(report, as_json, everything, lambda s, n: show_stats(s, report, everything, n))

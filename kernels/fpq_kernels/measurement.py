@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from fpq_kernels.sums import Sums
 
@@ -49,30 +50,37 @@ class Measurement:
 
 
 def summarize(sums: Sums) -> Measurement:
+    fields = derived(sums)
+    fields["scale_histogram"] = dict(sums.scales.histogram.items())
+    return Measurement(**fields)
+
+
+def derived(sums: Sums) -> dict[str, Any]:
+    """The fields of a Measurement, in its order."""
     e, s = sums.errors, sums.scales
     live = s.linear.count > 0
     # Values that all decode to zero have kept nothing of their direction.
     cosine = _ratio(e.xq, math.sqrt(e.xx) * math.sqrt(e.qq or 1.0))
-    return Measurement(
-        numel=e.count,
-        nonfinite=e.nonfinite,
-        amax=e.amax,
-        block_count=s.block_count,
-        zero_blocks=s.block_count - s.linear.count,
-        flushed_blocks=s.flushed_blocks,
-        scale_inv_min=s.min if live else None,
-        scale_inv_max=s.max if live else None,
-        scale_inv_mean=s.linear.mean if live else None,
-        scale_inv_std=s.linear.std if live else None,
-        scale_log2_std=s.log2.std if live else None,
-        global_scale_inv=s.global_scale,
-        scale_histogram=dict(sorted(s.histogram.items())),
-        mse=_ratio(e.error, e.count),
-        sqnr_db=_decibels(e.xx, e.error),
-        block_sqnr_db=_decibels(e.held_blocks, e.block_ratio),
-        max_abs_error=e.max_error if e.count else None,
-        cosine=None if cosine is None else max(-1.0, min(1.0, cosine)),
-        gain=_ratio(e.xq, e.xx),
-        underflow_pct=_ratio(100 * e.underflow, e.count),
-        overflow_pct=_ratio(100 * e.overflow, e.count),
-    )
+    return {
+        "numel": e.count,
+        "nonfinite": e.nonfinite,
+        "amax": e.amax,
+        "block_count": s.block_count,
+        "zero_blocks": s.block_count - s.linear.count,
+        "flushed_blocks": s.flushed_blocks,
+        "scale_inv_min": s.min if live else None,
+        "scale_inv_max": s.max if live else None,
+        "scale_inv_mean": s.linear.mean if live else None,
+        "scale_inv_std": s.linear.std if live else None,
+        "scale_log2_std": s.log2.std if live else None,
+        "global_scale_inv": s.global_scale,
+        "scale_histogram": s.histogram,
+        "mse": _ratio(e.error, e.count),
+        "sqnr_db": _decibels(e.xx, e.error),
+        "block_sqnr_db": _decibels(e.held_blocks, e.block_ratio),
+        "max_abs_error": e.max_error if e.count else None,
+        "cosine": None if cosine is None else max(-1.0, min(1.0, cosine)),
+        "gain": _ratio(e.xq, e.xx),
+        "underflow_pct": _ratio(100 * e.underflow, e.count),
+        "overflow_pct": _ratio(100 * e.overflow, e.count),
+    }

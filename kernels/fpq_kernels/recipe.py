@@ -1,7 +1,7 @@
 """What decides the decoded values that a matrix is compared with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,4 +51,6 @@ class Recipe:
             amax = amax[cols if self.columnwise else rows]
         origin = swap_if(self.columnwise, (rows.start, cols.start))
         stored = None if self.source is None else self.source((rows, cols))
-        return replace(self, amax=amax, origin=origin, stored=stored)
+        return Recipe(
+            self.format, self.columnwise, self.seed, amax, origin, self.source, stored, self.alone
+        )

@@ -60,8 +60,8 @@ class Scan(Generic[M]):
 
     def describe(self) -> ValueSums:
         if self.values is None:
-            parts = (self.backend.describe(self.window(w)) for w in patches(self.shape, self.items))
-            self.values = sum(parts, ValueSums())
+            windows = patches(self.shape, self.items)
+            self.values = ValueSums.total([self.backend.describe(self.window(w)) for w in windows])
         return self.values
 
     def with_amax(self, recipe: Recipe) -> Recipe:
@@ -81,7 +81,7 @@ class Scan(Generic[M]):
     ) -> list[Sums]:
         """Every recipe from one pass. `advance` hears of elements done, for each recipe."""
         recipes = [self.with_amax(recipe) for recipe in recipes]
-        totals = [Sums()] * len(recipes)
+        parts: list[list[Sums]] = [[] for _ in recipes]
         for by_columns in (False, True):
             chosen = [
                 n for n, recipe in enumerate(recipes) if recipe.needs_whole_columns == by_columns
@@ -90,11 +90,11 @@ class Scan(Generic[M]):
                 x = self.window(window)
                 for n in chosen:
                     part = self.backend.measure(x, recipes[n].for_window(*window))
-                    totals[n] += part
+                    parts[n].append(part)
                     advance(part.errors.count)
         return [
             total.as_one_block() if recipe.format.is_one_block else total
-            for recipe, total in zip(recipes, totals, strict=True)
+            for recipe, total in zip(recipes, map(Sums.total, parts), strict=True)
         ]
 
     @staticmethod

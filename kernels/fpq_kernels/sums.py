@@ -1,21 +1,54 @@
 """What the kernels return. Adding two of a kind gives the sums of both parts together."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from functools import cache
+from operator import attrgetter
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fpq_kernels.histogram import Histogram, bin_scales
+
 #: A histogram with more distinct scales than this is binned.
 MAX_EXACT_SCALES = 256
-#: A bin is what is left of an fp32 scale after this shift: four bins to an octave.
-HISTOGRAM_SHIFT = 21
+
+
+class Summable:
+    """For frozen dataclasses with slots. `total` is many times quicker than repeated addition."""
+
+    __slots__ = ()
+
+    @classmethod
+    def total(cls, parts: Sequence[Self]) -> Self:
+        return parts[0] if len(parts) == 1 else cls._pooled(parts) if parts else cls()
+
+    @classmethod
+    def _pooled(cls, parts: Sequence[Self]) -> Self:
+        raise NotImplementedError
+
+    @classmethod
+    def _columns(cls, parts: Sequence[Self]) -> Iterator[tuple[Any, ...]]:
+        """The values of each field in turn."""
+        return zip(*map(_getter(cls.__slots__), parts), strict=True)
+
+    def __add__(self, other: Self) -> Self:
+        return self._pooled((self, other))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # What dataclasses provide takes longer than measuring a small tensor.
+        return type(self), _getter(self.__slots__)(self)
+
+
+@cache
+def _getter(names: tuple[str, ...]) -> Callable[[object], Any]:
+    return attrgetter(*names)
 
 
 @dataclass(frozen=True, slots=True)
-class Moments:
+class Moments(Summable):
     """A mean, and the sums of the second to fourth powers of the distances from it."""
 
     count: int = 0
@@ -39,22 +72,25 @@ class Moments:
     def std(self) -> float:
         return math.sqrt(self.m2 / self.count)
 
-    def __add__(self, other: "Moments") -> "Moments":
-        if self.count == 0 or other.count == 0:
-            return self if self.count else other
-        count = self.count + other.count
-        gap = other.mean - self.mean
-        step = gap * (other.count / count)
+    @classmethod
+    def _pooled(cls, parts: Sequence[Self]) -> Self:
+        parts = [part for part in parts if part.count]
+        if len(parts) < 2:
+            return cls.total(parts)
+        # From the first mean, so that equal means leave no rounding behind.
+        count, origin = sum([part.count for part in parts]), parts[0].mean
+        step = sum([(part.mean - origin) * (part.count / count) for part in parts])
         m2 = m3 = m4 = 0.0
-        for part, d in ((self, -step), (other, gap - step)):
+        for part in parts:
+            d = part.mean - origin - step
             m2 += part.m2 + d * d * part.count
             m3 += part.m3 + d * (3 * part.m2 + d * d * part.count)
             m4 += part.m4 + d * (4 * part.m3 + d * (6 * part.m2 + d * d * part.count))
-        return Moments(count, self.mean + step, m2, m3, m4)
+        return cls(count, origin + step, m2, m3, m4)
 
 
 @dataclass(frozen=True, slots=True)
-class ValueSums:
+class ValueSums(Summable):
     """Of a tensor's values, with NaN and Inf counted and taken as zero."""
 
     moments: Moments = Moments()
@@ -69,19 +105,16 @@ class ValueSums:
     def amax(self) -> float:
         return max(0.0, -self.min, self.max)
 
-    def __add__(self, other: "ValueSums") -> "ValueSums":
-        return ValueSums(
-            self.moments + other.moments,
-            self.nonfinite + other.nonfinite,
-            self.l1 + other.l1,
-            min(self.min, other.min),
-            max(self.max, other.max),
-            min(self.least, other.least),
+    @classmethod
+    def _pooled(cls, parts: Sequence[Self]) -> Self:
+        moments, nonfinite, l1, lows, highs, least = cls._columns(parts)
+        return cls(
+            Moments.total(moments), sum(nonfinite), sum(l1), min(lows), max(highs), min(least)
         )
 
 
 @dataclass(frozen=True, slots=True)
-class ErrorSums:
+class ErrorSums(Summable):
     """Of values x and their decoded values q."""
 
     count: int = 0
@@ -99,45 +132,15 @@ class ErrorSums:
     max_error: float = 0.0
     amax: float = 0.0
 
-    def __add__(self, other: "ErrorSums") -> "ErrorSums":
-        return ErrorSums(
-            self.count + other.count,
-            self.nonfinite + other.nonfinite,
-            self.xx + other.xx,
-            self.xq + other.xq,
-            self.qq + other.qq,
-            self.error + other.error,
-            self.block_ratio + other.block_ratio,
-            self.held_blocks + other.held_blocks,
-            self.underflow + other.underflow,
-            self.overflow + other.overflow,
-            max(self.max_error, other.max_error),
-            max(self.amax, other.amax),
-        )
-
-
-def bin_scales(scales: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Rounds scales down to three significant bits."""
-    return (scales.view(np.uint32) >> HISTOGRAM_SHIFT << HISTOGRAM_SHIFT).view(np.float32)
-
-
-def _counted(
-    scales: Iterable[float], counts: Iterable[int], start: Mapping[float, int]
-) -> dict[float, int]:
-    histogram = dict(start)
-    for scale, count in zip(scales, counts, strict=True):
-        histogram[scale] = histogram.get(scale, 0) + count
-    return histogram
-
-
-def _binned(histogram: Mapping[float, int]) -> dict[float, int]:
-    return _counted(
-        bin_scales(np.array(list(histogram), np.float32)).tolist(), histogram.values(), {}
-    )
+    @classmethod
+    def _pooled(cls, parts: Sequence[Self]) -> Self:
+        *added, max_error, amax = cls._columns(parts)
+        fields: list[Any] = [*map(sum, added), max(max_error), max(amax)]
+        return cls(*fields)
 
 
 @dataclass(frozen=True, slots=True)
-class ScaleSums:
+class ScaleSums(Summable):
     """Of whole multipliers from code to value. Blocks that decode to zeros are only counted."""
 
     block_count: int = 0
@@ -146,7 +149,7 @@ class ScaleSums:
     max: float = 0.0
     linear: Moments = Moments()
     log2: Moments = Moments()
-    histogram: Mapping[float, int] = field(default_factory=dict)
+    histogram: Histogram = field(default_factory=Histogram)
     binned: bool = False
     #: None if the format has none, or the parts differ in theirs.
     global_scale: float | None = None
@@ -163,38 +166,41 @@ class ScaleSums:
             max=float(exact.max()),
             linear=Moments.of(exact, weights),
             log2=Moments.of(np.log2(np.where(exact > 0, exact, 1.0)), weights),
-            histogram=_counted(keys.tolist(), counts.tolist(), {}),
+            histogram=Histogram.of(keys, counts),
             binned=binned,
         )
 
-    def __add__(self, other: "ScaleSums") -> "ScaleSums":
-        if self.block_count == 0 or other.block_count == 0:
-            return self if self.block_count else other
-        binned = self.binned or other.binned
-        a, b = (_binned(s.histogram) if binned > s.binned else s.histogram for s in (self, other))
-        histogram = _counted(b, b.values(), a)
+    @classmethod
+    def _pooled(cls, parts: Sequence[Self]) -> Self:
+        parts = [part for part in parts if part.block_count]
+        if len(parts) < 2:
+            return cls.total(parts)
+        blocks, flushed, lows, highs, linear, log2, histograms, bins, shared = cls._columns(parts)
+        histogram = Histogram.total(histograms, binned := any(bins))
         if not binned and len(histogram) > MAX_EXACT_SCALES:
-            histogram, binned = _binned(histogram), True
-        return ScaleSums(
-            self.block_count + other.block_count,
-            self.flushed_blocks + other.flushed_blocks,
-            min(self.min, other.min),
-            max(self.max, other.max),
-            self.linear + other.linear,
-            self.log2 + other.log2,
+            histogram = Histogram.total([histogram], binned := True)
+        return cls(
+            sum(blocks),
+            sum(flushed),
+            min(lows),
+            max(highs),
+            Moments.total(linear),
+            Moments.total(log2),
             histogram,
             binned,
-            self.global_scale if self.global_scale == other.global_scale else None,
+            shared[0] if len(set(shared)) == 1 else None,
         )
 
 
 @dataclass(frozen=True, slots=True)
-class Sums:
+class Sums(Summable):
     errors: ErrorSums = ErrorSums()
     scales: ScaleSums = field(default_factory=ScaleSums)
 
-    def __add__(self, other: "Sums") -> "Sums":
-        return Sums(self.errors + other.errors, self.scales + other.scales)
+    @classmethod
+    def _pooled(cls, parts: Sequence[Self]) -> Self:
+        errors, scales = cls._columns(parts)
+        return cls(ErrorSums.total(errors), ScaleSums.total(scales))
 
     def as_one_block(self) -> "Sums":
         """For a format with one scale, whose kernels measure each row as a block of its own."""

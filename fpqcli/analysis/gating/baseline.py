@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,17 @@ METRICS = ("sqnr_db", "block_sqnr_db")
 DECIMALS = 3
 
 _REWRITE = "Mend it, or delete it and run with --update-baseline."
-_NO_SIGNAL = "-inf"
+#: Lossless, and an original of zeros with a copy that is not.
+_SPECIAL = {None: math.inf, "-inf": -math.inf}
+_FIELDS: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(("name", "format"), lambda value: isinstance(value, str)),
+    "orientation": lambda value: value in ("rowwise", "columnwise"),
+    "origin": lambda value: value in ("simulated", "stored", "requantized"),
+    "shape": lambda value: isinstance(value, list) and all(map(is_count, value)),
+    **dict.fromkeys(
+        METRICS, lambda v: v in (*_SPECIAL,) or (type(v) in (int, float) and abs(v) < 1e6)
+    ),
+}
 
 #: A name, a format and an orientation.
 Key = tuple[str, str, str]
@@ -54,7 +64,7 @@ def baseline_of(results: Iterable[Result]) -> Baseline:
 
 
 def baseline_rows(baseline: Baseline) -> Iterator[Row]:
-    special = {math.inf: None, -math.inf: _NO_SIGNAL}
+    special = {value: spelling for spelling, value in _SPECIAL.items()}
     for key in sorted(baseline, key=lambda key: (natural_order(key[0]), key)):
         entry = baseline[key]
         yield {
@@ -74,11 +84,13 @@ def load_baseline(path: Path, updating: bool) -> Baseline:
     text = read_text(path, "the baseline")
     baseline: Baseline = {}
     for n, row in enumerate(_rows(path, text) if text.strip() else (), 1):
-        parsed = _parsed(row)
-        if parsed is None:
-            raise FileError(path, f"row {n} of the baseline is damaged. {_REWRITE}")
-        if baseline.setdefault(*parsed) != parsed[1]:
-            raise FileError(path, f"it has two different rows for {parsed[0][0]}. {_REWRITE}")
+        for field, is_valid in _FIELDS.items():
+            if not (isinstance(row, dict) and field in row and is_valid(row[field])):
+                raise FileError(path, f"row {n} of the baseline has no valid {field}. {_REWRITE}")
+        decibels = tuple(_SPECIAL.get(row[metric], row[metric]) for metric in METRICS)
+        entry = Entry(row["origin"], tuple(row["shape"]), decibels)
+        if baseline.setdefault(key_of(row), entry) != entry:
+            raise FileError(path, f"it has two different rows for {row['name']}. {_REWRITE}")
     if not baseline and not updating:
         raise FileError(path, "the baseline has no rows. Write it with --update-baseline.")
     return baseline
@@ -102,29 +114,3 @@ def _rows(path: Path, text: str) -> list[Any]:
         case _:
             what = "not a baseline"
     raise FileError(path, f"this is {what}. Write one to another file with --update-baseline.")
-
-
-def _parsed(row: object) -> tuple[Key, Entry] | None:
-    match row:
-        case {
-            "name": str(name),
-            "format": str(fmt),
-            "orientation": "rowwise" | "columnwise" as orientation,
-            "origin": "simulated" | "stored" | "requantized" as origin,
-            "shape": list(shape),
-            "sqnr_db": whole,
-            "block_sqnr_db": by_block,
-        } if all(map(is_count, shape)):
-            decibels = _decibels(whole), _decibels(by_block)
-            if not any(map(math.isnan, decibels)):
-                return (name, fmt, str(orientation)), Entry(str(origin), tuple(shape), decibels)
-    return None
-
-
-def _decibels(value: object) -> float:
-    """NaN for what is no figure."""
-    if value is None or value == _NO_SIGNAL:
-        return math.inf if value is None else -math.inf
-    if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e6:
-        return float(value)
-    return math.nan

@@ -61,13 +61,13 @@ def diagnosed(
 
     `others` are further ways in which the original might be arranged.
     """
-    values, sums = ValueSums(), Sums()
+    values, sums = [], []
     suspects: list[tuple[float, int, _Quality, _Quality]] = []
     for part in range(case.tensor.view.parts):
         scan = case.scan(part, backend)
-        values += scan.describe()
+        values.append(scan.describe())
         (stored,) = scan.measure([case.recipe(part)], advance)
-        sums += stored
+        sums.append(stored)
         found, aim = _Quality.of(stored.errors), _usual(case.format)
         # Each simulation can only lower the aim, so a tensor that meets it needs no more.
         for fmt in _peers(case.format):
@@ -76,14 +76,15 @@ def diagnosed(
                 aim = _Quality(min(aim.sqnr_db, peer.sqnr_db), min(aim.block_db, peer.block_db))
         if _shortfall(found, aim) > _SUSPECT_DB and stored.errors.xx:
             suspects.append((_shortfall(found, aim), part, found, aim))
+    total = ValueSums.total(values), Sums.total(sums)
     if not suspects:
-        return (values, sums), []
+        return total, []
     _, part, found, aim = max(suspects, key=lambda suspect: suspect[0])
     subject = "columnwise, " * (case.columnwise and len(case.tensor.copies) > 1)
     if case.tensor.view.parts > 1:
         subject += f"expert {part}, the worst of {len(suspects):,} that fall short, is at "
     reading = _best_reading(case, others, part, backend)
-    return (values, sums), list(_findings(case, subject, found, aim, reading))
+    return total, list(_findings(case, subject, found, aim, reading))
 
 
 def _findings(

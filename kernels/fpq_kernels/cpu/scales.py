@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpq_kernels.cpu import _native
+from fpq_kernels.histogram import Histogram
 from fpq_kernels.sums import Moments, ScaleSums
 
 
@@ -21,7 +22,7 @@ def free_scale_sums(found: _native.ErrorSums, histogram: NDArray[np.uint64]) -> 
         max=found.scale_max,
         linear=_moments(count, found.scale_sum, found.scale_squares),
         log2=_moments(count, found.log_sum, found.log_squares),
-        histogram=dict(zip(lows.tolist(), histogram[bins].tolist(), strict=True)),
+        histogram=Histogram.of(lows, histogram[bins]),
         binned=True,
     )
     if sums.min < sums.max:
