@@ -17,6 +17,8 @@ def run() -> None:
         from fpqcli.checkpoints.containers.lost_pages import survive_lost_pages
         from fpqcli.main import app
 
+        # Once glibc has freed a block this large, it reuses smaller ones rather than unmap them.
+        bytes(1 << 24)
         forking.allow()
         survive_lost_pages()
         app(prog_name="fpq")

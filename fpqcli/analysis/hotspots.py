@@ -27,7 +27,7 @@ HEAT_CELLS = (8, 64)
 #: With more rows or columns than this, a figure for each would take too much memory.
 MAX_LINES = 1 << 21
 
-_BAND_ITEMS = 1 << 19
+_BAND_ITEMS = 1 << 20
 #: Each holds several fp32 copies of a band.
 _MAX_THREADS = 4
 Floats = NDArray[np.float64]
@@ -133,7 +133,8 @@ class _Search:
         )
         self.heat = np.zeros((len(self.starts[0]), len(self.starts[1])))
         # In these units fp32 squares neither overflow nor vanish.
-        self.unit = 2.0 ** max(-126, min(126, math.frexp(result.figures.values.amax)[1]))
+        exponent = math.frexp(result.figures.values.amax)[1]
+        self.unit = 2.0 ** max(-126, min(126, exponent)) if abs(exponent) > 20 else 1.0
 
     def windows(self) -> Iterator[tuple[int, Recipe, Window]]:
         for part in range(self.result.case.tensor.view.parts):
@@ -154,7 +155,8 @@ class _Search:
         if not case.has_error:
             return _Piece(spans, amax, energy, [], None)
         _, decoded = self.backend.round_trip(scan.window(window), recipe.for_window(*window))
-        squares = np.square(np.subtract(_finite(decoded, self.unit, self.result), x, out=x), out=x)
+        squares = _finite(decoded, self.unit, self.result) - x
+        squares *= squares
         across = np.add.reduceat(squares, self._cuts(window[1]) - window[1].start, axis=1)
         error = [squares.sum(0) if axis else across.sum(1, np.float64) for axis in self.axes]
         return _Piece(spans, amax, energy, error, across)
@@ -200,9 +202,9 @@ def _patch(size: int, block: int, cells: int) -> int:
 
 def _finite(values: NDArray[np.float32], unit: float, result: Result) -> NDArray[np.float32]:
     with np.errstate(all="ignore"):
-        scaled = values * np.float32(1 / unit)
+        scaled = values if unit == 1 else values * np.float32(1 / unit)
     suspect = result.figures.nonfinite or unit > 2.0**120
-    return np.nan_to_num(scaled, copy=False, posinf=0, neginf=0) if suspect else scaled
+    return np.nan_to_num(scaled, posinf=0, neginf=0) if suspect else scaled
 
 
 def rms_ratios(energy: Floats) -> Floats:

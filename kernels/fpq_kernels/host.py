@@ -23,5 +23,6 @@ class HostMatrix:
 
     def to_float32(self) -> NDArray[np.float32]:
         if self.dtype == "bfloat16":
-            return (self.array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+            bits: NDArray[Any] = np.left_shift(self.array.view(np.uint16), 16, dtype=np.uint32)
+            return bits.view(np.float32)
         return self.array.view(self.dtype).astype(np.float32)
