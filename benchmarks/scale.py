@@ -99,12 +99,17 @@ class Bench:
             ratio(f"stats, {label}: 1 core / {cores}", one, command("stats", path))
 
     def cold(self) -> None:
+        spare = max(1, len(os.sched_getaffinity(0)) - 1)
         middling = synthetic.write(self.folder / "experts", synthetic.experts(1500, EXPERT))
         for label, path in (("10 GB", self.dense(24)), ("1,500 experts", middling)):
-            stats = command("stats", path)
-            read, cold, warm = best_of(evicted(path, reading(path)), evicted(path, stats), stats)
-            times = f"{cold:.2f} s / read {read:.2f} s, warm {warm:.2f} s"
-            show(f"cold stats, {label} ({times})", cold / max(read, warm), "x", 1.3)
+            # Reading takes processor time too, above all from a virtual disk.
+            for cores, flags in (("every core", []), ("one core spare", ["--threads", spare])):
+                stats = command("stats", path, *flags)
+                read, cold, warm = best_of(
+                    evicted(path, reading(path)), evicted(path, stats), stats
+                )
+                times = f"{cold:.2f} s / read {read:.2f} s, warm {warm:.2f} s"
+                show(f"cold stats, {label}, {cores} ({times})", cold / max(read, warm), "x", 1.3)
 
     def lint(self) -> None:
         moe = synthetic.nvfp4_experts(6144, EXPERT)
@@ -218,7 +223,7 @@ def ratio(
 
 def show(label: str, figure: float, unit: str, most: float | None) -> None:
     verdict = "" if most is None else f"{'ok' if figure <= most else 'MISSED'}: at most {most}"
-    print(f"{label:<76} {figure:>7.{0 if unit == 'MB' else 2}f} {unit:<2}  {verdict}", flush=True)
+    print(f"{label:<88} {figure:>7.{0 if unit == 'MB' else 2}f} {unit:<2}  {verdict}", flush=True)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 
 from fpqcli import process
 
@@ -15,13 +16,13 @@ def run() -> None:
     try:
         from fpqcli.analysis import forking
         from fpqcli.checkpoints.containers.lost_pages import survive_lost_pages
-        from fpqcli.main import app
+        from fpqcli.commands.application import make_app
 
         # Once glibc has freed a block this large, it reuses smaller ones rather than unmap them.
         bytes(1 << 24)
         forking.allow()
         survive_lost_pages()
-        app(prog_name="fpq")
+        make_app("".join(sys.argv[1:2]))(prog_name="fpq")
     except KeyboardInterrupt as stop:
         raise SystemExit(process.stopped(stop)) from None
     finally:

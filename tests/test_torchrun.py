@@ -130,6 +130,8 @@ def test_fpq_started_by_one_rank_of_a_training_job_runs_alone():
 
 def test_shares_are_even_in_bytes():
     assert shares([8, 1, 1, 5, 3, 2], 2) == [[0, 5], [1, 2, 3, 4]]
+    many = shares([1] * 6400, 2)
+    assert (len(many[0]), many[0][:101]) == (3200, [*range(100), 200])
     assert shares([4], 3) == [[0], [], []]
 
 

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_RUNS_IN_A_SHARE = 32
+
 
 class ShareDoneError(Exception):
     """Ends a rank other than 0, whose part of the work is done."""
@@ -47,10 +49,19 @@ def shares(weights: Sequence[int], count: int) -> list[Sequence[int]]:
     """Indices in order for each of `count` takers. The heaviest left goes to the least loaded."""
     if count == 1:
         return [range(len(weights))]
+    # Neighbours stay together, up to a small part of a share, so that files are read in runs.
+    most, runs = sum(weights) // (count * _RUNS_IN_A_SHARE), list[tuple[int, range]]()
+    start = load = 0
+    for n, weight in enumerate(weights):
+        if n > start and load + weight > most:
+            runs.append((load, range(start, n)))
+            start, load = n, 0
+        load += weight
+    runs.append((load, range(start, len(weights))))
     loads = [(0, taker) for taker in range(count)]
     taken: list[list[int]] = [[] for _ in range(count)]
-    for n in sorted(range(len(weights)), key=weights.__getitem__, reverse=True):
+    for weight, run in sorted(runs, key=lambda pair: -pair[0]):
         load, taker = loads[0]
-        taken[taker].append(n)
-        heapq.heapreplace(loads, (load + weights[n], taker))
+        taken[taker] += run
+        heapq.heapreplace(loads, (load + weight, taker))
     return [sorted(share) for share in taken]

@@ -47,6 +47,9 @@ class Job:
     @classmethod
     def reading(cls, tensor: Tensor, cases: Sequence[Case]) -> "Job":
         arrays, numel = tensor.arrays, tensor.numel
+        if not cases and tensor.copies and tensor.copies[0].format.element.bits == 4:
+            # With no case only NaN is looked for, and FP4 codes cannot be that.
+            arrays = arrays[1:]
         for case in cases[:1]:
             if isinstance(case.basis, Original) and tensor.values is not case.basis.array:
                 arrays = (*arrays, *filter(None, [case.basis.array]))

@@ -106,7 +106,7 @@ class Tensor:
     reason: str = ""
     #: It is unsupported because it is broken: fpq knows its layout.
     fault: Literal["missing-scale", "scale-shape", None] = None
-    #: What it is made of in the file.
+    #: What it is made of in the file, with any codes first.
     arrays: tuple[Array, ...] = ()
     producer: str | None = None
     rescaling: Rescaling | None = None

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from fpqcli.analysis.linting import CODES
+from fpqcli.analysis.linting.report import Lint, lint_report
 from fpqcli.commands import options as o
 from fpqcli.commands.running import compute, guarded, one_of, set_up
 from fpqcli.render.files import VERDICTS, Outputs
+from fpqcli.render.lint_view import show_lint
 from fpqcli.render.progress import Progress
 
 Degree = Annotated[
@@ -36,9 +38,6 @@ def lint(
     debug: o.Debug = False,
 ) -> None:
     """Name the faults in a quantized checkpoint: exit 1 on an error."""
-    from fpqcli.analysis.linting.report import Lint, lint_report
-    from fpqcli.render.lint_view import show_lint
-
     wanted = Lint(degree, ignored_codes(ignore or ()))
     where = compute("cpu", None, threads)
     setup = set_up(config, include, exclude, Outputs(output or (), writers=VERDICTS))

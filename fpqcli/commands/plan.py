@@ -5,11 +5,15 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
+from fpqcli.analysis.layers.budget import parse_budget
+from fpqcli.analysis.layers.choosing import Goal, plan_report
 from fpqcli.checkpoints.dumps import HOW_TO_CAPTURE, open_dump
 from fpqcli.commands import options as o
 from fpqcli.commands.running import guarded, set_up
 from fpqcli.errors import FpqError
 from fpqcli.render.files import TABLES_AND_PAGE, Outputs
+from fpqcli.render.plan_output import write_rules
+from fpqcli.render.plan_view import show_plan
 from fpqcli.render.progress import Progress
 
 Bits = Annotated[
@@ -59,12 +63,6 @@ def plan(
     debug: o.Debug = False,
 ) -> None:
     """Choose a format for each linear layer, for the least damage within a budget."""
-    # Imported here, so that every other command starts sooner.
-    from fpqcli.analysis.layers.budget import parse_budget
-    from fpqcli.analysis.layers.choosing import Goal, plan_report
-    from fpqcli.render.plan_output import write_rules
-    from fpqcli.render.plan_view import show_plan
-
     if dump_folder is None:
         problem = "weights alone cannot tell which layers matter, so plan needs --dump DIR"
         raise FpqError(f"{problem}. {HOW_TO_CAPTURE}")

@@ -45,7 +45,7 @@ def quantize(
     debug: o.Debug = False,
 ) -> None:
     """Write a compressed-tensors checkpoint. Without --dump it is weight-only."""
-    # Imported here, so that the other commands start sooner, and without the C++ kernels too.
+    # Imported here, so that --help works without the C++ kernels.
     from fpqcli.analysis.layers.export import plan_export
     from fpqcli.analysis.layers.exporting import needed_bytes, write_export
 

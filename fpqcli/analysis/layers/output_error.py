@@ -3,7 +3,6 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -64,6 +63,8 @@ def measure_outputs(
     progress: Callable[[int, int], None],
 ) -> dict[Case, OutputSums]:
     """Tasks are cut and added up the same way for any number of threads."""
+    from concurrent.futures import ThreadPoolExecutor  # slow to import, and seldom needed
+
     tasks = [_Task(trial, chunk) for trial in trials for chunk in _chunks(trial.recording)]
     total = sum(task.products for task in tasks)
     found = {

@@ -38,7 +38,7 @@ _largest = np.maximum.reduce
 
 
 def largest_pattern(load: Loader) -> int:
-    return max((int(_largest(run)) for run in _runs(load)), default=0)
+    return int(max(map(_largest, _runs(load)), default=0))
 
 
 def any_nonfinite(load: Loader, dtype: str) -> bool:

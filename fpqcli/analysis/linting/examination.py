@@ -26,6 +26,9 @@ class Examined:
     #: For each case.
     sums: list[tuple[ValueSums, Sums]] = field(default_factory=list)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Examined, (self.findings, self.scale, self.sums)
+
 
 def examine(
     tensor: Tensor,
@@ -59,6 +62,8 @@ def examine(
         elif second is not None:
             found.scale = float(second.flat[0])
 
+    if not cases:
+        return found
     # What the original shows overrules what the magnitudes suggest.
     guessed = [finding for finding in findings if finding.code == "inverted-global-scale"]
     explained = ("unexplained-error", "scale-gain") * (len(findings) > len(guessed))

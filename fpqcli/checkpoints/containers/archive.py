@@ -92,6 +92,8 @@ def to_float32(items: NDArray[Any], dtype: str) -> NDArray[np.float32]:
     """For a high-precision dtype."""
     if dtype == "bfloat16":
         return HostMatrix(items, dtype).to_float32()
+    if dtype != "float64":
+        return items.astype(np.float32)
     with np.errstate(all="ignore"):
         return items.astype(np.float32)
 

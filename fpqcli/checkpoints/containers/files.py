@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -81,20 +82,17 @@ class LocalFile(File):
         if count == 0:
             return np.empty(0, np.uint8)
         try:
-            descriptor = os.open(self.label, os.O_RDONLY)
-            try:
-                if (
-                    count <= _COPIED_BYTES
-                    and len(data := os.pread(descriptor, count, offset)) == count
-                ):
-                    return np.frombuffer(data, np.uint8)
-                self._compare(os.fstat(descriptor))
-                skip = offset % mmap.ALLOCATIONGRANULARITY
-                pages = mmap.mmap(
-                    descriptor, count + skip, access=mmap.ACCESS_READ, offset=offset - skip
-                )
-            finally:
-                os.close(descriptor)
+            held = _descriptor(self)
+            if (
+                count <= _COPIED_BYTES
+                and len(data := os.pread(held.number, count, offset)) == count
+            ):
+                return np.frombuffer(data, np.uint8)
+            self._compare(os.fstat(held.number))
+            skip = offset % mmap.ALLOCATIONGRANULARITY
+            pages = mmap.mmap(
+                held.number, count + skip, access=mmap.ACCESS_READ, offset=offset - skip
+            )
         except OSError as error:
             raise _unreadable(self, error) from error
         except ValueError:  # mmap looks at the size again
@@ -112,6 +110,7 @@ class LocalFile(File):
             os.sendfile(null.fileno(), file.fileno(), offset, count)
 
     def confirm_unchanged(self) -> None:
+        _descriptor.cache_clear()
         with _reported(self):
             self._compare(self.path.stat())
 
@@ -120,6 +119,22 @@ class LocalFile(File):
             raise TruncatedError(self, _SHRANK)
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
             raise FileError(self, "it changed while it was being read. Run again once it is whole.")
+
+
+@dataclass(frozen=True)
+class _Descriptor:
+    """Closed once no thread holds it."""
+
+    number: int
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.number)
+
+
+@lru_cache(maxsize=16)
+def _descriptor(file: LocalFile) -> _Descriptor:
+    """To open a file takes longer than to read a small array from it."""
+    return _Descriptor(os.open(file.label, os.O_RDONLY))
 
 
 @dataclass(slots=True)
