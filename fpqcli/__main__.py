@@ -26,7 +26,8 @@ def run() -> None:
     except KeyboardInterrupt as stop:
         raise SystemExit(process.stopped(stop)) from None
     finally:
-        gc.freeze()  # spares the collection at exit
+        # This spares the collection at exit. Triton would report what that left as leaks.
+        (gc.unfreeze if "torch" in sys.modules else gc.freeze)()
 
 
 if __name__ == "__main__":

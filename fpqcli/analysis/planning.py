@@ -14,7 +14,7 @@ from fpqcli.analysis.report import Skipped, orientation_name
 from fpqcli.analysis.rules import DEFAULT_FORMATS, Rule, Selection, scaled_format
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.pairing import Original, Reference
-from fpqcli.checkpoints.tensors import Checkpoint, Tensor, planes_of
+from fpqcli.checkpoints.tensors import Checkpoint, Tensor, conv1d_weights, planes_of
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 
@@ -53,6 +53,7 @@ class _Planner:
     def __init__(self, request: Request, backend: Backend[Any]) -> None:
         self.request, self.backend = request, backend
         self.plan = Plan(findings=list(request.checkpoint.findings))
+        self.conv1d = conv1d_weights(request.checkpoint.tensors)
         self.reference = None
         if request.reference is not None:
             self.reference = Reference(
@@ -108,6 +109,11 @@ class _Planner:
                 cases.append(
                     self.simulated(Case(tensor, scaled_format(name), columnwise, "simulated", own))
                 )
+        if tensor in self.conv1d and scaled and not settings.orientations:
+            message = (
+                "it is [in, out], so --orientation columnwise gives the blocks that a GEMM uses."
+            )
+            self.plan.findings.append(Finding("input-first", "info", tensor.name, message))
         if tensor.view.parts > 1 and any(case.origin == "simulated" for case in cases):
             message = "it is taken for a stack of experts, each with its own tensor scale."
             if tensor.input_first and not settings.orientations:

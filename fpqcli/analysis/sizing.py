@@ -234,5 +234,6 @@ def _findings(rows: Sequence[Row]) -> list[Finding]:
             message = f"{cut}, which splits {row['orientation']} {row['format']} blocks."
             findings.append(Finding("tp-splits-block", "warning", row["name"], message))
         elif row["tp"] <= MAX_LISTED_DEGREE and row["tp"] not in row["tp_degrees"]:
-            findings.append(Finding("tp-uneven", "warning", row["name"], f"{cut}, but not to all."))
+            message = f"{cut}, and a shorter one for what is left."
+            findings.append(Finding("tp-uneven", "warning", row["name"], message))
     return list(dict.fromkeys(findings))

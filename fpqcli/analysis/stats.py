@@ -1,5 +1,6 @@
 """`fpq stats`: scale statistics, errors and blocks."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ from fpqcli.findings import Finding
 
 #: No stored format is this bad on its own original.
 _IMPLAUSIBLE_DB = 6.0
+_FLATTERY_DB = 1.0
 
 
 @dataclass(frozen=True)
@@ -175,6 +177,25 @@ def _overall(results: list[Result]) -> list[Row]:
         if len({result.case.tensor for result in group}) == len(group)
         and len({result.case.format.name for result in group}) > 1
     ]
+
+
+def flattered_totals(results: list[Result]) -> list[Finding]:
+    """A mask or a table of constants adds signal but no error."""
+
+    def signal(result: Result) -> float:
+        return result.figures.sums.errors.xx
+
+    for group in grouped(results, lambda result: format_and_orientation(result.row)).values():
+        exact = [result for result in group if result.row["mse"] == 0]
+        lossy = sum(signal(result) for result in group if result.row["mse"])
+        if lossy and (lift := 10 * math.log10(1 + sum(map(signal, exact)) / lossy)) > _FLATTERY_DB:
+            largest = max(exact, key=signal)
+            message = (
+                f"lossless tensors such as this raise the total {largest.case.label} SQNR by "
+                f"{lift:.1f} dB. --exclude leaves them out."
+            )
+            return [Finding("lossless-in-total", "info", largest.row["name"], message)]
+    return []
 
 
 def _findings(result: Result) -> list[Finding]:

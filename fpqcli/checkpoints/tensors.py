@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -28,6 +28,7 @@ from fpqcli.findings import Finding
 
 _STACK = re.compile(r"expert|_exps\b|moe|switch_mlp|(^|[./_])(weight|w[0-9]*)$", re.IGNORECASE)
 _ACTIVATION = re.compile(r"(in|out)puts?$|(^|[./_])(acts?|activations?|hidden(_states)?)$", re.I)
+_GPT2_LAYERS = ("c_attn.weight", "q_attn.weight", "c_fc.weight", "c_proj.weight")
 
 
 class View(NamedTuple):
@@ -137,6 +138,17 @@ def plain_tensor(name: str, array: Array) -> Tensor:
     return Tensor(
         name, array.shape, array.dtype, "plain", view, array, (), array.nbytes, arrays=(array,)
     )
+
+
+def conv1d_weights(tensors: Sequence[Tensor]) -> set[Tensor]:
+    """GPT-2's, which are [in, out]. Other models reuse its names: a bias tells them apart."""
+    named = [t for t in tensors if t.name.endswith(_GPT2_LAYERS) and len(t.shape or ()) == 2]
+    shapes = {tensor.name: tensor.shape for tensor in tensors} if named else {}
+    transposed = any(
+        shapes.get(t.name.removesuffix("weight") + "bias") == t.view.matrix[1:] != t.view.matrix[:1]
+        for t in named
+    )
+    return set(named) if transposed else set()
 
 
 @dataclass

@@ -57,7 +57,7 @@ def capture(
     device: o.Device = "auto",
     debug: o.Debug = False,
 ) -> None:
-    """Record a language model's layer inputs and gradients, for plan and quantize."""
+    """Record a language model's layer inputs and gradients."""
     where = Compute(device.lower())
     if where.required_gpu:
         require_gpu(where.required_gpu)

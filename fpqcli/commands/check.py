@@ -74,7 +74,7 @@ def check(
     threads: o.Threads = None,
     debug: o.Debug = False,
 ) -> None:
-    """Gate CI: exit 1 on a broken limit, a fall from the baseline, NaN or Inf."""
+    """Gate CI on limits, a baseline, and NaN and Inf."""
     limits = [*_limits("min", minimums), *_limits("max", maximums)]
     where = compute(device, backend, threads)
     outputs = Outputs(output or (), writers=VERDICTS)

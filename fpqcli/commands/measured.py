@@ -7,7 +7,7 @@ from typing import TextIO
 from fpqcli.analysis.engine import Compute
 from fpqcli.analysis.layers.output_metrics import add_output_metrics, dump_for
 from fpqcli.analysis.planning import Request
-from fpqcli.analysis.stats import StatsReport, Wanted, add_hotspots, stats_report
+from fpqcli.analysis.stats import StatsReport, Wanted, add_hotspots, flattered_totals, stats_report
 from fpqcli.analysis.trends import add_trends
 from fpqcli.commands.running import Setup
 from fpqcli.render.progress import Progress
@@ -39,6 +39,7 @@ def measured_report(
                 report, request.checkpoint, dump, choice.weight_only, where.threads, progress
             )
     if wanted.hotspots:
+        report.findings += flattered_totals(report.results)
         with Progress(log, "searched") as progress:
             add_hotspots(report, where.threads, progress)
         with Progress(log, "followed") as progress:

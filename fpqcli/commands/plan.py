@@ -62,7 +62,7 @@ def plan(
     threads: o.Threads = None,
     debug: o.Debug = False,
 ) -> None:
-    """Choose a format for each linear layer, for the least damage within a budget."""
+    """Choose each layer's format, within a size budget."""
     if dump_folder is None:
         problem = "weights alone cannot tell which layers matter, so plan needs --dump DIR"
         raise FpqError(f"{problem}. {HOW_TO_CAPTURE}")

@@ -19,6 +19,7 @@ from fpqcli.recording.taps import layer_names
 
 try:
     import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as _CAUSAL
 except ImportError:
     raise FpqError("capture needs the hf extra. Run: pip install 'fpqcli[hf]'") from None
 
@@ -47,6 +48,10 @@ def capture_model(
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     with _loading(location) as load:
+        kind = load(transformers.PreTrainedConfig, "get_config_dict")[0].get("model_type")
+        if kind is None or (kind in transformers.CONFIG_MAPPING and kind not in _CAUSAL):
+            advice = "Record any other torch model in Python, with fpqcli.capture(model, DIR)."
+            raise FileError(location, f"this is not a causal language model. {advice}")
         config = load(transformers.AutoConfig)
         if getattr(config, "quantization_config", None):
             raise FileError(location, "this model is already quantized. Capture its original.")
@@ -61,6 +66,7 @@ def capture_model(
         raise FileError(location, f"{problem}. Pass a whole causal language model.")
     # Gradients are wanted for the layers' outputs only, which spares the weights' memory and time.
     model.eval().requires_grad_(False)
+    model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"  # or GPT-2 warns
     model.enable_input_require_grads()
     # The head's gradient is as wide as the vocabulary, and the head is seldom quantized.
     named = any("head" in pattern or is_head(pattern) for pattern in wanted.include)
@@ -124,8 +130,8 @@ def _loading(location: str) -> Iterator[Callable[..., Any]]:
     if not os.isatty(2):
         logging.disable_progress_bar()
 
-    def load(kind: Any, **options: Any) -> Any:
-        return kind.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
+    def load(kind: Any, method: str = "from_pretrained", **options: Any) -> Any:
+        return getattr(kind, method)(name, revision=revision, trust_remote_code=False, **options)
 
     try:
         yield load

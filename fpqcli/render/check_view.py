@@ -6,7 +6,7 @@ from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.screen import SCREEN_LINES, Screen
 from fpqcli.render.stats_view import show_totals
 from fpqcli.render.text import counted
-from fpqcli.render.verdicts import gate_metrics, verdict_text
+from fpqcli.render.verdicts import baseline_advice, gate_metrics, verdict_text
 
 
 def show_check(screen: Screen, report: StatsReport, everything: bool, reserved: int) -> None:
@@ -21,7 +21,7 @@ def show_check(screen: Screen, report: StatsReport, everything: bool, reserved: 
         lines = screen.wrapped(str(failure), "  ")
         # A command is never wrapped, so that it can be pasted.
         height = len(lines) + -(-len(failure.command or "") // screen.width)
-        if shown and not everything and screen.lines + height + reserved > SCREEN_LINES - 3:
+        if shown and not everything and screen.lines + height + reserved > SCREEN_LINES - 4:
             screen.line(f"... and {len(failures) - shown:,} more: --all lists them", "dim")
             break
         for line in lines:
@@ -34,4 +34,5 @@ def show_check(screen: Screen, report: StatsReport, everything: bool, reserved: 
         screen.line()
     else:
         screen.paragraph(skipped_summary(report.skipped), "dim")
+    screen.paragraph(baseline_advice(report))
     screen.line(verdict_text(report), "bold red" if failures else "bold green")

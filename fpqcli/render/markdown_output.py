@@ -11,7 +11,7 @@ from fpqcli.analysis.report import Report
 from fpqcli.analysis.stats import StatsReport
 from fpqcli.render.notes import finding_groups, group_text, skipped_summary
 from fpqcli.render.text import case_label, heading, metric_text, printable
-from fpqcli.render.verdicts import gate_metrics, verdict_text
+from fpqcli.render.verdicts import baseline_advice, gate_metrics, verdict_text
 
 #: With these, a page fits in a comment on GitHub, which takes 65,536 characters.
 _MAX_FAILURES = 50
@@ -40,6 +40,8 @@ def _sections(report: Report) -> Iterator[list[str]]:
         yield ["To see where:"]
         yield _fenced("sh", list(dict.fromkeys(f.command for f in shown if f.command)))
 
+    if advice := baseline_advice(report):
+        yield [advice]
     if isinstance(report, StatsReport) and report.totals:
         usual = gate_metrics(report) if report.command == "check" else ["total_bytes"]
         keys = ["tensor_count", *usual]

@@ -17,6 +17,11 @@ def verdict_text(report: Report) -> str:
     return f"FAILED: {len(failing):,} of {counted(len(names | failing), 'tensor')}."
 
 
+def baseline_advice(report: Report) -> str:
+    drifted = any(f.severity == "error" and f.code.startswith("baseline") for f in report.findings)
+    return "If the change is intended, run with --update-baseline." * drifted
+
+
 def gate_metrics(report: StatsReport) -> list[str]:
     """The columns that were asked for, or else those that are limited and two more."""
     usual = ["sqnr_db" if report.totals[0]["mse"] is not None else "amax", "nonfinite"]

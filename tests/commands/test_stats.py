@@ -277,3 +277,18 @@ def test_formats_lists_bits_per_element():
     }
     assert bits.items() >= expected.items()
     assert "nvfp4:4over6:mse" in fpq("formats").stdout
+
+
+def test_gpt2s_masks_and_transposed_weights_are_pointed_out():
+    x = gaussian(32, 96)
+    mask = torch.ones(96, 96)
+    model = {"h.0.attn.c_attn.weight": x, "h.0.attn.c_attn.bias": x[0], "h.0.attn.bias": mask}
+    found = report("stats", saved("m.safetensors", model))["findings"]
+    assert [(f["code"], f["name"]) for f in found] == [
+        ("input-first", "h.0.attn.c_attn.weight"),
+        ("lossless-in-total", "h.0.attn.bias"),
+    ]
+    lift = 10 * torch.log10(1 + mask.sum() / x.square().sum())
+    assert f"by {lift:.1f} dB" in found[1]["message"]
+    model["h.0.attn.c_attn.bias"] = x[:, 0]
+    assert codes(report("stats", saved("m.safetensors", model), "--exclude", "*.attn.bias")) == []

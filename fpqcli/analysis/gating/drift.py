@@ -12,8 +12,6 @@ from fpqcli.findings import Finding
 
 COLUMNS = tuple(f"baseline_{metric}" for metric in METRICS)
 
-_ACCEPT = "If that is intended, run with --update-baseline."
-
 
 def drift(
     report: StatsReport, old: Baseline, new: Baseline, tolerance_db: float, rerun: Rerun
@@ -33,7 +31,7 @@ def drift(
                 report.findings.append(Finding("baseline-new", "warning", row["name"], message))
         elif change := _change(was, now):
             row["passed"] = False
-            changes.append(_about(key, "baseline-changed", f"{change}. {_ACCEPT}"))
+            changes.append(_about(key, "baseline-changed", f"{change}."))
         elif fell := list(_falls(result, was, now, tolerance_db, rerun)):
             row["passed"] = False
             falls += fell
@@ -50,10 +48,10 @@ def _missing(report: StatsReport, old: Baseline, new: Baseline) -> Iterator[Fail
         name, had = key[0], f"the baseline has it as {_label(key)}"
         if name in measured:
             now = " and ".join(map(_label, measured[name]))
-            yield _about(key, "baseline-changed", f"{had}, but it is {now} now. {_ACCEPT}")
+            yield _about(key, "baseline-changed", f"{had}, but it is {now} now.")
         else:
             why = f"it was skipped ({reasons[name]})" if name in reasons else "it is gone"
-            yield _about(key, "baseline-missing", f"{had}, but {why}. {_ACCEPT}")
+            yield _about(key, "baseline-missing", f"{had}, but {why}.")
 
 
 def _change(was: Entry, now: Entry) -> str | None:

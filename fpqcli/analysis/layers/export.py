@@ -1,6 +1,5 @@
 """`fpq quantize`: decides what is written, before any byte of it is."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -20,9 +19,9 @@ from fpqcli.analysis.rules import Selection
 from fpqcli.checkpoints import roles
 from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
-from fpqcli.checkpoints.dumps import Dump, Recording
+from fpqcli.checkpoints.dumps import Dump
 from fpqcli.checkpoints.stored import Size
-from fpqcli.checkpoints.tensors import Checkpoint, Tensor
+from fpqcli.checkpoints.tensors import Checkpoint, Tensor, conv1d_weights
 from fpqcli.checkpoints.writing import compressed_tensors
 from fpqcli.checkpoints.writing.compressed_tensors import Arrays, Scheme
 from fpqcli.checkpoints.writing.header import CODES, Entry
@@ -31,7 +30,6 @@ from fpqcli.findings import Finding
 
 #: A shard's header, which readers hold whole, grows with its tensors.
 _SHARD_BYTES, _SHARD_TENSORS = 5 * 10**9, 10_000
-_GPT2_LAYER = re.compile(r"(^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +88,8 @@ def plan_export(checkpoint: Checkpoint, selection: Selection, dump: Dump | None)
     layers = find_layers(checkpoint, selection)
     recordings = dump.recordings(checkpoint) if dump else {}
     format_of = partial(_format_of, selection, checkpoint.label)
-    layers.leave_if(partial(_obstacle, format_of, _input_first(checkpoint, recordings)))
+    transposed = {tensor for tensor, found in recordings.items() if found.input_first}
+    layers.leave_if(partial(_obstacle, format_of, transposed | conv1d_weights(checkpoint.tensors)))
     layers.require_any(checkpoint.label)
 
     items: dict[Tensor, Item] = {}
@@ -158,19 +157,6 @@ def _obstacle(
         if (width := tensor.view.matrix[1]) % fmt.block_cols:
             return f"ragged blocks: {width} inputs are no multiple of {fmt}'s {fmt.block_cols}"
     return None
-
-
-def _input_first(checkpoint: Checkpoint, recordings: dict[Tensor, Recording]) -> set[Tensor]:
-    """Some models have GPT-2's names on ordinary layers. The length of a bias tells them apart."""
-    named = [
-        t for t in checkpoint.tensors if _GPT2_LAYER.search(t.name) and len(t.shape or ()) == 2
-    ]
-    shapes = {tensor.name: tensor.shape for tensor in checkpoint.tensors} if named else {}
-    transposed = any(
-        shapes.get(f"{roles.module_of(t.name)}.bias") == t.view.matrix[1:] != t.view.matrix[:1]
-        for t in named
-    )
-    return {t for t, found in recordings.items() if found.input_first} | set(named * transposed)
 
 
 def _require_free_names(checkpoint: Checkpoint, items: dict[Tensor, Item]) -> None:
