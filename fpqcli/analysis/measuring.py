@@ -71,8 +71,9 @@ def measure_streamed(
 
 
 def count_nonfinite(tensor: Tensor, backend: Backend[Any]) -> int:
-    assert tensor.values is not None
-    planes = map(planes_of(tensor.values, tensor.view), range(tensor.view.parts))
+    planes = map(
+        planes_of(tensor.values or tensor.arrays[0], tensor.view), range(tensor.view.parts)
+    )
     windows = patches(tensor.view.matrix, min(BAND_ITEMS, backend.max_items))
     matrices = (backend.from_host(plane.read(window)) for plane in planes for window in windows)
     return sum(backend.describe(x).nonfinite for x in matrices)

@@ -12,7 +12,7 @@ from fpq_kernels.formats import parse_format
 from fpqcli.analysis.cases import Case, decode
 from fpqcli.analysis.report import Skipped, orientation_name
 from fpqcli.analysis.rules import DEFAULT_FORMATS, Rule, Selection, scaled_format
-from fpqcli.checkpoints.containers.dtypes import BITS
+from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
 from fpqcli.checkpoints.pairing import Original, Reference
 from fpqcli.checkpoints.tensors import Checkpoint, Tensor, conv1d_weights, planes_of
 from fpqcli.errors import FpqError
@@ -72,12 +72,16 @@ class _Planner:
             if reason := selection.why_not(tensor, settings, any_axes=compared):
                 self.skip(tensor, reason)
                 if tensor.kind == "unsupported" and not settings.skip:
-                    self.warn("unsupported", tensor, f"fpq cannot read {tensor.reason}.")
+                    self.warn("unsupported", tensor, f"fpq cannot read it: {tensor.reason}.")
             elif cases := (self.quantized if tensor.copies else self.plain)(tensor, settings):
                 plan.cases.append(cases)
                 continue
             if tensor.kind == "plain" and not selection.why_not(tensor, settings, any_axes=True):
                 plan.unmeasured.append(tensor)
+            elif (
+                tensor.kind == "auxiliary" and tensor.dtype in HIGH_PRECISION and not settings.skip
+            ):
+                plan.unmeasured += [tensor] * (tensor.numel > 0)
         self.check_amax()
         self.check_reference()
         return plan

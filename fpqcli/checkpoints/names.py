@@ -84,7 +84,7 @@ class NameIndex:
         """By the key itself, or else with an unknown prefix on either side."""
         found = self.by_key.get(key) or self._suffixes().get(key)
         for start in range(1, len(key) - 1):
-            if not found and key[start:] not in self.taken and _is_wrapper(key[:start]):
+            if not found and key[start:] not in self.taken and is_wrapper(key[:start]):
                 found = self.by_key.get(key[start:])
         return found[0] if found and len(found) == 1 else None
 
@@ -93,10 +93,10 @@ class NameIndex:
             self._by_suffix = defaultdict(list)
             for key, tensors in self.by_key.items():
                 for start in range(1, len(key)) if key not in self.taken else ():
-                    if _is_wrapper(key[:start]):
+                    if is_wrapper(key[:start]):
                         self._by_suffix[key[start:]] += tensors
         return self._by_suffix
 
 
-def _is_wrapper(prefix: Key) -> bool:
+def is_wrapper(prefix: Key) -> bool:
     return not any(map(_TOWERS.search, prefix))

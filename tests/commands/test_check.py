@@ -162,3 +162,16 @@ def test_a_gate_never_passes_on_what_it_could_not_compare(model):
     assert "already nvfp4" in error(
         "check", SAMPLES / "mixed", "--tensor", "*.mlp.*", "--format", "mxfp4"
     )
+
+
+def test_nan_in_an_input_scale_fails():
+    path = saved(
+        "m.safetensors", modelopt_nvfp4("a.weight", X) | {"a.input_scale": torch.tensor(torch.nan)}
+    )
+    found = report("check", path, "--max", "nonfinite=0", status=1)["failures"]
+    assert [(f["code"], f["name"]) for f in found] == [("nonfinite", "a.input_scale")]
+
+
+def test_a_tensor_of_zeros_passes_with_a_warning():
+    path = saved("m.safetensors", {"w": X * 0})
+    assert codes(report("check", path, "--min", "sqnr_db=20")) == ["all-zeros"]

@@ -62,7 +62,7 @@ def test_what_could_not_be_checked_is_said():
         "m.safetensors", modelopt_nvfp4("a.weight", X) | modelopt_nvfp4("b.weight", X) | gptq
     )
     shown = " ".join(fpq("lint", path).stdout.split())
-    for words in ("cannot read GPTQ", "Pass --reference", "no quantization config"):
+    for words in ("cannot read it: GPTQ", "Pass --reference", "no quantization config"):
         assert words in shown
     partial = saved("r.safetensors", {"a.weight": X, "c": X[0]})
     assert "b.weight: it was not compared" in fpq("lint", path, "--reference", partial).stdout

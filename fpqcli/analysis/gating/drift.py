@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from fpqcli.analysis.figures import Result
 from fpqcli.analysis.gating.baseline import DECIMALS, METRICS, Baseline, Entry, Key, key_of
 from fpqcli.analysis.gating.failures import Failure, Rerun
+from fpqcli.analysis.gating.limits import all_zeros
 from fpqcli.analysis.report import grouped
 from fpqcli.analysis.stats import StatsReport
 from fpqcli.findings import Finding
@@ -36,8 +37,7 @@ def drift(
             row["passed"] = False
             falls += fell
         elif row["amax"] == 0 and math.isfinite(was.decibels[0]):
-            message = "it is lossless now only because it has become all zeros."
-            report.findings.append(Finding("all-zeros", "warning", row["name"], message))
+            report.findings.append(all_zeros(row["name"]))
     return changes + [failure for _, failure in sorted(falls, key=lambda pair: -pair[0])]
 
 

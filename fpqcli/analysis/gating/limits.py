@@ -2,8 +2,10 @@
 
 from fpqcli.analysis.figures import Result
 from fpqcli.analysis.gating.failures import Failure, Rerun, figure
+from fpqcli.analysis.metrics import NEEDS_ORIGINAL
 from fpqcli.analysis.rules import LimitKey, Selection
 from fpqcli.analysis.stats import StatsReport
+from fpqcli.findings import Finding
 
 _NONFINITE = ("max", "nonfinite")
 
@@ -20,7 +22,10 @@ def broken_limits(report: StatsReport, selection: Selection, rerun: Rerun) -> li
             broken[_NONFINITE].append((allowed - count, _nonfinite(name, count, allowed, rerun)))
     for result in report.results:
         row = result.row
-        for key, bound in {_NONFINITE: 0.0, **selection.settings(row["name"]).limits}.items():
+        limits = selection.settings(row["name"]).limits
+        if row["amax"] == 0 and any(metric in NEEDS_ORIGINAL for _, metric in limits):
+            report.findings.append(all_zeros(row["name"]))
+        for key, bound in {_NONFINITE: 0.0, **limits}.items():
             side, metric = key
             value = figure(result, metric)
             if value is None or (value >= bound if side == "min" else value <= bound):
@@ -34,6 +39,10 @@ def broken_limits(report: StatsReport, selection: Selection, rerun: Rerun) -> li
             broken.setdefault(key, []).append((-abs(value - bound), failure))
     ranked = (pair for pairs in broken.values() for pair in sorted(pairs, key=lambda pair: pair[0]))
     return list(dict.fromkeys(failure for _, failure in ranked))
+
+
+def all_zeros(name: str) -> Finding:
+    return Finding("all-zeros", "warning", name, "it is all zeros, which any format holds exactly.")
 
 
 def _past_limit(result: Result, key: LimitKey, value: float, bound: float, rerun: Rerun) -> Failure:

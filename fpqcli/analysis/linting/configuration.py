@@ -1,9 +1,11 @@
 """Holds the tensors to what the configuration says about them."""
 
+import math
 import re
 from collections.abc import Iterator
 
-from fpqcli.analysis.linting.declared import Declaration, Scheme, declarations
+from fpq_kernels.geometry import Pair, ceil_div
+from fpqcli.analysis.linting.declared import CLASS, Declaration, Scheme, declarations
 from fpqcli.analysis.linting.parts import Layers, missing_input_scale
 from fpqcli.analysis.linting.scale_names import kin
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
@@ -16,7 +18,6 @@ _PROJECTION = re.compile(
     r"\.((q|k|v|o|out|gate|up|down|qkv|gate_up|q_a|q_b|kv_b)_proj|kv_a_proj_with_mqa|fc[12]"
     r"|w[123qkvo]|to_[qkv]|qkv|query|key|value|query_key_value|dense\w*)$"
 )
-_CLASS = re.compile(r"[A-Z]\w*")
 #: Their files describe themselves.
 _NEED_NO_CONFIG = ("torchao", "gguf", "transformer-engine", "comfyui")
 
@@ -51,13 +52,14 @@ def config_mismatches(layers: Layers) -> Iterator[Finding]:
 
 def _mismatches(layers: Layers, declared: Declaration) -> Iterator[Finding]:
     source, excluded = declared.source, declared.excluded
-    classes = [text for text in excluded.idle if _CLASS.fullmatch(text)]
+    classes = [text for text in excluded.idle if CLASS.fullmatch(text)]
     need_inputs: dict[Scheme, list[tuple[str, Tensor]]] = {}
     for module, tensor in layers.weights.items():
         own = module.removeprefix(layers.prefix)
         is_excluded, scheme = excluded.match(own), declared.scheme(own)
         if tensor.copies:
-            if problem := _about_quantized(tensor, declared, scheme, is_excluded):
+            packed = f"{own}.weight_packed" in layers.archive.entries
+            if problem := _about_quantized(tensor, declared, scheme, is_excluded, packed):
                 yield Finding("config-mismatch", "error", tensor.name, problem)
             elif scheme and scheme.needs_input_scale:
                 need_inputs.setdefault(scheme, []).append((module, tensor))
@@ -77,11 +79,13 @@ def _mismatches(layers: Layers, declared: Declaration) -> Iterator[Finding]:
 
 
 def _about_quantized(
-    tensor: Tensor, declared: Declaration, scheme: Scheme | None, is_excluded: bool
+    tensor: Tensor, declared: Declaration, scheme: Scheme | None, is_excluded: bool, packed: bool
 ) -> str | None:
     fmt, source = tensor.copies[0].format, declared.source
     if is_excluded:
         return f"it is {fmt}, but {source} excludes it. Take it out of `{declared.exclusion_key}`."
+    if declared.by_class.keys() - {"Embedding"} and scheme is declared.default:
+        return None  # it may be of one of those classes
     if scheme is None:
         return f"it is {fmt}, but {source} gives it no scheme. Add it." * declared.exhaustive
     if scheme.families and fmt.name.partition(":")[0] not in scheme.families:
@@ -89,7 +93,24 @@ def _about_quantized(
     if scheme.block and fmt.block_cols != scheme.block:
         blocks = f"its scales fit blocks of {fmt.block_cols or 'whole rows'}"
         return f"{blocks}, but {source} says {scheme.block}. Correct the configuration."
+    if scheme.tile and not _has_tiles(tensor, scheme.tile):
+        height, width = scheme.tile
+        tile = f"{height}x{width}" if width else "row" if height else "tensor"
+        return f"it is {fmt}, but {source} says a scale for each {tile}. Correct the configuration."
+    if fmt.element.bits == 4 and declared.packed is (not packed):
+        names = ("`weight`", "`weight_packed`")
+        problem = f"its codes are in {names[packed]}, but {source} is for {names[not packed]}"
+        return f"{problem}. Use the configuration of the exporter that wrote it."
     return None
+
+
+def _has_tiles(tensor: Tensor, tile: Pair) -> bool:
+    """By the number of scales, since a small matrix fits several descriptions."""
+    copy, (parts, matrix) = tensor.copies[0], tensor.view
+    if copy.format.scale_bytes == 1 or copy.columnwise or copy.scales.array is None:
+        return True
+    count = math.prod(ceil_div(n, side or n) for n, side in zip(matrix, tile, strict=True))
+    return copy.scales.array.numel in (count, count * parts)
 
 
 def _about_plain(
@@ -118,8 +139,8 @@ def _about_patterns(layers: Layers, declared: Declaration, classes: list[str]) -
     for text in (t for names in (excluded, *(n for n, _ in declared.named)) for t in names.invalid):
         message = f"{source} has {text!r}, which is no regular expression. Correct it."
         yield Finding("config-mismatch", "error", None, message)
-    for text in classes:
-        message = f"{source} excludes the class {text}, and a file does not say which layers it is."
+    for text in (*classes, *sorted(declared.by_class.keys() - {"Embedding"})):
+        message = f"{source} names the class {text}, and a file does not say which layers it is."
         yield Finding("unchecked", "info", None, message)
     if layers.out_of_reach:
         return

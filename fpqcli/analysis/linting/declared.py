@@ -1,15 +1,28 @@
 """What each exporter's configuration says about each layer."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fpq_kernels.formats import WHOLE
+from fpq_kernels.geometry import Pair
 from fpqcli.analysis.linting.patterns import Patterns
+from fpqcli.analysis.report import grouped
 from fpqcli.checkpoints.containers.archive import Archive, Array
 from fpqcli.checkpoints.layouts.pool import metadata_table, table
+from fpqcli.checkpoints.layouts.scaled_weights import as_tile
+from fpqcli.checkpoints.roles import is_embedding
 
 Table = Mapping[str, Any]
+
+#: How compressed-tensors names every module of a kind.
+CLASS = re.compile(r"[A-Z]\w*")
+_TILES = {
+    **dict.fromkeys(("tensor", "FP8"), (WHOLE, WHOLE)),
+    **dict.fromkeys(("channel", "FP8_PER_CHANNEL_PER_TOKEN"), (1, WHOLE)),
+}
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,8 @@ class Scheme:
     families: tuple[str, ...] = ()
     block: int = 0
     needs_input_scale: bool = False
+    #: FP8 with free scales: the rows and columns that share one, if it says. WHOLE is all of them.
+    tile: Pair | None = None
 
 
 @dataclass
@@ -34,9 +49,18 @@ class Declaration:
     exhaustive: bool = True
     #: Engines convert only projections that they know, whatever the default is.
     known_layers_only: bool = False
+    #: Whether its loaders look for FP4 in `weight_packed`. None: it does not matter.
+    packed: bool | None = None
+    #: The schemes that it gives to classes of modules other than Linear.
+    by_class: dict[str, Scheme] = field(default_factory=dict)
 
     def scheme(self, module: str) -> Scheme | None:
-        return next((scheme for names, scheme in self.named if names.match(module)), self.default)
+        for names, scheme in self.named:
+            if names.match(module):
+                return scheme
+        if "Embedding" in self.by_class and is_embedding(module):
+            return self.by_class["Embedding"]
+        return self.default
 
 
 def declarations(archive: Archive) -> Iterator[Declaration | str]:
@@ -63,7 +87,9 @@ def declarations(archive: Archive) -> Iterator[Declaration | str]:
 
 
 def _compressed_tensors(source: str, settings: Table) -> Declaration:
-    found = Declaration(source, excluded=_list(settings, "ignore"), exclusion_key="ignore")
+    found = Declaration(
+        source, excluded=_list(settings, "ignore"), exclusion_key="ignore", packed=True
+    )
     by_expression = []
     for group in map(table, table(settings.get("config_groups")).values()):
         weights, inputs = table(group.get("weights")), table(group.get("input_activations"))
@@ -79,12 +105,14 @@ def _compressed_tensors(source: str, settings: Table) -> Declaration:
             families if is_float else ("int",),
             size if type(size) is int and size > 0 else 0,
             bool(inputs) and inputs.get("dynamic", False) in (False, "local"),
+            _TILES.get(str(weights.get("strategy")), as_tile(weights.get("block_structure"))),
         )
         targets = [str(target) for target in _items(group, "targets")]
-        found.default = found.default or (scheme if "Linear" in targets else None)
+        found.by_class = dict.fromkeys(filter(CLASS.fullmatch, targets), scheme) | found.by_class
         found.named.append((Patterns(t for t in targets if not t.startswith("re:")), scheme))
         by_expression.append((Patterns(t for t in targets if t.startswith("re:")), scheme))
     found.named += by_expression
+    found.default = found.by_class.pop("Linear", None)
     return found
 
 
@@ -94,13 +122,15 @@ def _modelopt(source: str, settings: Table) -> Declaration | None:
         family = next((f for f in ("nvfp4", "mxfp4", "mxfp8", "fp8") if f in words.lower()), None)
         static = algorithm == "FP8" or algorithm.startswith(("NVFP4", "W4A8"))
         block = int(size) if family == "nvfp4" and size.isdecimal() else 0
-        return Scheme(algorithm, (family,) if family else (), block, static)
+        return Scheme(algorithm, (family,) if family else (), block, static, _TILES.get(algorithm))
 
     def words(layer: Table) -> str:
         return f"{layer.get('quant_algo')} in blocks of {layer.get('group_size')}"
 
     key = "ignore" if "ignore" in settings else "exclude_modules"
-    found = Declaration(source, excluded=_list(settings, key, True), exclusion_key=key)
+    found = Declaration(
+        source, excluded=_list(settings, key, True), exclusion_key=key, packed=False
+    )
     if settings.get("quant_algo") == "MIXED_PRECISION":
         layers = table(settings.get("quantized_layers"))
         found.named = _listed({n: words(table(v)) for n, v in layers.items()}, scheme, True)
@@ -123,22 +153,26 @@ def _quark(source: str, settings: Table) -> Declaration:
         return Scheme(fp4[0] if fp4 else dtype, fp4 or families, 0, static)
 
     layers = table(settings.get("layer_quant_config"))
+    alike = grouped(layers, lambda name: scheme(layers[name]))
     overall = settings.get("global_quant_config")
     return Declaration(
         source,
-        [(Patterns([name]), scheme(config)) for name, config in layers.items()],
+        [(Patterns(names), own) for own, names in alike.items()],
         scheme(overall) if stages(overall, "weight") else None,
         _list(settings, "exclude"),
         "exclude",
+        packed=False,
     )
 
 
 def _fp8(source: str, settings: Table) -> Declaration:
     keys = ("modules_to_not_convert", "ignored_layers")
-    # Any format: DeepSeek keeps FP4 experts under this method.
-    scheme = Scheme("fp8", needs_input_scale=settings.get("activation_scheme") == "static")
+    # FP4 experts are kept under this method too.
+    families = ("fp8", "mxfp8", "mxfp4", *["nvfp4"] * ("nvfp4" in str(settings).lower()))
+    static = settings.get("activation_scheme") == "static"
+    scheme = Scheme("fp8", families, 0, static, as_tile(settings.get("weight_block_size")))
     excluded = Patterns([text for key in keys for text in _items(settings, key)], True)
-    return Declaration(source, [], scheme, excluded, keys[0], known_layers_only=True)
+    return Declaration(source, [], scheme, excluded, keys[0], known_layers_only=True, packed=False)
 
 
 def _mxfp4(source: str, settings: Table) -> Declaration:
@@ -172,9 +206,7 @@ def _comfy_marks(archive: Archive) -> Iterator[tuple[str, object]]:
 def _listed(
     words: Mapping[str, str], scheme: Callable[[str], Scheme], nested: bool = False
 ) -> list[tuple[Patterns, Scheme]]:
-    names: dict[str, list[str]] = {}
-    for name, text in words.items():
-        names.setdefault(text, []).append(name)
+    names = grouped(words, words.__getitem__)
     return [(Patterns(group, nested), scheme(text)) for text, group in names.items()]
 
 

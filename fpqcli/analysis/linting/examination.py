@@ -48,6 +48,8 @@ def examine(
             findings.append(fault)
         else:
             found.scale = float(values.flat[0])
+    elif tensor.kind == "auxiliary":
+        findings += contents.nonfinite_values(tensor, tensor.arrays[0])
     if (given := tensor.input_scale) and given.dtype in HIGH_PRECISION:
         findings += filter(None, [bad_scale(tensor.name, "its input scale", given.floats())])
 

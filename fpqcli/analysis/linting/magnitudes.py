@@ -51,6 +51,9 @@ def weight_scale_fault(
         only = copy.scales.values(copy.scales.array.load())
         if fault := bad_scale(tensor.name, "its scale", only):
             return fault
+    if largest == 0 and not _zero_where(tensor, copy, np.ones(1, bool)):
+        message = f"every block scale is 0, so all of it decodes to zero. {_CALIBRATE}"
+        return Finding("bad-global-scale", "error", tensor.name, message)
     if second is None or values is None:
         if largest is None or largest <= 1 or not _is_weight(tensor):
             return None
@@ -124,10 +127,11 @@ def _usual_scale(tensor: Tensor, copy: Stored) -> float:
 def _zero_where(tensor: Tensor, copy: Stored, marked: NDArray[np.bool_]) -> bool:
     """Whether the marked parts hold only zeros, of either sign."""
     rows = tensor.view.matrix[copy.columnwise]
+    magnitudes = 0x77 if copy.format.element.bits == 4 else 0x7F
 
     def is_zero(part: int, start: int) -> bool:
         codes = copy.codes(part, slice(start, min(start + 128, rows)))
-        return largest_pattern((codes & 0x77).view) == 0
+        return largest_pattern((codes & magnitudes).view) == 0
 
     parts = np.flatnonzero(np.broadcast_to(marked, tensor.view.parts)).tolist()
     return all(is_zero(part, start) for part in parts for start in range(0, rows, 128))

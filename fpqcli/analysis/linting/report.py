@@ -151,7 +151,7 @@ def _across_tensors(
 def _unread(tensors: Sequence[Tensor], findings: Sequence[Finding]) -> list[Finding]:
     named = {finding.name for finding in findings if finding.severity == "error"}
     unread = [
-        Finding("unchecked", "warning", t.name, f"fpq cannot read {t.reason or t.dtype}.")
+        Finding("unchecked", "warning", t.name, f"fpq cannot read it: {t.reason or t.dtype}.")
         for t in tensors
         if t.name not in named and (t.kind == "unsupported" or t.dtype.startswith("complex"))
     ]

@@ -5,10 +5,11 @@ import re
 from fpqcli.checkpoints.roles import module_of
 from fpqcli.checkpoints.tensors import Tensor
 
-_INPUT = re.compile(r"[._](input_(global_)?scale(_2|_inv)?|scale_input|activation_scale)$")
+#: After an underscore only a stack of experts has scales. Gemma's `correct_output_scale` is none.
+_JOINT = r"(^|[./]_?|((?<=proj)|(?<=w13)|(?<=w2))_)"
+_INPUT = re.compile(_JOINT + r"(input_(global_)?scale(_2|_inv)?|scale_input|activation_scale)$")
 _ACTIVATION = re.compile(
-    r"(^|[._/])((input|output|k|v|q|kv|prob|pre_quant|activation)_(global_)?scale(_2|_inv|_ub)?"
-    r"|scale_input)$"
+    _JOINT + r"((input|output|k|v|q|prob|pre_quant)_(global_)?scale(_2|_inv|_ub)?|scale_input)$"
 )
 _WEIGHT = re.compile(
     r"(\._?weight_(global_|per_tensor_)?scale(_2|_inv)?|\.scale_weight|_weight_scale(_2)?"
@@ -21,7 +22,7 @@ _NUMBER = re.compile("[0-9]+")
 
 def is_activation_scale(tensor: Tensor) -> bool:
     """Of an input, an output or the KV cache."""
-    return tensor.kind == "auxiliary" and _ACTIVATION.search(tensor.name[-32:]) is not None
+    return tensor.kind == "auxiliary" and _before(_ACTIVATION, tensor.name) is not None
 
 
 def input_owner(name: str) -> str | None:

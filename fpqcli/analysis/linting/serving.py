@@ -28,7 +28,7 @@ _CROSS_QUERY = re.compile(r"(attn2|cross_?att\w+|encoder_attn)\.(self\.)?(q_proj
 #: More than rounding to fp32 can explain.
 _SAME = 1 + 1e-5
 
-_REPLICATED = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|attn_q_a|attn_kv_a_mqa)\b")
+_REPLICATED = re.compile(r"\.(indexer|q_a_proj|kv_a_proj_with_mqa|attn_q_a|attn_kv_a_mqa)\b")
 _COLUMN_PARALLEL = re.compile(
     r"qkv|query_key_value|gate_up|[._](q|kv)_b|fc1|h_to_4h|mlp1|attn_[qkv]\b|ffn_(gate|up)"
 )

@@ -8,12 +8,13 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from fpq_kernels.geometry import matrix_shape
 from fpqcli.checkpoints.containers.archive import Array, Foreign
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
 from fpqcli.checkpoints.layouts.pool import MissingPartError, Pool, UnreadableError
 from fpqcli.checkpoints.layouts.scaled_weights import FP8_OPTIONS, scaled_weight
 from fpqcli.checkpoints.stored import Size
-from fpqcli.checkpoints.tensors import Tensor, plain_tensor
+from fpqcli.checkpoints.tensors import Tensor, View, plain_tensor
 from fpqcli.findings import Finding
 
 #: The member of a module that gives away each kind of integer quantization.
@@ -65,6 +66,7 @@ def read(pool: Pool) -> None:
                     array.shape,
                     array.dtype,
                     "auxiliary",
+                    View(1, matrix_shape(array.shape)),
                     nbytes=array.nbytes,
                     arrays=(array,),
                 )

@@ -148,6 +148,10 @@ def test_a_configuration_may_hold_anything(export, junk):
         ("model.visual.blocks.0.qkv", False, "visual.blocks.0.qkv", True),
         ("model.language_model.layers.0.w", False, "language_model.model.layers.0.w", True),
         ("re:model.visual.*", False, "visual.blocks.0.qkv", True),
+        ("model.language_model.layers.0.mlp*", True, "language_model.model.layers.0.mlp.w", True),
+        ("model.layers.0.mlp.w", True, "mtp.layers.0.mlp.w", False),
+        ("model.layers.0.mlp.w", True, "thinker.model.layers.0.mlp.w", True),
+        ("model.experts.1.*", False, "model.experts.11.w", False),
         ("re:.*gate$", False, "model.layers.0.mlp.gate_proj", False),
     ],
 )
@@ -155,3 +159,33 @@ def test_patterns(pattern, nested, module, expected):
     patterns = Patterns([pattern], nested)
     assert patterns.match(module) == expected
     assert list(patterns.idle) == [pattern] * (not expected)
+
+
+@pytest.mark.parametrize(
+    ("layout", "other", "words"),
+    [
+        ("modelopt-nvfp4", "ct-nvfp4", "is for `weight_packed`"),
+        ("ct-nvfp4", "modelopt-nvfp4", "is for `weight`"),
+        ("ct-mxfp4", "quark-mxfp4", "is for `weight`"),
+        ("ct-fp8-channel", "ct-fp8-block", "a scale for each 128x128"),
+        ("ct-fp8-channel", "deepseek-fp8", "a scale for each 128x128"),
+        ("ct-fp8-tensor", "ct-fp8-channel", "a scale for each row"),
+        ("modelopt-fp8-channel", "modelopt-fp8", "a scale for each tensor"),
+        ("modelopt-nvfp4", "deepseek-fp8", "it is nvfp4, but config.json says fp8"),
+    ],
+)
+def test_another_exports_configuration(export, conformance, other, words):
+    (export.path / "hf_quant_config.json").unlink(missing_ok=True)
+    export.config = json.loads((conformance / "checkpoints" / other / "config.json").read_text())
+    assert [words in f["message"] for f in export.errors()] == [True] * 14
+
+
+@pytest.mark.parametrize("layout", ["ct-nvfp4"])
+def test_a_scheme_for_embeddings(export):
+    name, weights = "model.embed_tokens.weight", {"num_bits": 8, "type": "float"}
+    groups = export.config["quantization_config"]["config_groups"]
+    groups["other"] = {"targets": ["Embedding"], "weights": weights | {"strategy": "channel"}}
+    export.only_error("config-mismatch", name=name)
+    export.arrays[name] = export.arrays[name].to(torch.float8_e4m3fn)
+    export.arrays[f"{name}_scale"] = torch.ones(64, 1)
+    assert mismatches(export.lint(status=0)) == []

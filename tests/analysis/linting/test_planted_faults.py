@@ -320,3 +320,20 @@ def test_a_shard_boundary_inside_a_block(export):
 def test_stacked_experts_are_cut_along_their_inputs(export):
     found = [f["name"] for f in export.errors("--tp", 64) if "experts" in f["name"]]
     assert found == [f"{EXPERTS}.down_proj"]
+
+
+@each([name for name in BLOCK_SCALES if "nvfp4" in name or name in FLOAT_SCALES])
+def test_block_scales_that_are_all_zero(export):
+    export.bytes("scales").zero_()
+    assert "every block scale is 0" in export.only_error("bad-global-scale")
+
+
+@each(["deepseek-fp8"])
+def test_what_only_looks_like_a_scale_or_a_shard(export):
+    export.arrays["model.layers.0.altup.correct_output_scale"] = torch.tensor([0.0, -1.0])
+    export.arrays["model.per_layer_input_scale"] = torch.tensor(0.7)
+    export.arrays["model.indexer.wk.weight"] = torch.ones(128, 128).to(torch.float8_e4m3fn)
+    export.arrays["model.indexer.wk.weight_scale_inv"] = torch.ones(1, 1)
+    export.lint("--tensor", "*_scale", "--tensor", "*indexer*", "--tp", 8, status=0)
+    export.arrays["model.per_layer_input_scale"] = torch.tensor(torch.nan)
+    export.only_error("nonfinite-value", name="model.per_layer_input_scale")
