@@ -30,7 +30,7 @@ def test_simulations_and_their_outliers(monkeypatch):
     x[:, 290] *= 30
     formats = "mxfp8,mxfp4:floor,nvfp4:2d:sr,nvfp4:rht,nvfp4:rowscaled,fp8,fp8:row,fp8:128x128"
     whole, cut = whole_and_cut(monkeypatch, saved("m.safetensors", {"w": x}), "--format", formats)
-    assert cut["hotspots"] == [pytest.approx(row, rel=1e-5) for row in whole["hotspots"]]
+    assert_same_rows({"tensors": cut["hotspots"]}, {"tensors": whole["hotspots"]})
 
 
 @pytest.mark.parametrize("layout", ["comfy-nvfp4", "deepseek-fp8", "gguf-mxfp4", "ct-fp8-channel"])
