@@ -18,11 +18,26 @@ from fpqcli.analysis.rules import matches
 from fpqcli.checkpoints.dumps import member_name, rank_folder
 from fpqcli.checkpoints.writing.staging import writing
 from fpqcli.errors import FileError, FpqError
+from fpqcli.recording.hooks import OwnHook
 from fpqcli.recording.steps import Call, Sampling, Step
-from fpqcli.recording.taps import Backward, Seen, Tap, arguments, find_taps, layer_names, picked
+from fpqcli.recording.taps import (
+    Backward,
+    Seen,
+    Tap,
+    arguments,
+    find_taps,
+    layer_names,
+    picked,
+    token_rows,
+)
 
 #: Steps that may wait for their backward pass at once. Each holds a file open.
 _MAX_WAITING = 256
+_TRANSFORMED = "capture skipped the layers that ran under torch.vmap or torch.func."
+_RECOMPUTED_LATE = (
+    "capture has no gradients for layers that reentrant checkpointing ran again after the next "
+    "call of the model. Use use_reentrant=False."
+)
 
 
 def capture(
@@ -60,23 +75,16 @@ def recording(
             # Compiled code does not see hooks that were added after it was traced.
             hooks.enter_context(torch.compiler.set_stance("force_eager"))
             for module, tap in find_taps(model, takes):
-                hook = _only_for(module, partial(recorder.on_layer, tap))
+                hook = OwnHook(module, partial(recorder.on_layer, tap))
                 hooks.enter_context(
                     module.register_forward_hook(hook, with_kwargs=True, prepend=True)
                 )
-            hooks.enter_context(
-                model.register_forward_pre_hook(_only_for(model, recorder.on_start))
-            )
-            hooks.enter_context(model.register_forward_hook(_only_for(model, recorder.on_end)))
+            hooks.enter_context(model.register_forward_pre_hook(OwnHook(model, recorder.on_start)))
+            hooks.enter_context(model.register_forward_hook(OwnHook(model, recorder.on_end)))
             yield
         failed = False
     finally:
         recorder.close(failed)
-
-
-def _only_for(owner: nn.Module, hook: Callable[..., None]) -> Callable[..., None]:
-    """A plain function, so that a deep copy of the model neither copies nor feeds the recorder."""
-    return lambda module, *rest: hook(module, *rest) if module is owner else None
 
 
 def name_filter(
@@ -113,9 +121,33 @@ class _Open:
     waiting: "weakref.WeakSet[_GradientHook]" = field(default_factory=weakref.WeakSet)
 
 
+class _Gaps:
+    """What could not be recorded. It is told once, at the end, where it cannot upset the model."""
+
+    def __init__(self) -> None:
+        self.messages: dict[str, str] = {}
+
+    def note(self, message: str) -> None:
+        self.messages[message] = message
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """There is no end to the kinds of tensor, such as sparse, meta and batched ones."""
+        try:
+            yield
+        except (FpqError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            why = f"{type(error).__name__}: {error}".partition("\n")[0]
+            self.messages.setdefault("error", f"capture skipped tensors it cannot read ({why}).")
+
+
 class _GradientHook:
-    def __init__(self, owner: _Open, seen: list[Seen], backward: Backward, width: int) -> None:
+    def __init__(
+        self, owner: _Open, seen: list[Seen], backward: Backward, width: int, gaps: _Gaps
+    ) -> None:
         self.owner, self.seen, self.backward, self.width = owner, seen, backward, width
+        self.gaps = gaps
         self.calls: list[Call | None] = []
 
     def record_inputs(self) -> None:
@@ -127,12 +159,12 @@ class _GradientHook:
         self.owner.backward_begun = True
         if gradient is None or self.owner.step.spool.closed:
             return
-        self.record_inputs()
-        with torch.no_grad():
-            gradients = self.backward(gradient.detach().reshape(-1, self.width))
-        for call, rows in zip(self.calls, gradients, strict=True):
-            if call is not None:
-                self.owner.step.add_gradients(call, rows)
+        with self.gaps.guard(), torch.no_grad():
+            self.record_inputs()
+            gradients = self.backward(token_rows(gradient).reshape(-1, self.width))
+            for call, rows in zip(self.calls, gradients, strict=True):
+                if call is not None:
+                    self.owner.step.add_gradients(call, rows)
 
 
 class _Recorder:
@@ -145,6 +177,11 @@ class _Recorder:
             if any(self.folder.iterdir()):
                 raise FileError(dump, "it already holds a dump. Remove it, or name a new folder.")
         self.started = 0
+        self.gaps = _Gaps()
+        #: Autograd numbers its nodes. These are the next number as of the latest layer, and as of
+        #: the last layer before this step.
+        self.latest_node = self.first_node = _next_node()
+        self.recomputing_earlier = False
         self.open: list[_Open] = []
         # Layers that run without a call of the model, as in its own methods, join the latest step.
         self.current: _Open | None = self._begin(0)
@@ -153,6 +190,7 @@ class _Recorder:
         if _is_recomputing():
             return
         number, self.started = self.started, self.started + 1
+        self.first_node, self.recomputing_earlier = self.latest_node, False
         if number == 0:
             return
         for n, earlier in reversed(list(enumerate(reversed(self.open)))):
@@ -168,21 +206,40 @@ class _Recorder:
     def on_layer(
         self, tap: Tap, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any
     ) -> None:
-        if (owner := self.current) is None:
+        if torch._C._are_functorch_transforms_active():
+            self.gaps.note(_TRANSFORMED)
             return
+        with self.gaps.guard():
+            if not _is_recomputing():
+                self.latest_node = _next_node()
+            elif self._recomputes_earlier_step():
+                # Only under reentrant checkpointing does the gradient come to this run.
+                if isinstance(output, Tensor) and output.requires_grad:
+                    _on_gradient(output, lambda _: self.gaps.note(_RECOMPUTED_LATE))
+                return
+            if self.current:
+                self._record(self.current, tap, arguments(module, args, kwargs), output)
+
+    def _recomputes_earlier_step(self) -> bool:
+        """It stays so for the step, since a nested checkpoint's node is new whoever it is for."""
+        node = torch._C._current_autograd_node()
+        self.recomputing_earlier |= node is not None and node._sequence_nr() < self.first_node
+        return self.recomputing_earlier
+
+    def _record(self, owner: _Open, tap: Tap, values: list[Any], output: Any) -> None:
         with torch.no_grad():
-            seen, backward = tap(arguments(module, args, kwargs), partial(self._pick, owner))
+            seen, backward = tap(values, partial(self._pick, owner))
         if not seen:
             return
         traced = isinstance(output, Tensor) and output.requires_grad
-        hook = _GradientHook(owner, seen, backward, output.shape[-1] if traced else 0)
+        hook = _GradientHook(owner, seen, backward, output.size(-1) if traced else 0, self.gaps)
         # Activation checkpointing runs a layer again, and the gradient goes to only one of the two
         # runs. So the second counts only once it has got one.
         if not _is_recomputing():
             hook.record_inputs()
         if traced:
             owner.waiting.add(hook)
-            _holder(output).register_hook(hook)  # type: ignore[no-untyped-call]
+            _on_gradient(output, hook)
 
     def close(self, failed: bool) -> None:
         """A step that an exception cut short would favour the layers that it had reached."""
@@ -201,8 +258,10 @@ class _Recorder:
             for folder in self.made:
                 with suppress(OSError):  # another rank's files are in it
                     folder.rmdir()
-            if not failed:
-                warnings.warn("no linear layer ran, so capture wrote nothing.", stacklevel=4)
+            if not self.gaps.messages:
+                self.gaps.note("no linear layer ran, so capture wrote nothing.")
+        for message in () if failed else self.gaps.messages.values():
+            warnings.warn(message, stacklevel=4)
 
     def _begin(self, number: int) -> _Open:
         self.open.append(_Open(Step(self.folder, number, self.sampling)))
@@ -212,6 +271,10 @@ class _Recorder:
         cap = self.sampling.max_tokens
         keep = tokens if cap is None else math.ceil(cap * share)
         return picked(tokens, keep, (self.rank, owner.step.number, tokens))
+
+
+def _on_gradient(output: Tensor, hook: Callable[[Tensor | None], None]) -> None:
+    (output if output.is_nested else _holder(output)).register_hook(hook)  # type: ignore[no-untyped-call]
 
 
 def _holder(output: Tensor) -> Tensor:
@@ -225,6 +288,10 @@ def _holder(output: Tensor) -> Tensor:
 def _is_recomputing() -> bool:
     """Whether this forward pass runs inside a backward pass."""
     return torch._C._current_graph_task_id() != -1
+
+
+def _next_node() -> int:
+    return torch._C._autograd._get_sequence_nr()
 
 
 def _rank() -> int:

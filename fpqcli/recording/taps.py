@@ -154,9 +154,15 @@ def _tap_experts(
     return seen, backward
 
 
+def token_rows(x: Tensor) -> Tensor:
+    if x.is_nested:
+        return torch.cat([token_rows(part) for part in x.unbind()])
+    return x.detach().reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
 def _as_multiplied(x: Tensor) -> Tensor:
     """A row for each token, in the dtype that the GEMM gets."""
-    x = x.detach().reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    x = token_rows(x)
     if x.dtype is torch.float32 and torch.is_autocast_enabled(x.device.type):
         return x.to(torch.get_autocast_dtype(x.device.type))
     return x

@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -175,6 +176,67 @@ def test_a_copy_of_the_model_is_not_recorded():
         copy.deepcopy(model)(other)
     assert len(files()) == 1
     assert_step_is(observed(model, [x]))
+
+
+def test_a_copy_or_a_pickle_holds_nothing_of_fpq():
+    model, (x,) = nn.Sequential(nn.Linear(32, 8)), batches(1)
+    with fpqcli.capture(model, "dump"):
+        expected, twin, data = model(x), copy.deepcopy(model), pickle.dumps(model)
+    assert b"fpq" not in data + pickle.dumps(twin)
+    for other in (twin, pickle.loads(data)):
+        assert_same_bits(other(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_that_drops_its_padding_is_recorded_without_it():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 1).eval()
+    x, mask = gaussian(2, 5, 32), torch.arange(5) >= torch.tensor([[3], [5]])
+    layer = model.layers[0]
+    with torch.no_grad():
+        expected = model(x, src_key_padding_mask=mask)
+        inputs = layer.norm1(x + layer.self_attn(x, x, x, key_padding_mask=mask)[0])[~mask]
+        with fpqcli.capture(model, "dump"):
+            torch.testing.assert_close(model(x, src_key_padding_mask=mask), expected)
+    torch.testing.assert_close(step()["layers.0.linear1.input"], inputs)
+
+
+def test_jagged_tensors_are_recorded_by_their_tokens():
+    model, x = nn.Sequential(nn.Linear(32, 8)), gaussian(8, 32)
+    with fpqcli.capture(model, "dump"):
+        jagged = torch.nested.nested_tensor([x[:3], x[3:]], layout=torch.jagged)
+        model(jagged).values().square().mean().backward()
+    assert_step_is(observed(model, [x]))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda model, x: torch.vmap(model)(x),
+        lambda model, x: torch.func.grad(lambda x: model(x).sum())(x),
+        lambda model, x: model(x.to_sparse()),
+        lambda model, x: torch.autograd.functional.jacobian(model, x, vectorize=True),
+    ],
+)
+def test_what_cannot_be_read_is_skipped_with_one_warning(run):
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 2)), gaussian(4, 32)
+    with pytest.warns(UserWarning, match="skipped") as said, fpqcli.capture(model, "dump"):
+        found = run(model, x)
+    assert sum("capture" in str(warning.message) for warning in said) == 1
+    assert_same_bits(found, run(model, x))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputed_layer_never_joins_a_later_step(reentrant, recwarn):
+    model, inputs = Net(), batches()
+    first, second = (observed(model, [x]) for x in inputs)
+    model.forward = lambda x: checkpoint(model.layers, x, use_reentrant=reentrant)
+    with fpqcli.capture(model, "dump"):
+        sum(loss_of(model, x.requires_grad_()) for x in inputs).backward()
+    assert_step_is(second, 1)
+    assert len(step()) == len(first) * (1 if reentrant else 2)
+    for name, (x, _) in first.items():
+        assert_same_bits(step()[f"{name}.input"], x, name)
+    assert sum("use_reentrant=False" in str(warning.message) for warning in recwarn) == reentrant
 
 
 def test_an_earlier_dump_is_never_written_over():
