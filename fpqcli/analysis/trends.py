@@ -13,13 +13,17 @@ from fpqcli.analysis.hotspots import MAX_OUTLIERS, OUTLIER_RATIO, rms_ratios
 from fpqcli.analysis.report import Row, format_and_orientation, grouped
 from fpqcli.analysis.stats import StatsReport
 from fpqcli.analysis.teamwork import Progress
+from fpqcli.checkpoints.dumps import input_amaxes
 from fpqcli.checkpoints.opening import name_without_place
+from fpqcli.checkpoints.tensors import Checkpoint
 
 TRENDED = ("amax", "sqnr_db", "block_sqnr_db", "underflow_pct")
 _BAND_ITEMS = 1 << 18
 
 
-def add_trends(report: StatsReport, progress: Progress = lambda *_: None) -> None:
+def add_trends(
+    report: StatsReport, checkpoint: Checkpoint, progress: Progress = lambda *_: None
+) -> None:
     """For each tensor, rank, format and orientation that has rows in more than one step."""
     stepped = [result for result in report.results if result.case.tensor.step is not None]
     series = {
@@ -28,6 +32,15 @@ def add_trends(report: StatsReport, progress: Progress = lambda *_: None) -> Non
         if len({result.row["step"] for result in results}) > 1
     }
     total = sum(result.case.tensor.numel for results in series.values() for result in results)
+    members = {result.case.tensor.member for results in series.values() for result in results}
+    recorded = {member: input_amaxes(checkpoint.archives[member][1]) for member in members}
+
+    def amax(result: Result) -> float | None:
+        """A spike is in few tokens, so those that were kept are likely to miss it."""
+        tensor = result.case.tensor
+        own = tensor.name.removeprefix(checkpoint.archives[tensor.member][0])
+        return (recorded[tensor.member] or {}).get(own, result.row["amax"])
+
     trends = []
     for (name, rank), results in series.items():
         ratios: dict[int, NDArray[np.float64]] = {}
@@ -37,12 +50,14 @@ def add_trends(report: StatsReport, progress: Progress = lambda *_: None) -> Non
             progress(result.case.tensor.numel, total)
         hot = _hot_channels(list(ratios.values()))
         for (fmt, way), own in grouped(results, lambda r: format_and_orientation(r.row)).items():
-            rows = sorted((result.row for result in own), key=lambda row: row["step"])
+            own.sort(key=lambda result: result.row["step"])
+            rows = [result.row | {"amax": amax(result)} for result in own]
             trends.append(
                 {"name": name, "format": fmt, "orientation": way, "rank": rank}
                 | {"steps": [row["step"] for row in rows]}
                 | {key: [row[key] for row in rows] for key in TRENDED}
                 | {"hot_channels": hot}
+                | {"sampled": any(recorded[result.case.tensor.member] for result in own)}
             )
     if trends:
         report.extra["trends"] = trends

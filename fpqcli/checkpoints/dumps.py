@@ -144,6 +144,17 @@ def open_dump(location: Path) -> Dump:
     return dump
 
 
+def input_amaxes(archive: Archive) -> dict[str, float] | None:
+    """Of all tokens, kept or not, by the name of the array. None if it is no file of a dump."""
+    if archive.metadata.get("fpq_dump") != str(VERSION):
+        return None
+    dump, file = Dump("", [], {}, 0), archive.files[0]
+    layers = parse_json_object(file, archive.metadata.get("layers", ""), "its list of layers")
+    for name, fields in layers.items():
+        _add(dump, archive, name, fields)
+    return {member_name(name, "input"): float(layer.amax) for name, layer in dump.layers.items()}
+
+
 def _add(dump: Dump, archive: Archive, name: str, fields: object) -> Sample:
     file = archive.files[0]
 

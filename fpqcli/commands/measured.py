@@ -43,5 +43,5 @@ def measured_report(
         with Progress(log, "searched") as progress:
             add_hotspots(report, where.threads, progress)
         with Progress(log, "followed") as progress:
-            add_trends(report, progress)
+            add_trends(report, request.checkpoint, progress)
     return report

@@ -12,12 +12,16 @@ _LEVELS, _BARS = "_.-=*#", "▁▂▃▅▆█"
 _SPARK_CELLS = 8
 #: A spark line's height stands for at least this, so that noise does not look like a trend.
 _LEAST_SPAN_DB = 1.0
+_SAMPLED = "Here an input's amax is of all tokens. Other figures are of those kept."
 
 
 def show_trends(screen: Screen, trends: Sequence[Row], room: int | None) -> None:
     """Within `room` lines, if given."""
     tensors = list(grouped(trends, lambda trend: (trend["name"], trend["rank"])).values())
     ranks = len({trend["rank"] for trend in trends}) > 1
+
+    sampled = any(trend["sampled"] for trend in trends)
+    room = room and max(1, room - sampled)
 
     def label(trend: Row) -> str:
         return f"{trend['name']} (rank {trend['rank']})" if ranks else str(trend["name"])
@@ -39,6 +43,8 @@ def show_trends(screen: Screen, trends: Sequence[Row], room: int | None) -> None
             whole_names=room is None,
             narrow=True,
         )
+    if sampled:
+        screen.line(_SAMPLED, "dim")
     screen.line()
     if not hot:
         screen.line(f"No channel has {OUTLIER_RATIO:g}x the median RMS in most steps.", "dim")

@@ -206,6 +206,19 @@ def test_trends_follow_each_tensor_and_name_the_channels_that_stay_hot(layout):
     assert f"5 ({ratio:.0f}x), 9 (" in fpq("stats", "dump").stdout
 
 
+def test_an_inputs_trend_has_the_spike_that_no_kept_token_has():
+    inputs = [gaussian(512, 32, seed=n) for n in range(3)]
+    for n, x in enumerate(inputs):
+        x[0, 3] = 10 ** (n + 1)
+    captured(nn.Sequential(nn.Linear(32, 4)), inputs, max_tokens=4)
+    found = report("stats", "dump", "--format", "nvfp4")
+    assert max(row["amax"] for row in found["tensors"]) < 10
+    trends = {trend["name"]: trend["amax"] for trend in found["trends"]}
+    assert trends["0.input"] == [10, 100, 1000]
+    assert trends["0.output_grad"][0] == load_file(FIRST)["0.output_grad"].abs().max()
+    assert "of those kept" in fpq("stats", "dump").stdout
+
+
 @pytest.mark.parametrize("unit", [1e-30, 1.0, 1e30])
 def test_hot_channels_are_found_at_any_magnitude_and_beside_nan(unit):
     for step in range(4):

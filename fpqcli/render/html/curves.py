@@ -55,7 +55,12 @@ def trends_of(report: Report) -> Row | None:
         )
     if not tensors:
         return None
-    return {"count": len(by_name), "columns": [c.describe() for c in _TRENDING], "tensors": tensors}
+    return {
+        "count": len(by_name),
+        "columns": [c.describe() for c in _TRENDING],
+        "tensors": tensors,
+        "sampled": any(trend["sampled"] for trend in report.extra["trends"]),
+    }
 
 
 def _growth(trend: Row) -> float:

@@ -60,7 +60,7 @@ function hotChannels(hot, _, all) {
 }
 
 export function trendsSection() {
-  const { tensors, count, columns: figures } = report.trends;
+  const { tensors, count, sampled, columns: figures } = report.trends;
   const [picks, body] = [el("div.picks"), el("figure.stack")];
   let chosen;
   function show(tensor) {
@@ -99,6 +99,8 @@ export function trendsSection() {
     "trends",
     "Over the steps",
     el("input", { ...search, oninput }),
+    sampled &&
+      el("p.note", "Here an input's amax is of all tokens. Other figures are of those kept."),
     tensors.length < count &&
       el("p.capped", `The page has room for the trends of ${held}. --json has all.`),
     el(
