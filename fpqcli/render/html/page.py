@@ -11,7 +11,7 @@ from fpqcli.render.html.findings import findings_of, skipped_of
 from fpqcli.render.html.layers import Layers
 from fpqcli.render.html.listing import Listing
 from fpqcli.render.html.sizes import sizes_of
-from fpqcli.render.html.summary import cards_of, heading_of, totals_of
+from fpqcli.render.html.summary import cards_of, compares_formats, heading_of, totals_of
 
 MAX_BYTES = 9_500_000
 #: However large the rest is, the worst tensors keep their detail.
@@ -30,7 +30,7 @@ def page_of(report: Report, progress: TextIO) -> str:
         "totals": totals_of(report, listing),
         "projections": layers.projections,
         "map": layers.map(),
-        "spread": layers.spread(),
+        "spread": layers.spread() if compares_formats(report) else None,
         "sizes": sizes_of(report, layers),
         "trends": trends_of(report),
         "tradeoff": tradeoff_of(report),

@@ -2,14 +2,18 @@
 
 from collections import Counter
 
-from fpqcli.analysis.report import Report, Row
+from fpqcli.analysis.figures import pooled
+from fpqcli.analysis.metrics import ERRORS
+from fpqcli.analysis.report import Report, Row, format_and_orientation, grouped
+from fpqcli.analysis.stats import StatsReport
 from fpqcli.render.html.columns import column, columns_of, leading
 from fpqcli.render.html.listing import Listing, failed
 from fpqcli.render.text import case_label, counted, large_count, printable
 
 #: With more totals than this, their table says it better.
 _MAX_CARDS = 4
-_WHOLE = "whole model"
+#: Not the whole model: tensors that were skipped or excluded are in no total.
+_OVERALL = "all measured"
 #: Findings that make a pass mean less.
 _CAVEATS = {
     "no-limits": "Only NaN and Inf were checked.",
@@ -45,13 +49,31 @@ def _because(report: Report) -> str:
 
 
 def total_rows(report: Report) -> list[Row]:
-    """The whole model is among them where its tensors differ in format."""
+    """One for all formats is among them where tensors differ in format."""
     overall = report.extra.get("overall", ())
-    return [*report.totals, *(row | {"format": _WHOLE} for row in overall)]
+    return [*_with_errors(report), *(row | {"format": _OVERALL} for row in overall)]
+
+
+def _with_errors(report: Report) -> list[Row]:
+    """A lint's totals have sizes only. The error of some of the rows is not that of them all."""
+    if report.command != "lint" or not isinstance(report, StatsReport):
+        return report.totals
+    compared = grouped(report.results, lambda result: format_and_orientation(result.row))
+    totals = []
+    for total in report.totals:
+        results = compared.get(format_and_orientation(total), [])
+        errors = pooled(results) if len(results) == total["tensor_count"] else {}
+        totals.append(total | {m.name: errors[m.name] for m in ERRORS if errors})
+    return totals
+
+
+def compares_formats(report: Report) -> bool:
+    """A plan gives the finer format to the layers that suffer most, so it would look the worse."""
+    return report.command != "plan"
 
 
 def totals_of(report: Report, listing: Listing) -> Row:
-    rows = total_rows(report)
+    rows = total_rows(report) if compares_formats(report) else []
     columns = columns_of(rows)
     asked = [c.key for c in listing.figures]
     shown = [c for c in leading(columns, asked, 7) if c.key not in ("name", "shape")]

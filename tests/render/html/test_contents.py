@@ -10,6 +10,7 @@ import torch
 from fpqcli.render.html import curves, document, findings, listing, page
 from support import oracle
 from support.cli import SAMPLES, codes, error, fpq, in_subprocess, peak_megabytes, report, saved
+from support.models import Net, batches, captured
 from support.pages import Packed, packed, written
 from support.tensors import gaussian
 from support.writers import modelopt_nvfp4
@@ -118,6 +119,27 @@ def test_a_stored_tensor_is_mapped_against_its_reference(command):
     assert (worst["rows"], worst["cols"]) == ([30, 31], [32, 48])
     expected = oracle.decoded(x.numpy(), "nvfp4")[30, 32:48] / 4
     assert list(map(float, worst["decoded"])) == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_lint_pools_the_error_only_if_every_tensor_was_compared():
+    plain = {"a.weight": gaussian(4, 64), "b.weight": spoilt()}
+    stored = {k: v for name, x in plain.items() for k, v in modelopt_nvfp4(name, x).items()}
+    args = "lint", saved("q.safetensors", stored), "--reference"
+    data = packed(*args, saved("o.safetensors", plain)).data
+    expected = oracle.metrics([x.numpy() for x in plain.values()], "nvfp4")["sqnr_db"]
+    assert data["cards"][0]["figures"][0]["text"] == f"{expected:.2f}"
+    assert f"{expected:.2f}" in data["totals"]["rows"][0]
+    data = packed(*args, saved("o.safetensors", {"a.weight": plain["a.weight"]})).data
+    assert "sqnr_db" not in [column["key"] for column in data["totals"]["columns"]]
+
+
+def test_totals_claim_no_more_than_they_cover():
+    path = captured(Net(1), batches(1))
+    plan = packed("plan", path, "--dump", "dump", "--bits", 8).data
+    assert (plan["spread"], plan["totals"]["rows"]) == (None, [])
+    flags = "--format", "nvfp4", "--rule", "*down*=mxfp8", "--max", "nonfinite=0"
+    total = packed("check", path, *flags).data["cards"][-1]
+    assert (total["title"], total["count"]) == ("all measured", "3 tensors")
 
 
 def test_a_tile_lists_the_elements_with_most_error():
