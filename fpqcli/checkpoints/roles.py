@@ -30,6 +30,10 @@ _TASK_HEAD = re.compile(
 )
 #: Layers whose weights can have two axes, but which multiply by no matrix.
 _ELEMENTWISE = re.compile(r"(norm\w*|(^|[._])ln(_\w+|[0-9]*)|_bias)\.weight$", re.IGNORECASE)
+_TOWER = re.compile(
+    r"(^|\.)((vision|image|video|audio|speech)_(tower|model|encoder|embed|projector|adapter)|visual"
+    r"|embed_(vision|audio)|(multi_modal|mm)_projector|connector)\."
+)
 _EXPERTS = re.compile(r"(.*\.)?experts(?=\.)")
 
 
@@ -61,6 +65,11 @@ def is_router(name: str) -> bool:
 
 def is_task_head(name: str) -> bool:
     return _TASK_HEAD.search(name) is not None
+
+
+def is_tower(name: str) -> bool:
+    """Part of what turns images or sound into a language model's inputs."""
+    return _TOWER.search(name) is not None
 
 
 def is_linear_weight(name: str) -> bool:

@@ -1,5 +1,6 @@
 """`fpq plan`."""
 
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -7,14 +8,26 @@ from typing import Annotated
 
 from fpqcli.analysis.layers.budget import parse_budget
 from fpqcli.analysis.layers.choosing import Goal, plan_report
+from fpqcli.analysis.layers.units import model_config
+from fpqcli.checkpoints.containers.dtypes import BITS
+from fpqcli.checkpoints.containers.files import LocalFolder
 from fpqcli.checkpoints.dumps import HOW_TO_CAPTURE, open_dump
+from fpqcli.checkpoints.opening import find_folder
+from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.checkpoints.writing.staging import writing
 from fpqcli.commands import options as o
 from fpqcli.commands.running import guarded, set_up
-from fpqcli.errors import FpqError
+from fpqcli.errors import FileError, FpqError
 from fpqcli.render.files import TABLES_AND_PAGE, Outputs
-from fpqcli.render.plan_output import write_rules
+from fpqcli.render.plan_output import is_plan, write_rules
 from fpqcli.render.plan_view import show_plan
 from fpqcli.render.progress import Progress
+
+#: How a report starts, in JSON, CSV and HTML.
+_REPORT = re.compile(
+    rb'\{\s*"schema_version": *[0-9]+,\s*"command":|name,shape,numel,|<!doctype html>.*<title>fpq ',
+    re.DOTALL,
+)
 
 Bits = Annotated[
     float | None,
@@ -72,6 +85,8 @@ def plan(
     dump = open_dump(dump_folder)
     outputs.check(dump.paths)
     checkpoint = setup.open(path)
+    for file in output or ():
+        _require_replaceable(file, checkpoint)
     with Progress(sys.stderr, "multiplied", "pairs") as progress:
         report = plan_report(checkpoint, setup.selection, dump, goal, threads, progress)
 
@@ -87,4 +102,30 @@ def plan(
         ]
         words += ["--dump", str(dump_folder)] * (not weight_only) + ["--output", "DIR"] * writable
         advice = f"Next: {shlex.join(words)}"
+    if all(row["format"] in BITS for row in report.rows):
+        advice = "Every layer fits as it is, so there is nothing to quantize."
     setup.finish(report, as_json, everything, lambda s, _: show_plan(s, report, advice, everything))
+
+
+def _require_replaceable(file: Path, checkpoint: Checkpoint) -> None:
+    """A project and a model have files of their own with the extensions of our outputs."""
+    with writing(file):
+        if not file.is_file() or not file.stat().st_size:
+            return
+        if file.suffix.lower() == ".toml":
+            if not is_plan(file):
+                raise FileError(file, "this exists, and is not a plan by fpq. Name another file.")
+        elif _is_in_model(file, checkpoint):
+            with file.open("rb") as stream:
+                if not _REPORT.match(stream.read(4096)):
+                    raise FileError(file, "this is one of the model's files. Name another file.")
+
+
+def _is_in_model(file: Path, checkpoint: Checkpoint) -> bool:
+    """Only a configuration marks the folder of a file as a model's."""
+    folder, member = find_folder(checkpoint.label, [])
+    if not isinstance(folder, LocalFolder) or (member and not model_config(checkpoint)):
+        return False
+    # In the hub's cache a model's files are links that lead out of its folder.
+    places = file.resolve(), file.parent.resolve()
+    return any(place.is_relative_to(folder.path.resolve()) for place in places)

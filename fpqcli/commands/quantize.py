@@ -19,6 +19,7 @@ from fpqcli.commands.running import guarded, set_up
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 from fpqcli.render.files import Outputs
+from fpqcli.render.plan_output import is_weight_only_plan
 from fpqcli.render.progress import Progress
 from fpqcli.render.quantize_view import show_quantized
 
@@ -53,6 +54,12 @@ def quantize(
     checkpoint = setup.open(path)
     dump = None if dump_folder is None else open_dump(dump_folder)
     export = plan_export(checkpoint, setup.selection, dump)
+    if dump and setup.config.path and is_weight_only_plan(setup.config.path):
+        message = (
+            "the plan is for inputs in high precision, but --dump quantizes them. Leave out "
+            "--dump, or plan without --weight-only."
+        )
+        export.layers.findings.append(Finding("weight-only-plan", "warning", None, message))
     companions = _companions(checkpoint, output, export.layers.findings)
     destination = Destination(output, force, partial(why_not_replaceable, companions.files))
     destination.check([*checkpoint.inputs, *(dump.paths if dump else ())])

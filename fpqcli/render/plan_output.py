@@ -4,20 +4,26 @@ import glob
 import json
 import re
 from collections import Counter
+from itertools import takewhile
+from pathlib import Path
 from typing import TextIO
 
 from fpqcli.analysis.config import VERSION
 from fpqcli.analysis.layers.choosing import PlanReport
 from fpqcli.analysis.report import Report
+from fpqcli.analysis.text_files import read_text
+from fpqcli.errors import FileError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+#: The mode is in a comment, since version 1 of the configuration has no key for it.
+_HEADING, _WEIGHT_ONLY = "# From `fpq plan`:", "in high precision"
 
 
 def write_rules(stream: TextIO, report: Report) -> None:
     assert isinstance(report, PlanReport)
     bits = next(point["bits_per_element"] for point in report.extra["tradeoff"] if point["chosen"])
-    inputs = "in high precision" if report.extra["weight_only"] else "quantized too"
-    stream.write(f"# From `fpq plan`: {bits:.3f} bits for a weight, with inputs {inputs}.\n")
+    inputs = _WEIGHT_ONLY if report.extra["weight_only"] else "quantized too"
+    stream.write(f"{_HEADING} {bits:.3f} bits for a weight, with inputs {inputs}.\n")
     stream.write(f"version = {VERSION}\n")
     for row in report.rows:
         _write_rule(stream, _literal(row["name"]), row["format"])
@@ -29,6 +35,24 @@ def write_rules(stream: TextIO, report: Report) -> None:
             if dtype != usual:
                 _write_rule(stream, _literal(name), dtype)
         _write_rule(stream, "*", usual)
+
+
+def is_plan(path: Path) -> bool:
+    return bool(_heading(path))
+
+
+def is_weight_only_plan(path: Path) -> bool:
+    return _WEIGHT_ONLY in _heading(path)
+
+
+def _heading(path: Path) -> str:
+    """Among the comments at the top, to which a user may have added."""
+    try:
+        lines = read_text(path, "the plan").splitlines()
+    except FileError:
+        return ""
+    comments = takewhile(lambda line: line.strip()[:1] in "#", lines)
+    return next((line for line in comments if line.startswith(_HEADING)), "")
 
 
 def _write_rule(stream: TextIO, pattern: str, fmt: str) -> None:

@@ -126,6 +126,47 @@ def test_size_bounds_the_file_that_is_written_even_with_no_padding_to_spare():
     assert 80_000 - upgrade < size <= point["model_bytes"] <= 80_000
 
 
+@pytest.mark.parametrize("fmt", ["nvfp4", "nvfp4:2d", "mxfp8"])
+@pytest.mark.parametrize("inputs", [(), ("--weight-only",)])
+def test_size_allows_what_is_written_but_for_a_few_digits_of_the_header(fmt, inputs):
+    captured(Net(), batches(1))
+    fpq("quantize", *PLAN[1 : 2 if inputs else 4], "--format", fmt, "--output", "out")
+    size = Path("out/model.safetensors").stat().st_size
+    (point,) = report(*PLAN, *inputs, "--format", fmt, "--size", size + 100)["tradeoff"]
+    assert point["model_bytes"] >= size
+    assert "The least" in error(*PLAN, *inputs, "--format", fmt, "--size", size - 1)
+
+
+def test_only_a_plan_or_a_report_is_replaced():
+    captured(Net(1), batches(1))
+    Path("model").mkdir()
+    Path("net.safetensors").rename("model/model.safetensors")
+    plan = ("plan", "model", "--dump", "dump", "--bits", 9)
+    for name, text in {"pyproject.toml": "[project]", "model/tokenizer.json": "{}"}.items():
+        Path(name).write_text(text)
+        assert "Name another file" in error(*plan, "--output", name)
+        assert Path(name).read_text() == text
+    Path("model/p.toml").touch()
+    for _ in range(2):
+        fpq(*plan, *(f"--output=model/p.{kind}" for kind in ("toml", "json", "csv", "html")))
+
+
+@pytest.mark.parametrize("flags", [(), ("--weight-only",)])
+def test_quantizing_inputs_against_the_plan_is_warned_of(flags):
+    captured(Net(1), batches(1))
+    fpq(*PLAN, "--bits", 9, *flags, "--output", "plan.toml")
+    quantize = ("quantize", "net.safetensors", "--config", "plan.toml", "--force", "--output", "o")
+    assert "weight-only-plan" not in codes(report(*quantize))
+    assert ("weight-only-plan" in codes(report(*quantize, "--dump", "dump"))) == bool(flags)
+
+
+def test_a_plan_that_quantizes_nothing_has_no_next_step():
+    captured(Net(1), batches(1))
+    printed = fpq(*PLAN, "--bits", 32, "--format", "nvfp4,bf16", "--output", "plan.toml").stdout
+    assert "nothing to quantize" in printed
+    assert "Next" not in printed
+
+
 def test_rules_narrow_the_candidates_of_all_the_layers_that_are_fused():
     captured(Net(), batches())
     pinned = formats_of(report(*PLAN, "--bits", 7.4, "--rule", "layers.0.up_proj.weight=mxfp8"))

@@ -215,6 +215,33 @@ def test_force_replaces_only_what_fpq_wrote():
     assert snapshot() == before
 
 
+def test_force_keeps_a_copied_file_that_was_edited():
+    folder(weights("a"))
+    Path("in/README.md").write_text("theirs")
+    fpq(*NVFP4)
+    fpq(*NVFP4, "--force")
+    Path("out/README.md").write_text("my own")
+    assert "README.md differs" in error(*NVFP4, "--force")
+    assert Path("out/README.md").read_text() == "my own"
+
+
+def test_an_embedding_with_no_telling_name_is_known_by_its_shape():
+    tensors = weights("transformer.w") | weights("h.0.fc", shape=(16, 64))
+    folder(tensors | {"lm_head.bias": gaussian(8)}, vocab_size=8, n_embd=64)
+    assert list(rows(*NVFP4, "--rule", "*.w.*=mxfp8")) == ["h.0.fc.weight"]
+
+
+def test_a_language_models_towers_stay_unless_singled_out():
+    names = ["audio_tower.fc", "language_model.fc", "multi_modal_projector.fc", "vision_tower.fc"]
+    tensors = weights(*names, "vision_tower.position_embedding", "lm_head")
+    folder(tensors, architectures=["LlavaForConditionalGeneration"])
+    assert list(rows(*NVFP4)) == ["language_model.fc.weight"]
+    found = rows(*NVFP4, "--force", "--rule", "*_tower*=mxfp8", "--rule", "*projector*=mxfp8")
+    assert list(found) == [f"{name}.weight" for name in names]
+    folder(tensors, architectures=["CLIPModel"])
+    assert len(rows(*NVFP4, "--force")) == 4
+
+
 def test_space_is_checked_first(monkeypatch):
     folder(weights("a"))
     fpq(*NVFP4)

@@ -41,10 +41,12 @@ def dequantized(model, formats):
     return model
 
 
-def load():
+def load(**options):
     import transformers
 
-    model, info = transformers.AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        "out", output_loading_info=True, **options
+    )
     assert not any(info.values()), info
     return model
 
@@ -59,6 +61,10 @@ def written(*flags):
     linted = report("lint", "out", "--reference", "model")
     assert [finding for finding in linted["findings"] if finding["severity"] != "info"] == []
     return {name: row["format"] for name, row in found.items()}
+
+
+def notes(*flags):
+    return codes(report("quantize", "model", "--output", "out", "--force", *flags))
 
 
 @torch.no_grad()
@@ -129,8 +135,51 @@ def test_the_three_steps_give_a_checkpoint_whose_inputs_are_quantized_as_planned
             assert ours.model_dump(exclude=free) == theirs.model_dump(exclude=free)
 
 
-def test_experts_load_and_the_router_stays():
-    model = language_model("mixtral", num_local_experts=3)
+def test_a_head_that_transformers_renames_is_still_known():
+    model = language_model("gpt_neox", num_hidden_layers=1)
+    save_language_model(model, "model")
+    assert "embed_out.weight" in written("--format", "mxfp4", "--rule", "embed_out.weight=mxfp8")
+    for layer in (m for m in model.modules() if isinstance(m, torch.nn.Linear)):
+        fmt = "mxfp8" if layer is model.get_output_embeddings() else "mxfp4"
+        layer.weight.data.copy_(round_trip(layer.weight.data, fmt, None))
+    assert_same_logits(logits(load()), logits(model))
+
+
+@torch.no_grad()
+def test_a_vision_model_whose_layers_are_all_renamed_loads():
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "image_size": 16, "initializer_range": 0.1}
+    settings = ViTConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    model = ViTForImageClassification(settings).bfloat16().eval()
+    model.save_pretrained("model")
+    written("--format", "mxfp8")
+    for layer in (m for m in model.vit.modules() if isinstance(m, torch.nn.Linear)):
+        layer.weight.copy_(round_trip(layer.weight, "mxfp8", None))
+    x, loaded = gaussian(4, 3, 16, 16).bfloat16(), ViTForImageClassification.from_pretrained("out")
+    assert_same_logits(loaded(x).logits.float(), model(x).logits.float())
+    assert notes("--format", "mxfp8", "--exclude", "*.key.*")[-1] == "may-be-renamed"
+
+
+def test_a_model_in_another_dtype_loads_as_its_finding_says():
+    model = language_model(dtype=torch.float16, num_hidden_layers=1)
+    save_language_model(model, "model")
+    assert notes("--format", "mxfp8") == ["load-as-bfloat16"]
+    expected = logits(dequantized(model, written("--format", "mxfp8", "--force")))
+    assert sqnr_db(expected, logits(load(dtype=torch.bfloat16))) > 30
+
+
+def test_experts_in_high_precision_are_warned_of_where_they_do_not_load():
+    save_language_model(language_model("mixtral", num_local_experts=2), "model")
+    for fmt, left in (("nvfp4", "*.experts.*"), ("mxfp4", "*.0.block_sparse_moe.experts.*")):
+        assert notes("--format", fmt, "--exclude", left) == ["experts-need-engine"]
+    assert notes("--format", "mxfp8", "--exclude", "*.experts.*") == []
+    load()
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "phimoe"])
+def test_experts_load_and_the_router_stays(kind):
+    model = language_model(kind, num_local_experts=3)
     save_language_model(model, "model")
     formats = written("--format", "mxfp4")
     assert len(formats) == 2 * (4 + 3 * 3)

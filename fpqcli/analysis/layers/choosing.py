@@ -1,13 +1,15 @@
 """`fpq plan`: a format for each linear layer, for the least predicted damage."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fpq_kernels.formats import parse_format
 from fpqcli.analysis.engine import Compute, host_backend
 from fpqcli.analysis.layers import knapsack
 from fpqcli.analysis.layers.budget import Budget
 from fpqcli.analysis.layers.candidates import Candidates, predicted_damages
+from fpqcli.analysis.layers.file_sizes import FileSizes
 from fpqcli.analysis.layers.knapsack import Option
 from fpqcli.analysis.layers.output_error import measure_outputs
 from fpqcli.analysis.layers.units import find_layers
@@ -41,6 +43,14 @@ class Goal:
     weight_only: bool = False
 
 
+class _Point(NamedTuple):
+    #: Of the planned layers in memory, with GEMM padding.
+    total_bytes: int
+    #: Of all the weight files.
+    model_bytes: int
+    damage: float
+
+
 def plan_report(
     checkpoint: Checkpoint,
     selection: Selection,
@@ -59,15 +69,20 @@ def plan_report(
     if all(len(names) == 1 for names in offered):
         message = "each layer has one candidate. Offer more, as with --format nvfp4,mxfp8."
         layers.findings.append(Finding("no-choice", "warning", None, message))
-    sizes = [
-        [sum(candidates.size(tensor, name).total_bytes for tensor in unit) for name in names]
-        for unit, names in zip(units, offered, strict=True)
-    ]
+
+    def table(size: Callable[[Tensor, str], int]) -> list[list[int]]:
+        pairs = zip(units, offered, strict=True)
+        return [[sum(size(t, name) for t in unit) for name in names] for unit, names in pairs]
+
+    files = FileSizes(checkpoint, goal.weight_only)
+    padded = table(lambda tensor, name: candidates.size(tensor, name).total_bytes)
+    written = table(lambda tensor, name: files.of(tensor, name, candidates.is_input_first(tensor)))
+    sizes = written if goal.budget.bits is None else padded
     planned = {tensor for unit in units for tensor in unit}
     for tensor in (t for unit in units for t in unit if t not in candidates.recordings):
         message = "no token of the dump reached this expert, so its damage counts as zero."
         layers.findings.append(Finding("not-in-dump", "warning", tensor.name, message))
-    numel, other = sum(tensor.numel for tensor in planned), _other_bytes(checkpoint, planned)
+    numel, other = sum(tensor.numel for tensor in planned), files.besides(planned)
     goal.budget.require(sum(map(min, sizes)), numel, other)
 
     backend = host_backend(Compute("cpu", None, threads), layers.findings)
@@ -94,7 +109,14 @@ def plan_report(
     totals = size_totals(rows)
     for total, group in zip(totals, grouped(rows, format_and_orientation).values(), strict=True):
         total["damage"] = sum(row["damage"] for row in group)
-    chosen = Option(*(sum(row[key] for row in rows) for key in ("total_bytes", "damage")))
+    in_memory, on_disk = (sum(map(list.__getitem__, own, choice)) for own in (padded, written))
+    chosen = _Point(in_memory, on_disk + other, sum(row["damage"] for row in rows))
+    points = map(
+        _Point,
+        knapsack.frontier_sizes(items, padded),
+        (size + other for size in knapsack.frontier_sizes(items, written)),
+        (point.damage for point in knapsack.frontier(items)),
+    )
     return PlanReport(
         command="plan",
         source=checkpoint.label,
@@ -107,7 +129,7 @@ def plan_report(
         extra={
             "damage_measure": measure,
             "weight_only": goal.weight_only,
-            "tradeoff": _tradeoff(knapsack.frontier(items), chosen, numel, other),
+            "tradeoff": _tradeoff(list(points), chosen, numel),
         },
         unplanned={
             t.name: t.dtype
@@ -117,24 +139,11 @@ def plan_report(
     )
 
 
-def _other_bytes(checkpoint: Checkpoint, planned: set[Tensor]) -> int:
-    """What the weight files hold besides the planned layers' data and scales, at most."""
-    kept = sum(tensor.nbytes for tensor in checkpoint.tensors if tensor not in planned)
-    described = ((tensor.name, tensor in planned) for tensor in checkpoint.tensors)
-    return kept + compressed_tensors.overhead_bytes(described, checkpoint.file_count)
-
-
-def _tradeoff(points: list[Option], chosen: Option, numel: int, other: int) -> list[Row]:
+def _tradeoff(points: list[_Point], chosen: _Point, numel: int) -> list[Row]:
     step = -(-len(points) // _MAX_POINTS)
-    shown = {point.size: point for point in (*points[::step], points[-1], chosen)}
+    shown = {point.total_bytes: point for point in (*points[::step], points[-1], chosen)}
     return [
-        {
-            "bits_per_element": 8 * size / numel,
-            "total_bytes": size,
-            "model_bytes": size + other,
-            "damage": point.damage,
-            "chosen": size == chosen.size,
-        }
+        {"bits_per_element": 8 * size / numel} | point._asdict() | {"chosen": point is chosen}
         for size, point in sorted(shown.items())
     ]
 

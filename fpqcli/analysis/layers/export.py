@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 from fpq_kernels.formats import Format, parse_format
+from fpqcli.analysis.layers.loading import loading_notes
 from fpqcli.analysis.layers.units import (
     Layers,
     Unit,
+    architectures,
     find_layers,
     input_ranges,
     model_config,
@@ -104,7 +106,8 @@ def plan_export(checkpoint: Checkpoint, selection: Selection, dump: Dump | None)
         for tensors in scale_sets(unit):
             items |= dict.fromkeys(tensors, Item(tensors, scheme, ranges.get(tensors[0], 0.0)))
     _require_free_names(checkpoint, items)
-    layers.findings += _expert_notes(items)
+    formats = {tensor: item.scheme.format for tensor, item in items.items() if item.scheme}
+    layers.findings += loading_notes(checkpoint, formats)
     ordered = (items.get(tensor) or Item([tensor]) for tensor in checkpoint.tensors)
     shards, total_bytes = _shards(list({id(item): item for item in ordered}.values()))
     config = model_config(checkpoint) | {"quantization_config": _described(checkpoint, items)}
@@ -167,24 +170,22 @@ def _require_free_names(checkpoint: Checkpoint, items: dict[Tensor, Item]) -> No
             raise FileError(checkpoint.label, f"{problem}. Leave it as it is with --exclude.")
 
 
-def _expert_notes(items: dict[Tensor, Item]) -> list[Finding]:
-    """transformers drops the tensor scale as it stacks experts, and decodes no MXFP8 there."""
-    formats = {i.scheme.format for t, i in items.items() if i.scheme and roles.expert_block(t.name)}
-    if all(fmt.name.startswith("mxfp4") for fmt in formats):
-        return []
-    message = "transformers 5.27 misreads all NVFP4 and MXFP8 experts. Load it in an engine."
-    return [Finding("experts-need-engine", "info", None, message)]
+def most_shards(checkpoint: Checkpoint, total_bytes: int) -> int:
+    """A bound on what `_shards` makes: two neighbours that size parts hold more than one may."""
+    cuts = 2 * total_bytes // _SHARD_BYTES + len(checkpoint.tensors) // _SHARD_TENSORS
+    sources = {_source(tensor) for tensor in checkpoint.tensors if tensor.values or tensor.arrays}
+    return len(sources) + cuts
+
+
+def _source(tensor: Tensor) -> object:
+    return extent.file if (extent := array_of(tensor).extent) else None
 
 
 def _shards(items: list[Item]) -> tuple[list[list[Item]], int]:
     """Those of the input, cut further where they are too large. Also counts the bytes."""
-
-    def source(item: Item) -> object:
-        return extent.file if (extent := array_of(item.tensors[0]).extent) else None
-
     shards: list[list[Item]] = []
     total = 0
-    for group in grouped(items, source).values():
+    for group in grouped(items, lambda item: _source(item.tensors[0])).values():
         room = places = 0
         for item in group:
             size = sum(entry.nbytes for entry in item.entries())
@@ -205,14 +206,25 @@ def _described(checkpoint: Checkpoint, items: dict[Tensor, Item]) -> dict[str, A
         and t.dtype in HIGH_PRECISION
         and ((len(t.shape or ()) == 2 and t.name.endswith(".weight")) or t.view.parts > 1)
     ]
-    # A tied head is in no file, and only in models of Llama's form is its name certain.
-    knows_head = any(roles.is_head(name) or name == "model.embed_tokens.weight" for name in left)
-    every_linear = (
-        "ForCausalLM" in str(model_config(checkpoint).get("architectures"))
-        and knows_head
-        and not any(roles.is_head(name) or roles.is_embedding(name) for name in schemes)
+    every_linear = _names_all_left(checkpoint, left) and not any(
+        roles.is_head(name) or roles.is_embedding(name) for name in schemes
     )
     return compressed_tensors.quantization_config(schemes, left, every_linear)
+
+
+def _names_all_left(checkpoint: Checkpoint, left: list[str]) -> bool:
+    """Whether a loader will know by these names every linear layer that stays.
+
+    Then the rest can be targeted by class, which holds however the loader renames them.
+    """
+    kind = architectures(checkpoint)
+    if "ForCausalLM" in kind:
+        # A tied head is in no file, and only in models of Llama's form is its name certain.
+        knows_head = any(roles.is_head(n) or n == "model.embed_tokens.weight" for n in left)
+        return knows_head and not any(map(roles.is_tower, left))
+    # With no vocabulary there is no tied head.
+    wordless = bool(kind) and "vocab_size" not in str(model_config(checkpoint))
+    return wordless and all(map(roles.is_task_head, left))
 
 
 def _row(tensor: Tensor, item: Item) -> Row:

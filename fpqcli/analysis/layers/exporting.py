@@ -18,8 +18,8 @@ from fpqcli.checkpoints.containers.archive import Items
 from fpqcli.checkpoints.containers.read_ahead import reading_ahead
 from fpqcli.checkpoints.tensors import Tensor, planes_of
 from fpqcli.checkpoints.writing import model_folder
-from fpqcli.checkpoints.writing.compressed_tensors import global_scale, overhead_bytes
-from fpqcli.checkpoints.writing.header import Entry
+from fpqcli.checkpoints.writing.compressed_tensors import global_scale
+from fpqcli.checkpoints.writing.header import Entry, empty_bytes, entry_bytes
 from fpqcli.checkpoints.writing.model_folder import Companions
 from fpqcli.checkpoints.writing.shard import Shard
 
@@ -28,10 +28,10 @@ _COPY_BYTES = 1 << 24
 
 def needed_bytes(export: Export, companions: Companions) -> int:
     """A bound. The index names each array once more."""
-    tensors = (
-        (t.name, bool(i.scheme)) for shard in export.shards for i in shard for t in i.tensors
-    )
-    described = 2 * overhead_bytes(tensors, len(export.shards)) + len(_config_text(export))
+    entries = (entry for shard in export.shards for item in shard for entry in item.entries())
+    headers = sum(entry_bytes(entry, export.total_bytes) for entry in entries)
+    headers += len(export.shards) * empty_bytes(model_folder.METADATA)
+    described = 2 * headers + len(_config_text(export))
     return export.total_bytes + described + sum(file.size for file in companions.files.values())
 
 

@@ -1,7 +1,7 @@
 """Picks one option for each item, for the least damage within a budget of bytes."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -29,15 +29,21 @@ Items = Sequence[Sequence[Option]]
 def frontier(items: Items) -> list[Option]:
     """Totals from the smallest choice to the least damaging, each the best for its size."""
     choice = [_hull(options)[0] for options in items]
-    sizes = [sum(options[n].size for options, n in zip(items, choice, strict=True))]
     gains = []
     for _, item, start, end in _upgrades(items):
-        sizes.append(sizes[-1] + items[item][end].size - items[item][start].size)
         gains.append(items[item][start].damage - items[item][end].damage)
         choice[item] = end
     # Summed from the small end, so that no damage is the difference of two large ones.
     damages = np.cumsum([_total(items, choice).damage, *gains[::-1]])[::-1]
+    sizes = frontier_sizes(items, [[option.size for option in options] for options in items])
     return list(map(Option, sizes, damages.tolist()))
+
+
+def frontier_sizes(items: Items, sizes: Sequence[Sequence[int]]) -> list[int]:
+    """The total at each point of the frontier, by any measure of each option's size."""
+    least = sum(own[_hull(options)[0]] for options, own in zip(items, sizes, strict=True))
+    steps = (sizes[item][end] - sizes[item][start] for _, item, start, end in _upgrades(items))
+    return list(accumulate(steps, initial=least))
 
 
 def choose(items: Items, budget: int) -> list[int]:

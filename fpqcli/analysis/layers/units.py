@@ -1,5 +1,6 @@
 """Which of a checkpoint's tensors are linear layers, and which of those must share a format."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ from fpqcli.findings import Finding
 _BAND_ITEMS = 1 << 23
 #: The most rows that a block spans in a format that can be written.
 _TILE = 32
+_GENERATES_TEXT = re.compile("ForCausalLM|ForConditionalGeneration|LMHeadModel")
 
 #: Layers that an engine runs as one, and so in one format.
 Unit = list[Tensor]
@@ -57,12 +59,7 @@ def find_layers(checkpoint: Checkpoint, selection: Selection) -> Layers:
     layers = Layers(findings=list(checkpoint.findings))
     chosen = set(selection.choose(checkpoint, layers.findings))
     matrices = [t for t in checkpoint.tensors if _is_linear(t)]
-    reserved = {t.name: kind for t in matrices if (kind := _reserved_as(t.name))}
-    for name in _singled_out(selection, reserved, {t.name for t in matrices} - reserved.keys()):
-        if reserved[name] == "router" or not has_tied_head(checkpoint):
-            del reserved[name]
-        else:
-            reserved[name] = "tied head or embedding: the two are one matrix"
+    reserved = _reserved(checkpoint, selection, matrices)
 
     wanted = set()
     for tensor in filter(chosen.__contains__, checkpoint.tensors):
@@ -138,9 +135,16 @@ def model_config(checkpoint: Checkpoint) -> dict[str, Any]:
     return checkpoint.archives[0][1].configs.get("config.json", {})
 
 
+def architectures(checkpoint: Checkpoint) -> str:
+    """The classes that transformers loads it as, to search in."""
+    return str(model_config(checkpoint).get("architectures") or "")
+
+
 def has_tied_head(checkpoint: Checkpoint) -> bool:
     config = model_config(checkpoint)
-    headless = bool(config) and not any(roles.is_head(t.name) for t in checkpoint.tensors)
+    headless = bool(config) and not any(
+        roles.is_head(t.name) and _is_linear(t) for t in checkpoint.tensors
+    )
     return headless or bool(config.get("tie_word_embeddings"))
 
 
@@ -150,6 +154,37 @@ def _is_linear(tensor: Tensor) -> bool:
 
 def _fused(tensor: Tensor) -> str:
     return roles.fused_set(tensor.name) or roles.module_of(tensor.name)
+
+
+def _reserved(
+    checkpoint: Checkpoint, selection: Selection, matrices: Sequence[Tensor]
+) -> dict[str, str]:
+    """Why each of those stays that only a pattern of its own could take."""
+    reserved = {t.name: kind for t in matrices if (kind := _reserved_as(t.name))}
+    reserved = dict.fromkeys(_unnamed_embeddings(checkpoint, matrices), "embedding") | reserved
+    ordinary = {t.name for t in matrices} - reserved.keys()
+    for name in _singled_out(selection, reserved, ordinary):
+        if reserved[name] == "router" or not has_tied_head(checkpoint):
+            del reserved[name]
+        else:
+            reserved[name] = "tied head or embedding: the two are one matrix"
+    if _GENERATES_TEXT.search(architectures(checkpoint)):
+        towers = set(filter(roles.is_tower, ordinary))
+        towers -= _singled_out(selection, towers, ordinary - towers)
+        reserved |= dict.fromkeys(towers, "vision or audio tower")
+    return reserved
+
+
+def _unnamed_embeddings(checkpoint: Checkpoint, matrices: Sequence[Tensor]) -> list[str]:
+    """Where no name says which matrix is the embedding, such as CTRL's `w`, its shape does."""
+    config = model_config(checkpoint)
+    widths = [config[key] for key in ("hidden_size", "n_embd", "d_model") if key in config]
+    names = [
+        t.name
+        for t in matrices
+        if t.view.matrix[0] == config.get("vocab_size") and t.view.matrix[1] in widths
+    ]
+    return [] if any(map(roles.is_embedding, names)) else names
 
 
 def _reserved_as(name: str) -> str | None:

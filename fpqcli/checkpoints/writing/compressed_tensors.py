@@ -1,9 +1,8 @@
 """The compressed-tensors layout: the arrays of a layer, and the `quantization_config`."""
 
-import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +21,15 @@ _LAYOUTS = {
     (E4M3, 32, "float8_e8m0fnu"): "mxfp8-quantized",
 }
 #: Loaders add, drop and reorder these at the front of a module's name.
-_WRAPPERS = r"(?:(?:model|transformer|language_model)\.)*"
-_NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
-#: More than a header needs for an array besides its name, and for a file besides its arrays.
-_ENTRY_BYTES, _FILE_BYTES = 112, 128
+_WRAPPERS = r"(?:(?:model|transformer|language_model|backbone)\.)*"
+#: A whole word of a name that has been escaped.
+_NUMBER = re.compile(r"(?<![^.])[0-9]+(?=\\\.|\Z)")
+#: Words of a module's name that transformers may change as it loads, each with what it becomes.
+_RENAMED = (
+    (re.compile(r"(?<=block_sparse_moe\.)gate$"), "router"),
+    (re.compile(r"(?<![^.])block_sparse_moe(?![^.])"), "mlp"),
+    (re.compile(r"^(embed_out|output|head)$"), "lm_head"),
+)
 
 
 class Scheme(NamedTuple):
@@ -68,12 +72,6 @@ def global_scale(amax: float, scale_max: float = E4M3.max) -> NDArray[np.float32
     return np.minimum(scale, np.float32(FLOAT32_MAX)) if amax else np.ones(1, np.float32)
 
 
-def overhead_bytes(tensors: Iterable[tuple[str, bool]], files: int) -> int:
-    """A bound on the headers and input scales, given each name and whether it is quantized."""
-    entries = ((len(json.dumps(name)) + _ENTRY_BYTES) * (4 if on else 1) for name, on in tensors)
-    return sum(entries) + files * _FILE_BYTES
-
-
 def quantization_config(
     schemes: Mapping[str, Scheme], left: Sequence[str], every_linear: bool
 ) -> dict[str, Any]:
@@ -87,8 +85,9 @@ def quantization_config(
     for name in sorted(schemes, key=lambda name: not expert_block(name)):
         groups[_layout(schemes[name].format), schemes[name].activations].append(name)
     by_class = every_linear and len(groups) == 1
-    bare = {re.sub(f"^{_WRAPPERS}", "", name) for name in (*schemes, *left)}
-    loose = len(bare) == len(schemes) + len(left)
+    modules = {module_of(name) for name in (*schemes, *left)}
+    # A pattern may stand for other spellings only if they are no other module's.
+    loose = len({_bare(_as_loaded(module)) for module in modules}) == len(modules)
     ignore = _patterns(left, loose)
     layouts = {layout for layout, _ in groups}
     return {
@@ -138,18 +137,31 @@ def _patterns(names: Sequence[str], loose: bool) -> list[str]:
         (block, r"\.") if (block := expert_block(name)) else (module_of(name), "$")
         for name in names
     ):
-        module = re.sub(f"^{_WRAPPERS}", "", module) if loose else module
-        found = _NUMBER.search(module)
+        spellings = map(_bare, (module, _as_loaded(module))) if loose else [module]
+        words = [
+            _either([re.escape(word) for word in dict.fromkeys(pair)])
+            for pair in zip(*(spelling.split(".") for spelling in spellings), strict=True)
+        ]
+        text = r"\.".join(words)
+        found = _NUMBER.search(text)
         start, stop = found.span() if found else (0, 0)
-        numbers[re.escape(module[:start]), re.escape(module[stop:]) + end][module[start:stop]] = (
-            None
-        )
+        numbers[text[:start], text[stop:] + end][text[start:stop]] = None
     return [
         "lm_head"
         if (before, after) == ("", "lm_head$") and "lm_head.weight" in names
         else f"re:{_WRAPPERS * loose}{before}{_either(list(own))}{after}"
         for (before, after), own in numbers.items()
     ]
+
+
+def _bare(module: str) -> str:
+    return re.sub(f"^{_WRAPPERS}", "", module)
+
+
+def _as_loaded(module: str) -> str:
+    for word, renamed in _RENAMED:
+        module = word.sub(renamed, module)
+    return module
 
 
 def _either(words: Sequence[str]) -> str:

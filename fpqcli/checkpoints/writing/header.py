@@ -10,6 +10,7 @@ from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.containers.safetensors import DTYPES
 
 CODES = {dtype: code for code, dtype in DTYPES.items()}
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 class Entry(NamedTuple):
@@ -22,6 +23,17 @@ class Entry(NamedTuple):
         return math.prod(self.shape) * BITS[self.dtype] // 8
 
 
+def entry_bytes(entry: Entry, file_bytes: int) -> int:
+    """The most that it adds to the header of a file whose arrays take at most `file_bytes`."""
+    fields = _fields(CODES.get(entry.dtype, entry.dtype), entry.shape, file_bytes, file_bytes)
+    return len(json.dumps(entry.name)) + len(_ENCODER.encode(fields)) + len(":,")
+
+
+def empty_bytes(metadata: Mapping[str, str]) -> int:
+    """The most that a header takes besides its entries: its length, the metadata and padding."""
+    return 8 + len(_ENCODER.encode({"__metadata__": dict(metadata)})) + 7
+
+
 def lay_out(entries: Iterable[Entry], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
     """The start of the file, and each array's offset in the file, in the order of the offsets."""
     header: dict[str, object] = {"__metadata__": dict(metadata)}
@@ -29,12 +41,12 @@ def lay_out(entries: Iterable[Entry], metadata: Mapping[str, str]) -> tuple[byte
     # Widest first keeps every array aligned.
     for entry in sorted(entries, key=lambda entry: -BITS[entry.dtype]):
         starts[entry.name], end = end, end + entry.nbytes
-        header[entry.name] = {
-            "dtype": CODES[entry.dtype],
-            "shape": entry.shape,
-            "data_offsets": [starts[entry.name], end],
-        }
-    text = json.dumps(header, separators=(",", ":")).encode()
+        header[entry.name] = _fields(CODES[entry.dtype], entry.shape, starts[entry.name], end)
+    text = _ENCODER.encode(header).encode()
     text += b" " * (-len(text) % 8)
     start = len(text).to_bytes(8, "little") + text
     return start, {name: len(start) + offset for name, offset in starts.items()}
+
+
+def _fields(code: str, shape: Shape, start: int, end: int) -> dict[str, object]:
+    return {"dtype": code, "shape": shape, "data_offsets": [start, end]}

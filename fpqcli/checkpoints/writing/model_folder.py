@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -70,7 +70,7 @@ def write_index(folder: Path, places: Iterable[tuple[str, str]], total_bytes: in
         stream.write("\n  }\n}\n")
 
 
-def why_not_replaceable(companions: Collection[str], folder: Path) -> str | None:
+def why_not_replaceable(companions: Mapping[str, File], folder: Path) -> str | None:
     """An earlier result may go, if nothing in it would be lost but what is written anew."""
     shards = 0
     for path in (path for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()):
@@ -79,7 +79,19 @@ def why_not_replaceable(companions: Collection[str], folder: Path) -> str | None
             shards += 1
         elif name not in (CONFIG, INDEX) and name not in companions:
             return f"it holds {name}, which would be lost"
+        elif name in companions and not _is_copy(path, companions[name]):
+            return f"its {name} differs from the input's, and would be lost"
     return None if shards else "it is not a result of `fpq quantize`"
+
+
+def _is_copy(path: Path, file: File) -> bool:
+    if not path.is_file() or path.stat().st_size != file.size:
+        return False
+    with path.open("rb") as copy:
+        return all(
+            copy.read(_COPY_BYTES) == file.map(at, min(_COPY_BYTES, file.size - at)).tobytes()
+            for at in range(0, file.size, _COPY_BYTES)
+        )
 
 
 def _is_ours(path: Path) -> bool:
