@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from fpqcli.checkpoints.containers import dcp, limits, shards
 from fpqcli.checkpoints.containers.archive import Archive
 from fpqcli.checkpoints.containers.detect import EXTENSIONS, looks_like_checkpoint, read_file
-from fpqcli.checkpoints.containers.files import Folder, LocalFolder
+from fpqcli.checkpoints.containers.folders import Folder, LocalFolder
 from fpqcli.errors import FileError, FpqError, LimitError
 
 CONFIGS = ("config.json", "hf_quant_config.json")

@@ -11,7 +11,8 @@ from urllib.parse import unquote
 import numpy as np
 from numpy.typing import NDArray
 
-from fpqcli.checkpoints.containers.files import File, Folder, LocalFile, LocalFolder
+from fpqcli.checkpoints.containers.files import File, LocalFile
+from fpqcli.checkpoints.containers.folders import Folder, LocalFolder
 from fpqcli.errors import FileError, FpqError
 
 try:

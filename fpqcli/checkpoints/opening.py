@@ -6,7 +6,7 @@ from typing import Any
 
 from fpqcli.checkpoints import discovery
 from fpqcli.checkpoints.containers.archive import Archive, check_count
-from fpqcli.checkpoints.containers.files import Folder, LocalFolder
+from fpqcli.checkpoints.containers.folders import Folder, LocalFolder
 from fpqcli.checkpoints.containers.shards import require_indexed
 from fpqcli.checkpoints.layouts import read_tensors
 from fpqcli.checkpoints.tensors import Checkpoint, Tensor

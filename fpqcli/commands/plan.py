@@ -10,7 +10,7 @@ from fpqcli.analysis.layers.budget import parse_budget
 from fpqcli.analysis.layers.choosing import Goal, plan_report
 from fpqcli.analysis.layers.units import model_config
 from fpqcli.checkpoints.containers.dtypes import BITS
-from fpqcli.checkpoints.containers.files import LocalFolder
+from fpqcli.checkpoints.containers.folders import LocalFolder
 from fpqcli.checkpoints.dumps import HOW_TO_CAPTURE, open_dump
 from fpqcli.checkpoints.opening import find_folder
 from fpqcli.checkpoints.tensors import Checkpoint

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 from fpqcli.analysis.layers.units import model_config
-from fpqcli.checkpoints.containers.files import LocalFolder
+from fpqcli.checkpoints.containers.folders import LocalFolder
 from fpqcli.checkpoints.dumps import open_dump
 from fpqcli.checkpoints.opening import find_folder
 from fpqcli.checkpoints.tensors import Checkpoint

@@ -56,7 +56,7 @@ def show_stats(screen: Screen, report: StatsReport, everything: bool, reserved: 
 
 
 def show_totals(screen: Screen, report: StatsReport, metrics: Sequence[str]) -> None:
-    overall = [row | {"format": "whole model"} for row in report.extra.get("overall", ())]
+    overall = [row | {"format": "all measured"} for row in report.extra.get("overall", ())]
     rows = [*report.totals, *overall]
     keys = ["tensor_count"] * (len({row["tensor_count"] for row in rows}) > 1) + list(metrics)
     screen.table(

@@ -144,7 +144,7 @@ def test_rules_mix_formats_and_total_the_whole_model(model):
     expected = oracle.sqnr_db(np.concatenate([m.ravel() for m in x.values()]), np.concatenate(q))
     assert (overall["format"], overall["sqnr_db"]) == ("mixed", pytest.approx(expected))
     assert (
-        "whole model" in fpq("stats", model, "--rule", "*.mlp.*=nvfp4", "--format", "mxfp8").stdout
+        "all measured" in fpq("stats", model, "--rule", "*.mlp.*=nvfp4", "--format", "mxfp8").stdout
     )
 
 

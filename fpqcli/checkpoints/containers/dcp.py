@@ -22,7 +22,8 @@ from fpqcli.checkpoints.containers.archive import (
     is_count,
 )
 from fpqcli.checkpoints.containers.dtypes import BITS, item_type
-from fpqcli.checkpoints.containers.files import File, Folder, Slice
+from fpqcli.checkpoints.containers.files import File, Slice
+from fpqcli.checkpoints.containers.folders import Folder
 from fpqcli.checkpoints.containers.pickles import Call, Global, sizes
 from fpqcli.checkpoints.containers.zips import Zip
 from fpqcli.errors import DamagedError, FileError, LimitError

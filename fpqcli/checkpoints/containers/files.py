@@ -1,4 +1,4 @@
-"""Files and folders, as the containers see them: local here, remote in checkpoints/hub.py."""
+"""Files, as the containers see them: local here, remote in checkpoints/hub.py."""
 
 import io
 import json
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpqcli.checkpoints.containers import limits
-from fpqcli.errors import DamagedError, FileError, LimitError, MissingShardError, TruncatedError
+from fpqcli.errors import DamagedError, FileError, LimitError, TruncatedError
 
 #: Up to this size, copying is quicker than setting up a mapping.
 _COPIED_BYTES = 1 << 17
@@ -63,7 +63,7 @@ class File(ABC):
 class LocalFile(File):
     def __init__(self, path: Path) -> None:
         self.path = path
-        with _reported(path):
+        with reading(path):
             if not path.is_file():
                 path.stat()
                 raise FileError(path, "not a regular file.")
@@ -74,7 +74,7 @@ class LocalFile(File):
     def read(self, offset: int, count: int) -> bytes:
         if offset >= self.size:
             return b""
-        with _reported(self), self.path.open("rb") as file:
+        with reading(self), self.path.open("rb") as file:
             file.seek(offset)
             return file.read(min(count, self.size - offset))
 
@@ -111,7 +111,7 @@ class LocalFile(File):
 
     def confirm_unchanged(self) -> None:
         _descriptor.cache_clear()
-        with _reported(self):
+        with reading(self):
             self._compare(self.path.stat())
 
     def _compare(self, status: os.stat_result) -> None:
@@ -164,80 +164,6 @@ class Slice(File):
         return self.whole.map(self.offset + offset, count)
 
 
-class Folder(ABC):
-    label: str
-
-    def __str__(self) -> str:
-        return self.label
-
-    @abstractmethod
-    def files(self) -> list[str]: ...
-
-    @abstractmethod
-    def folders(self) -> list[str]: ...
-
-    @abstractmethod
-    def has(self, name: str) -> bool: ...
-
-    @abstractmethod
-    def file(self, name: str) -> File: ...
-
-    @abstractmethod
-    def folder(self, name: str) -> "Folder": ...
-
-    @abstractmethod
-    def sniff(self, name: str, test: Callable[[File], bool]) -> bool:
-        """Looks at a file that may be no part of the checkpoint."""
-
-    def member(self, name: object, named_by: File) -> File:
-        """A file that another one refers to. It must be within this folder."""
-        if not self.has(member_name(name, named_by)):
-            raise MissingShardError(named_by, name)
-        return self.file(str(name))
-
-
-def member_name(name: object, named_by: File) -> str:
-    parts = name.replace("\\", "/").split("/") if isinstance(name, str) else [""]
-    if "" in parts or ".." in parts or "\0" in str(name):
-        raise DamagedError(named_by, f"{name!r} is not the name of a file in its folder")
-    return str(name)
-
-
-class LocalFolder(Folder):
-    def __init__(self, path: Path, opened: list[Path]) -> None:
-        """Every file that is opened through it joins `opened`."""
-        self.path, self.label, self.opened = path, str(path), opened
-
-    def files(self) -> list[str]:
-        # A broken link counts, so that it is reported rather than passed over.
-        return [e.name for e in self._entries() if e.is_file() or not Path(e.path).exists()]
-
-    def folders(self) -> list[str]:
-        here = self.path.resolve()
-        found = (e for e in self._entries() if e.is_dir())
-        return [e.name for e in found if not here.is_relative_to(Path(e.path).resolve())]
-
-    def has(self, name: str) -> bool:
-        return os.path.isfile(self.path / name)  # noqa: PTH113 (Path.is_file raises for long names)
-
-    def file(self, name: str) -> File:
-        self.opened.append(self.path / name)
-        return LocalFile(self.path / name)
-
-    def folder(self, name: str) -> Folder:
-        return LocalFolder(self.path / name, self.opened)
-
-    def sniff(self, name: str, test: Callable[[File], bool]) -> bool:
-        try:
-            return test(LocalFile(self.path / name))
-        except FileError:
-            return False
-
-    def _entries(self) -> list[os.DirEntry[str]]:
-        with _reported(self), os.scandir(self.path) as entries:
-            return sorted(entries, key=lambda entry: entry.name)
-
-
 def parse_json_object(file: File, text: bytes | str, what: str) -> dict[str, Any]:
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats)
@@ -258,7 +184,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 @contextmanager
-def _reported(what: object) -> Iterator[None]:
+def reading(what: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -4,7 +4,8 @@ import re
 
 from fpqcli.checkpoints.containers.archive import Archive, IndexFault, check_count
 from fpqcli.checkpoints.containers.detect import read_file
-from fpqcli.checkpoints.containers.files import File, Folder, member_name
+from fpqcli.checkpoints.containers.files import File
+from fpqcli.checkpoints.containers.folders import Folder, member_name
 from fpqcli.errors import DamagedError, FileError, MissingShardError
 
 NUMBERED = re.compile(r"(.+)-([0-9]{3,6})-of-([0-9]{3,6})(\.\w+)")

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from fpqcli.checkpoints.containers import limits, safetensors
 from fpqcli.checkpoints.containers.detect import EXTENSIONS
-from fpqcli.checkpoints.containers.files import File, Folder, LocalFile
+from fpqcli.checkpoints.containers.files import File, LocalFile
+from fpqcli.checkpoints.containers.folders import Folder
 from fpqcli.errors import FileError
 
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"

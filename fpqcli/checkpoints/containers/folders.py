@@ -1,0 +1,83 @@
+"""Folders, as the containers see them: local here, remote in checkpoints/hub.py."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+
+from fpqcli.checkpoints.containers.files import File, LocalFile, reading
+from fpqcli.errors import DamagedError, FileError, MissingShardError
+
+
+class Folder(ABC):
+    label: str
+
+    def __str__(self) -> str:
+        return self.label
+
+    @abstractmethod
+    def files(self) -> list[str]: ...
+
+    @abstractmethod
+    def folders(self) -> list[str]: ...
+
+    @abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def file(self, name: str) -> File: ...
+
+    @abstractmethod
+    def folder(self, name: str) -> "Folder": ...
+
+    @abstractmethod
+    def sniff(self, name: str, test: Callable[[File], bool]) -> bool:
+        """Looks at a file that may be no part of the checkpoint."""
+
+    def member(self, name: object, named_by: File) -> File:
+        """A file that another one refers to. It must be within this folder."""
+        if not self.has(member_name(name, named_by)):
+            raise MissingShardError(named_by, name)
+        return self.file(str(name))
+
+
+def member_name(name: object, named_by: File) -> str:
+    parts = name.replace("\\", "/").split("/") if isinstance(name, str) else [""]
+    if "" in parts or ".." in parts or "\0" in str(name):
+        raise DamagedError(named_by, f"{name!r} is not the name of a file in its folder")
+    return str(name)
+
+
+class LocalFolder(Folder):
+    def __init__(self, path: Path, opened: list[Path]) -> None:
+        """Every file that is opened through it joins `opened`."""
+        self.path, self.label, self.opened = path, str(path), opened
+
+    def files(self) -> list[str]:
+        # A broken link counts, so that it is reported rather than passed over.
+        return [e.name for e in self._entries() if e.is_file() or not Path(e.path).exists()]
+
+    def folders(self) -> list[str]:
+        here = self.path.resolve()
+        found = (e for e in self._entries() if e.is_dir())
+        return [e.name for e in found if not here.is_relative_to(Path(e.path).resolve())]
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(self.path / name)  # noqa: PTH113 (Path.is_file raises for long names)
+
+    def file(self, name: str) -> File:
+        self.opened.append(self.path / name)
+        return LocalFile(self.path / name)
+
+    def folder(self, name: str) -> Folder:
+        return LocalFolder(self.path / name, self.opened)
+
+    def sniff(self, name: str, test: Callable[[File], bool]) -> bool:
+        try:
+            return test(LocalFile(self.path / name))
+        except FileError:
+            return False
+
+    def _entries(self) -> list[os.DirEntry[str]]:
+        with reading(self), os.scandir(self.path) as entries:
+            return sorted(entries, key=lambda entry: entry.name)
