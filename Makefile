@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Few of the installed modules are ever imported, so each is compiled at its first use.
+unexport PYTHONDONTWRITEBYTECODE
 CSRC := $(wildcard kernels/csrc/*.?pp kernels/csrc/vector/*.?pp)
 OLD_TRITON := .venv/triton-3.6
 # Each test process runs torch on one thread, since there is a process for each core.
@@ -63,7 +65,6 @@ samples: .venv/.installed
 
 .venv/.installed: .venv/.created pyproject.toml CMakeLists.txt $(CSRC)
 	$(PIP) --editable .
-	$(BIN)/python -m compileall -q fpqcli kernels/fpq_kernels
 	@touch $@
 
 .venv/.tools: .venv/.created pyproject.toml

@@ -56,7 +56,8 @@ def large_model(distinct=0):
 def test_the_default_view_of_300_tensors_fits_one_screen(args, distinct):
     lines = fpq(*args, large_model(distinct), status=None).output.splitlines()
     assert len(lines) <= 24, "\n".join(lines)
-    assert max(map(len, lines)) <= 80
+    # A command to paste is never wrapped.
+    assert max(len(line) for line in lines if not line.startswith("  fpq ")) <= 80
 
 
 def test_layers_fold_and_the_worst_tensor_is_named():

@@ -1,5 +1,6 @@
 """Runs the command, in this process or in its own."""
 
+import functools
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer.testing
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
@@ -14,6 +16,9 @@ from fpqcli.main import app
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "sample_checkpoints"
+
+# Describing every command again takes longer than most of the thousands of runs do.
+typer.testing._get_command = functools.cache(typer.main.get_command)
 
 
 def fpq(*args, status=0):

@@ -23,7 +23,7 @@ def broken_limits(report: StatsReport, selection: Selection, rerun: Rerun) -> li
     for result in report.results:
         row = result.row
         limits = selection.settings(row["name"]).limits
-        if row["amax"] == 0 and any(metric in NEEDS_ORIGINAL for _, metric in limits):
+        if row["amax"] == 0 == row["mse"] and any(metric in NEEDS_ORIGINAL for _, metric in limits):
             report.findings.append(all_zeros(row["name"]))
         for key, bound in {_NONFINITE: 0.0, **limits}.items():
             side, metric = key
