@@ -7,11 +7,13 @@ CSRC := $(wildcard kernels/csrc/*.?pp kernels/csrc/vector/*.?pp)
 OLD_TRITON := .venv/triton-3.6
 # Each test process runs torch on one thread, since there is a process for each core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
+# To keep CI under ten minutes. OLD_TRITON_TESTS=tests/gpu runs them all.
+OLD_TRITON_TESTS ?= $(addprefix tests/gpu/test_,golden.py launch.py selfcheck.py)
 SAMPLES := sample_checkpoints
 EXPORT := $(SAMPLES)/mixed --reference $(SAMPLES)/model.safetensors
 GPU_STATIC := $(BIN)/python benchmarks/gpu_static.py
 
-.PHONY: demo test lint gate format benchmark samples
+.PHONY: demo test suite lint gate format benchmark samples
 
 demo: .venv/.installed
 	$(BIN)/fpq inspect
@@ -26,12 +28,15 @@ demo: .venv/.installed
 	@echo
 	$(BIN)/fpq lint $(EXPORT)
 
+test: .venv/.tools .venv/.installed .venv/.triton
+	@$(MAKE) --no-print-directory --jobs 2 suite lint gate
+
 # The static check follows each run of tests/gpu, whose compiled kernels it reuses.
-test: lint gate
+suite: .venv/.tools .venv/.installed .venv/.triton
 	$(PYTEST)
 ifeq ($(shell uname),Linux)
 	$(GPU_STATIC)
-	PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/gpu
+	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(OLD_TRITON_TESTS)
 	PYTHONPATH=$(OLD_TRITON) $(GPU_STATIC)
 endif
 
