@@ -1,5 +1,8 @@
 """Errors that a user can act on. The command prints the message and exits with status 2."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class FpqError(Exception):
     def __reduce__(self) -> tuple[object, ...]:
@@ -32,3 +35,11 @@ class MissingShardError(FileError):
 class LimitError(FileError):
     def __init__(self, file: object, what: str, limit: int) -> None:
         super().__init__(file, f"{what} is over the limit of {limit:,}, so it is probably damaged.")
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(path, f"cannot write it ({error.strerror or error}).") from error

@@ -14,10 +14,9 @@ from fpqcli.checkpoints.containers.folders import LocalFolder
 from fpqcli.checkpoints.dumps import HOW_TO_CAPTURE, open_dump
 from fpqcli.checkpoints.opening import find_folder
 from fpqcli.checkpoints.tensors import Checkpoint
-from fpqcli.checkpoints.writing.staging import writing
 from fpqcli.commands import options as o
 from fpqcli.commands.running import guarded, set_up
-from fpqcli.errors import FileError, FpqError
+from fpqcli.errors import FileError, FpqError, writing
 from fpqcli.render.files import TABLES_AND_PAGE, Outputs
 from fpqcli.render.plan_output import is_plan, write_rules
 from fpqcli.render.plan_view import show_plan

@@ -98,7 +98,7 @@ class Setup:
     config: Config
     selection: Selection
     outputs: Outputs
-    #: The configuration, if it was named and not found.
+    #: The configuration, if --config named it.
     config_flag: Path | None = None
     opened: list[Checkpoint] = field(default_factory=list)
 

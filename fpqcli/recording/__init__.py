@@ -1,4 +1,4 @@
-"""Records what a torch model's linear layers see. The only part of fpqcli that imports torch."""
+"""Records what a torch model's linear layers see."""
 
 from fpqcli.recording.recorder import capture
 

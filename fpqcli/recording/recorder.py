@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from fpqcli.analysis.rules import matches
 from fpqcli.checkpoints.dumps import member_name, rank_folder
-from fpqcli.checkpoints.writing.staging import writing
-from fpqcli.errors import FileError, FpqError
+from fpqcli.errors import FileError, FpqError, writing
 from fpqcli.recording.hooks import OwnHook
 from fpqcli.recording.steps import Call, Sampling, Step
 from fpqcli.recording.taps import (

@@ -14,7 +14,7 @@ from torch import Tensor
 from fpq_kernels.elements import dtype_name
 from fpqcli.checkpoints.dumps import file_metadata, member_name, step_file
 from fpqcli.checkpoints.writing.header import Entry, lay_out
-from fpqcli.checkpoints.writing.staging import writing
+from fpqcli.errors import writing
 from fpqcli.recording.taps import Seen, picked
 
 

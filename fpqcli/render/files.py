@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
@@ -13,7 +13,7 @@ from typing import BinaryIO, TextIO, cast
 
 from fpqcli.analysis.blocks import BlockBatch
 from fpqcli.analysis.report import Report
-from fpqcli.errors import FileError
+from fpqcli.errors import FileError, writing
 from fpqcli.render import csv_output, json_output, safetensors_output
 from fpqcli.render.progress import Progress
 
@@ -54,7 +54,7 @@ class Outputs:
             (self.others, []),
         ):
             for path in paths:
-                with _reported(path):
+                with writing(path):
                     target = Path(os.path.realpath(path))
                     if target.exists() and any(p.exists() and target.samefile(p) for p in inputs):
                         raise FileError(path, "this is an input, and fpq never writes over one.")
@@ -89,13 +89,13 @@ class Outputs:
             for path, write in jobs:
                 draft = drafts[path] = path.resolve().with_name(f".fpq-{os.urandom(6).hex()}.tmp")
                 cleanup.callback(draft.unlink, missing_ok=True)
-                with _reported(path):
+                with writing(path):
                     _draft(draft, write, report)
                     if path.exists():
                         shutil.copymode(path, draft)
             confirm()
             for path, draft in drafts.items():
-                with _reported(path):
+                with writing(path):
                     draft.replace(path.resolve())
 
 
@@ -114,11 +114,3 @@ def _watched(report: Report, stream: TextIO) -> Iterator[BlockBatch]:
         for batch in report.blocks() if report.blocks else ():
             yield batch
             progress(len(batch.index), report.block_count)
-
-
-@contextmanager
-def _reported(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise FileError(path, f"cannot write it ({error.strerror or error}).") from error

@@ -2,7 +2,6 @@
 
 import math
 import re
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TextIO
 
@@ -10,7 +9,7 @@ from fpqcli.analysis.gating.failures import Failure, failures_of
 from fpqcli.analysis.report import Report
 from fpqcli.analysis.stats import StatsReport
 from fpqcli.render.notes import finding_groups, group_text, skipped_summary
-from fpqcli.render.text import case_label, heading, metric_text, printable
+from fpqcli.render.text import case_label, heading, metric_text, printable, wrapped
 from fpqcli.render.verdicts import baseline_advice, gate_metrics, verdict_text
 
 #: With these, a page fits in a comment on GitHub, which takes 65,536 characters.
@@ -34,7 +33,7 @@ def _sections(report: Report) -> Iterator[list[str]]:
     tabled = {failure.finding for failure in figured}
     groups = finding_groups(finding for finding in report.findings if finding not in tabled)
     texts = (f"{g[0].severity} {g[0].code}: {group_text(g)}" for g in groups[:_MAX_GROUPS])
-    yield _fenced("text", [line for text in texts for line in _wrapped(text)])
+    yield _fenced("text", [line for text in texts for line in wrapped(text, _WIDTH, "  ")])
     yield _more(len(groups) - _MAX_GROUPS)
     if shown:
         yield ["To see where:"]
@@ -71,16 +70,6 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: int) ->
 
 def _more(count: int) -> list[str]:
     return [f"And {count:,} more, which the JSON report lists."] if count > 0 else []
-
-
-def _wrapped(text: str) -> list[str]:
-    return textwrap.wrap(
-        printable(text),
-        _WIDTH,
-        subsequent_indent="  ",
-        break_on_hyphens=False,
-        break_long_words=False,
-    )
 
 
 def _fenced(language: str, lines: list[str]) -> list[str]:

@@ -3,11 +3,10 @@
 import os
 import re
 import shutil
-import textwrap
 from collections.abc import Sequence
 from typing import TextIO
 
-from fpqcli.render.text import cells, elided, printable
+from fpqcli.render.text import cells, elided, printable, wrapped
 
 #: The lines that a default view keeps within, leaving one of 24 for the prompt.
 SCREEN_LINES = 23
@@ -53,13 +52,7 @@ class Screen:
         self.console.print(Text.assemble(*((printable(text), style) for text, style in spans)))
 
     def wrapped(self, text: str, indent: str = "") -> list[str]:
-        return textwrap.wrap(
-            printable(text),
-            self.width,
-            subsequent_indent=indent,
-            break_on_hyphens=False,
-            break_long_words=False,
-        )
+        return wrapped(text, self.width, indent)
 
     def paragraph(self, text: str, style: str = "", indent: str = "") -> None:
         for line in self.wrapped(text, indent):

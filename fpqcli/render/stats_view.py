@@ -11,7 +11,15 @@ from fpqcli.render.block_view import show_blocks
 from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.screen import SCREEN_LINES, Screen
 from fpqcli.render.tensor_view import show_tensor
-from fpqcli.render.text import case_label, counted, folded, heading, large_count, metric_text
+from fpqcli.render.text import (
+    OVERALL,
+    case_label,
+    counted,
+    folded,
+    heading,
+    large_count,
+    metric_text,
+)
 from fpqcli.render.trend_view import show_trends
 
 _WITH_ERROR = ("sqnr_db", "block_sqnr_db", "underflow_pct")
@@ -56,7 +64,7 @@ def show_stats(screen: Screen, report: StatsReport, everything: bool, reserved: 
 
 
 def show_totals(screen: Screen, report: StatsReport, metrics: Sequence[str]) -> None:
-    overall = [row | {"format": "all measured"} for row in report.extra.get("overall", ())]
+    overall = [row | {"format": OVERALL} for row in report.extra.get("overall", ())]
     rows = [*report.totals, *overall]
     keys = ["tensor_count"] * (len({row["tensor_count"] for row in rows}) > 1) + list(metrics)
     screen.table(

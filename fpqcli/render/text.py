@@ -2,10 +2,13 @@
 
 import math
 import re
+import textwrap
 from collections.abc import Sequence
 
 from fpqcli.analysis.metrics import METRICS
 
+#: Not the whole model: tensors that were skipped or excluded are in no total.
+OVERALL = "all measured"
 #: A whole number between separators. Starting on a digit makes the search several times quicker.
 _INDEX = re.compile(r"[0-9](?<![^./_][0-9])[0-9]*(?![^./_])")
 
@@ -15,6 +18,17 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def wrapped(text: str, width: int, indent: str = "") -> list[str]:
+    """No name is ever broken."""
+    return textwrap.wrap(
+        printable(text),
+        width,
+        subsequent_indent=indent,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
 
 
 def cells(text: str) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fpqcli.analysis.figures import Result
 from fpqcli.analysis.gating.baseline import DECIMALS, METRICS, Baseline, Entry, Key, key_of
-from fpqcli.analysis.gating.failures import Failure, Rerun
+from fpqcli.analysis.gating.failures import Failure, Rerun, row_failure
 from fpqcli.analysis.gating.limits import all_zeros
 from fpqcli.analysis.report import grouped
 from fpqcli.analysis.stats import StatsReport
@@ -71,18 +71,8 @@ def _falls(
             continue
         start = "lossless" if before == math.inf else f"{before:.{DECIMALS}f}"
         by = f", by more than {tolerance_db:g} dB" * math.isfinite(fall)
-        failure = Failure(
-            code="baseline-fell",
-            name=result.row["name"],
-            format=result.row["format"],
-            orientation=result.row["orientation"],
-            metric=metric,
-            baseline=before,
-            value=after,
-            message=f"{result.case.label} {metric} fell from {start} to {after:.{DECIMALS}f}{by}.",
-            command=rerun.worst_blocks(result),
-        )
-        yield fall, failure
+        how = f"fell from {start} to {after:.{DECIMALS}f}{by}"
+        yield fall, row_failure(result, rerun, "baseline-fell", metric, after, how, baseline=before)
 
 
 def _about(key: Key, code: str, message: str) -> Failure:

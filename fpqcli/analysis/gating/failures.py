@@ -72,6 +72,32 @@ class Rerun:
         return ["fpq", command, path, "--tensor", glob.escape(name), *self.opening]
 
 
+def row_failure(
+    result: Result,
+    rerun: Rerun,
+    code: str,
+    metric: str,
+    value: float,
+    how: str,
+    *,
+    limit: float | None = None,
+    baseline: float | None = None,
+) -> Failure:
+    """`how` follows the row's format and the metric in the message."""
+    return Failure(
+        code=code,
+        name=result.row["name"],
+        format=result.row["format"],
+        orientation=result.row["orientation"],
+        metric=metric,
+        limit=limit,
+        baseline=baseline,
+        value=value,
+        message=f"{result.case.label} {metric} {how}.",
+        command=rerun.worst_blocks(result),
+    )
+
+
 def figure(result: Result, metric: str) -> float | None:
     """None where it does not exist and so breaks no limit, as for a lossless tensor."""
     row = result.row

@@ -1,7 +1,7 @@
 """Minimums and maximums, and NaN and Inf."""
 
 from fpqcli.analysis.figures import Result
-from fpqcli.analysis.gating.failures import Failure, Rerun, figure
+from fpqcli.analysis.gating.failures import Failure, Rerun, figure, row_failure
 from fpqcli.analysis.metrics import NEEDS_ORIGINAL
 from fpqcli.analysis.rules import LimitKey, Selection
 from fpqcli.analysis.stats import StatsReport
@@ -51,17 +51,8 @@ def _past_limit(result: Result, key: LimitKey, value: float, bound: float, rerun
     texts = (f"{value:.{digits}g}" for digits in range(5, 18))
     shown = next(t for t in texts if (float(t) < bound if side == "min" else float(t) > bound))
     where = "below the minimum" if side == "min" else "above the maximum"
-    return Failure(
-        code="limit",
-        name=result.row["name"],
-        format=result.row["format"],
-        orientation=result.row["orientation"],
-        metric=metric,
-        limit=bound,
-        value=value,
-        message=f"{result.case.label} {metric} is {shown}, {where} of {bound:.15g}.",
-        command=rerun.worst_blocks(result),
-    )
+    how = f"is {shown}, {where} of {bound:.15g}"
+    return row_failure(result, rerun, "limit", metric, value, how, limit=bound)
 
 
 def _nonfinite(name: str, count: float, allowed: float, rerun: Rerun) -> Failure:

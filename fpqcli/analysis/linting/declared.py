@@ -178,7 +178,6 @@ def _fp8(source: str, settings: Table) -> Declaration:
 def _mxfp4(source: str, settings: Table) -> Declaration:
     key = "modules_to_not_convert"
     experts = Patterns(["*.experts.*_proj"]), Scheme("mxfp4", ("mxfp4",))
-    experts[0].idle.clear()
     return Declaration(source, [experts], None, _list(settings, key, True), key, exhaustive=False)
 
 

@@ -99,20 +99,21 @@ def to_float32(items: NDArray[Any], dtype: str) -> NDArray[np.float32]:
 
 
 @dataclass(slots=True)
-class DenseItems(Extent):
-    """The loader of an array that is one row-major range of a file."""
-
+class _DenseItems(Extent):
     dtype: str
     shape: Shape
 
     def __call__(self) -> Items:
-        return _as_items(self.file.map(self.offset, self.size), self.dtype, self.shape)
+        data = self.file.map(self.offset, self.size)
+        if BITS[self.dtype] >= 8:
+            return data.view(item_type(self.dtype)).reshape(self.shape)
+        return data.reshape(*self.shape[:-1], -1)
 
 
-def dense_array(dtype: str, shape: Shape, data: Loader) -> Array:
-    """From a loader of row-major bytes."""
-    extent = data if isinstance(data, Extent) else None
-    return Array(dtype, shape, lambda: _as_items(data(), dtype, shape), False, extent)
+def dense_array(dtype: str, shape: Shape, file: File, offset: int, size: int) -> Array:
+    """From one row-major range of a file."""
+    items = _DenseItems(file, offset, size, dtype, shape)
+    return Array(dtype, shape, items, False, items)
 
 
 def gathered(read: Callable[[slice], Items], rows: slice, cols: slice) -> Items:
@@ -136,12 +137,6 @@ def gathered(read: Callable[[slice], Items], rows: slice, cols: slice) -> Items:
             span = slice(rows.start + at, min(rows.start + at + step, rows.stop))
             out[at : at + step] = read(span)[:, cols]
     return out
-
-
-def _as_items(data: Items, dtype: str, shape: Shape) -> NDArray[Any]:
-    if BITS[dtype] >= 8:
-        return data.view(item_type(dtype)).reshape(shape)
-    return data.reshape(*shape[:-1], -1)
 
 
 def checked_shape(file: File, name: str, sizes: object) -> Shape:

@@ -139,14 +139,11 @@ def _descriptor(file: LocalFile) -> _Descriptor:
 
 @dataclass(slots=True)
 class Extent:
-    """A range of a file. Calling it maps the range."""
+    """A range of a file."""
 
     file: File
     offset: int
     size: int
-
-    def __call__(self) -> NDArray[np.uint8]:
-        return self.file.map(self.offset, self.size)
 
 
 class Slice(File):

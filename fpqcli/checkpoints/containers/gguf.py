@@ -17,7 +17,7 @@ from fpqcli.checkpoints.containers.archive import (
     dense_array,
 )
 from fpqcli.checkpoints.containers.dtypes import BITS
-from fpqcli.checkpoints.containers.files import Extent, File
+from fpqcli.checkpoints.containers.files import File
 from fpqcli.errors import DamagedError, FileError, LimitError
 
 PLAIN_TYPES = {
@@ -105,14 +105,14 @@ def read(file: File) -> Archive:
 def _entry(file: File, name: str, shape: Shape, kind: int, at: int, room: int) -> Array | Foreign:
     if kind in PLAIN_TYPES:
         dtype = PLAIN_TYPES[kind]
-        return dense_array(dtype, shape, Extent(file, at, math.prod(shape) * BITS[dtype] // 8))
+        return dense_array(dtype, shape, file, at, math.prod(shape) * BITS[dtype] // 8)
     if kind not in BLOCK_TYPES:
         return Foreign(f"GGUF type {kind}", shape, room)
     label, elements, size = BLOCK_TYPES[kind]
     if not shape or shape[-1] % elements:
         raise DamagedError(file, f"the rows of {name!r} are not whole {label} blocks")
     packed = (*shape[:-1], shape[-1] // elements * size)
-    blocks = dense_array("uint8", packed, Extent(file, at, math.prod(packed)))
+    blocks = dense_array("uint8", packed, file, at, math.prod(packed))
     return Foreign(f"GGUF {label}", shape, blocks.nbytes, {"blocks": blocks})
 
 

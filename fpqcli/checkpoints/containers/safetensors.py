@@ -9,12 +9,12 @@ from fpqcli.checkpoints.containers import limits
 from fpqcli.checkpoints.containers.archive import (
     Archive,
     Array,
-    DenseItems,
     Foreign,
     Shape,
     check_count,
     check_name,
     checked_shape,
+    dense_array,
 )
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.containers.files import File, parse_json_object
@@ -77,8 +77,7 @@ def read(file: File) -> Archive:
         if dtype is None:
             entries[name] = Foreign(f"dtype {code}", shape, end - begin)
         else:
-            items = DenseItems(file, start + begin, end - begin, dtype, shape)
-            entries[name] = Array(dtype, shape, items, False, items)
+            entries[name] = dense_array(dtype, shape, file, start + begin, end - begin)
 
     reached = 0
     for span in sorted(spans):

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fpqcli.errors import FileError
+from fpqcli.errors import FileError, writing
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,3 @@ class Destination:
                 for folder in made:
                     with suppress(OSError):  # the result is in it
                         folder.rmdir()
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise FileError(path, f"cannot write it ({error.strerror or error}).") from error

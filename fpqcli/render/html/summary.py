@@ -8,12 +8,10 @@ from fpqcli.analysis.report import Report, Row, format_and_orientation, grouped
 from fpqcli.analysis.stats import StatsReport
 from fpqcli.render.html.columns import column, columns_of, leading
 from fpqcli.render.html.listing import Listing, failed
-from fpqcli.render.text import case_label, counted, large_count, printable
+from fpqcli.render.text import OVERALL, case_label, counted, large_count, printable
 
 #: With more totals than this, their table says it better.
 _MAX_CARDS = 4
-#: Not the whole model: tensors that were skipped or excluded are in no total.
-_OVERALL = "all measured"
 #: Findings that make a pass mean less.
 _CAVEATS = {
     "no-limits": "Only NaN and Inf were checked.",
@@ -51,7 +49,7 @@ def _because(report: Report) -> str:
 def total_rows(report: Report) -> list[Row]:
     """One for all formats is among them where tensors differ in format."""
     overall = report.extra.get("overall", ())
-    return [*_with_errors(report), *(row | {"format": _OVERALL} for row in overall)]
+    return [*_with_errors(report), *(row | {"format": OVERALL} for row in overall)]
 
 
 def _with_errors(report: Report) -> list[Row]:
