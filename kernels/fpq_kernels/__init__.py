@@ -8,16 +8,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fpq_kernels.api import Blocks, dequantize, measure, measure_blocks, quantize
+    from fpq_kernels.api import dequantize, fake_quantize, quantize, quantize_both
     from fpq_kernels.measurement import Measurement
+    from fpq_kernels.measuring import Blocks, measure, measure_blocks, measure_many
 
-__all__ = ["Blocks", "Measurement", "dequantize", "measure", "measure_blocks", "quantize"]
+__all__ = [
+    "Blocks",
+    "Measurement",
+    "dequantize",
+    "fake_quantize",
+    "measure",
+    "measure_blocks",
+    "measure_many",
+    "quantize",
+    "quantize_both",
+]
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "measurement" if name == "Measurement" else "api"
+    module = "measurement" if name == "Measurement" else "api" if "quant" in name else "measuring"
     value = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
     return value
 

@@ -1,10 +1,8 @@
-"""The functional API. docs/api.md is its manual."""
+"""The public functions that quantize and decode a tensor. docs/api.md is their manual."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -12,19 +10,20 @@ from torch.compiler import is_dynamo_compiling
 from fpq_kernels.arguments import (
     Call,
     allocate,
-    checked_amax,
+    amax_tensor,
+    checked_call,
+    checked_groups,
     checked_out,
+    checked_out_pair,
     checked_seed,
+    checked_shape,
     checked_stored,
     implied_shape,
     plain_tensor,
-    prepare,
+    store_amax,
+    with_groups,
 )
-from fpq_kernels.formats import parse_format
-from fpq_kernels.geometry import Geometry
-from fpq_kernels.measurement import Measurement, summarize
-from fpq_kernels.recipe import Recipe
-from fpq_kernels.scan import Scan
+from fpq_kernels.backend import Results, Target
 
 
 def quantize(
@@ -35,9 +34,10 @@ def quantize(
     scale_layout: str = "compact",
     amax: float | Tensor | None = None,
     seed: int | None = None,
+    groups: Tensor | None = None,
     out: Sequence[Tensor] | None = None,
     backend: str | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Results:
     """Quantizes x, viewed as a matrix by flattening its leading axes.
 
     Args:
@@ -47,6 +47,8 @@ def quantize(
         scale_layout: `"compact"`, `"padded"` or `"swizzled"`.
         amax: Fixes the tensor scale. Formats without one refuse it.
         seed: For stochastic rounding. None means 0.
+        groups: int32, on x's device: the row at which each expert's rows end. Each group is
+            quantized by itself, and the results are laid out as grouped GEMMs read them.
         out: An earlier call's results, to be overwritten.
         backend: By default, the fastest for x's device.
 
@@ -56,19 +58,83 @@ def quantize(
     if is_dynamo_compiling():
         from fpq_kernels import tracing
 
-        return tracing.quantize(x, format, columnwise, scale_layout, amax, seed, out, backend)
+        how = columnwise, scale_layout, amax, seed, groups, out, backend
+        return tracing.quantize(x, format, *how)
     x = plain_tensor(x, "x")
-    call = prepare(format, x.shape, x.dtype, x.device, columnwise, scale_layout, backend)
+    call = checked_call(format, x.shape, x.dtype, x.device, columnwise, scale_layout, backend)
     seed = 0 if seed is None else checked_seed(seed)
-    results = allocate(call) if out is None else checked_out(out, call)
-    if amax is not None:
-        amax = checked_amax(amax, call)
-        if isinstance(amax, Tensor):
-            _store_amax(amax, results[2])
-        else:
-            results[2].fill_(amax)
+    if groups is not None:
+        return _quantize_groups(x, groups, [call], [amax], [out], seed)[0]
+    results = _results(call, amax, out)
     call.backend.quantize(x, call.geometry, results, amax is not None, seed)
     return results
+
+
+def quantize_both(
+    x: Tensor,
+    format: str,
+    *,
+    columnwise_format: str | None = None,
+    scale_layout: str = "compact",
+    amax: float | Tensor | None = None,
+    seed: int | None = None,
+    groups: Tensor | None = None,
+    out: Sequence[Sequence[Tensor]] | None = None,
+    backend: str | None = None,
+) -> tuple[Results, Results]:
+    """The rowwise and the columnwise results of `quantize`, from one pass over x.
+
+    `columnwise_format` defaults to `format`. `amax` goes to each format that has a tensor scale,
+    and `out` is the pair that an earlier call returned.
+    """
+    formats = format, format if columnwise_format is None else columnwise_format
+    outs = checked_out_pair(out)
+    if is_dynamo_compiling():
+        from fpq_kernels import tracing
+
+        return tracing.quantize_both(x, formats, scale_layout, amax, seed, groups, outs, backend)
+    x = plain_tensor(x, "x")
+    calls = [
+        checked_call(name, x.shape, x.dtype, x.device, columnwise, scale_layout, backend)
+        for name, columnwise in zip(formats, (False, True), strict=True)
+    ]
+    scaled = [call.geometry.format.has_tensor_scale for call in calls]
+    # If neither format takes an amax, the first refuses it.
+    amaxes = [amax if takes or not any(scaled) else None for takes in scaled]
+    if groups is not None:
+        rowwise, columnwise = _quantize_groups(x, groups, calls, amaxes, outs, checked_seed(seed))
+        return rowwise, columnwise
+    targets = [
+        Target(call.geometry, _results(call, given, into), given is not None)
+        for call, given, into in zip(calls, amaxes, outs, strict=True)
+    ]
+    calls[0].backend.quantize_both(x, targets, checked_seed(seed))
+    return targets[0].out, targets[1].out
+
+
+def fake_quantize(
+    x: Tensor,
+    format: str,
+    *,
+    columnwise: bool = False,
+    amax: float | Tensor | None = None,
+    seed: int | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`dequantize(quantize(x))` in one pass and in x's dtype, with a straight-through gradient."""
+    if is_dynamo_compiling():
+        from fpq_kernels import tracing
+
+        return tracing.fake_quantize(x, format, columnwise, amax, seed, backend)
+    x = plain_tensor(x, "x")
+    if x.requires_grad and torch.is_grad_enabled():
+        how = {"columnwise": columnwise, "amax": amax, "seed": seed, "backend": backend}
+        y: Tensor = _StraightThrough.apply(x, format, how)  # type: ignore[no-untyped-call]
+        return y
+    call = checked_call(format, x.shape, x.dtype, x.device, columnwise, "compact", backend)
+    out = torch.empty(call.geometry.shape, dtype=x.dtype, device=call.device)
+    call.backend.fake_quantize(x, call.geometry, out, amax_tensor(amax, call), checked_seed(seed))
+    return out
 
 
 def dequantize(
@@ -94,119 +160,46 @@ def dequantize(
         how = columnwise, scale_layout, shape, dtype, backend
         return tracing.dequantize(data, scale_inv, amax, format, *how)
     data, scale_inv = plain_tensor(data, "data"), plain_tensor(scale_inv, "scale_inv")
-    if shape is None:
-        shape = implied_shape(data, parse_format(format), columnwise)
-    if any(size < 0 for size in shape):
-        raise ValueError(f"shape must have no negative sizes, not {list(shape)}")
-    call = prepare(format, tuple(shape), dtype, data.device, columnwise, scale_layout, backend)
+    shape = implied_shape(data, format, columnwise) if shape is None else checked_shape(shape)
+    call = checked_call(format, shape, dtype, data.device, columnwise, scale_layout, backend)
     stored = checked_stored(data, scale_inv, amax, call)
     out = torch.empty(call.geometry.shape, dtype=dtype, device=call.device)
     call.backend.dequantize(stored, call.geometry, out)
     return out
 
 
-def measure(
-    x: Tensor,
-    format: str,
-    *,
-    columnwise: bool = False,
-    amax: float | Tensor | None = None,
-    seed: int | None = None,
-    backend: str | None = None,
-) -> Measurement:
-    """Scale and error metrics of `quantize` with these arguments, without building its result.
+class _StraightThrough(torch.autograd.Function):
+    """`fake_quantize` with the gradient of the identity."""
 
-    NaN and Inf are counted in `nonfinite`, and otherwise measured as zero.
-    """
-    _, scan, recipe = _scan(x, format, columnwise, amax, seed, backend)
-    return summarize(scan.measure([recipe])[0])
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, format: str, how: dict[str, Any]) -> Tensor:
+        return fake_quantize(x, format, **how)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return gradients[0], None, None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Blocks:
-    """Every block of a tensor, on the CPU.
-
-    The first four arrays have an entry for each block, arranged as `quantize` arranges compact
-    scales (but one entry for each tile). The last two have the shape of the matrix.
-    """
-
-    #: The whole multiplier from code to value, tensor scale included.
-    scale_inv: Tensor
-    #: The stored scale byte. None if the scales are fp32.
-    scale_code: Tensor | None
-    amax: Tensor
-    mse: Tensor
-    #: One code to a byte.
-    codes: Tensor
-    dequantized: Tensor
-    _geometry: Geometry = field(repr=False)
-
-    def span(self, index: int) -> tuple[slice, slice]:
-        """The rows and columns of a block in the matrix. `index` is row-major over the grid."""
-        return self._geometry.span(int(index))
-
-
-def measure_blocks(
-    x: Tensor,
-    format: str,
-    *,
-    columnwise: bool = False,
-    amax: float | Tensor | None = None,
-    seed: int | None = None,
-    backend: str | None = None,
-) -> Blocks:
-    """The arrays behind `fpq stats --block`. NaN and Inf are taken as zero, as in `measure`."""
-    call, scan, recipe = _scan(x, format, columnwise, amax, seed, backend)
-    geometry = call.geometry
-    recipe = scan.with_amax(recipe)
-    grid = geometry.grid if geometry.block_count else (0, 0)
-    scale_inv, block_amax = np.empty(grid, np.float32), np.empty(grid, np.float32)
-    scale_code, error = np.empty(grid, np.uint8), np.empty(grid, np.float64)
-    codes, decoded = np.empty(geometry.matrix, np.uint8), np.empty(geometry.matrix, np.float32)
-    for first, window, sums in scan.blocks(recipe):
-        rows = slice(first, first + len(sums.amax))
-        scale_inv[rows], scale_code[rows] = sums.scale_inv, sums.scale_code
-        block_amax[rows], error[rows] = sums.amax, sums.error
-        codes[window], decoded[window] = call.backend.round_trip(
-            scan.window(window), recipe.for_window(*window)
-        )
-    has_codes = geometry.format.scale_dtype != "float32"
-    return Blocks(
-        scale_inv=torch.from_numpy(scale_inv),
-        scale_code=torch.from_numpy(scale_code) if has_codes else None,
-        amax=torch.from_numpy(block_amax),
-        mse=torch.from_numpy(error / geometry.block_sizes() if error.size else error),
-        codes=torch.from_numpy(codes),
-        dequantized=torch.from_numpy(decoded),
-        _geometry=geometry,
-    )
-
-
-def _store_amax(amax: Tensor, result: Tensor) -> None:
-    """Neither waits for a GPU nor, from fp32 on the same device, allocates."""
-    if amax.device == result.device:
-        torch.abs(amax.expand(result.shape), out=result)
-    else:
-        result.copy_(amax.abs(), non_blocking=not result.is_cpu)
-
-
-def _scan(
-    x: Tensor,
-    format: str,
-    columnwise: bool,
-    amax: float | Tensor | None,
-    seed: int | None,
-    backend: str | None,
-) -> tuple[Call, Scan[Any], Recipe]:
-    x = plain_tensor(x, "x")
-    call = prepare(format, x.shape, x.dtype, x.device, columnwise, "compact", backend)
-    geometry, kernels = call.geometry, call.backend
-    fixed = None
+def _results(call: Call, amax: float | Tensor | None, out: Sequence[Tensor] | None) -> Results:
+    """The tensors that a call fills, with any given amax already in its place."""
+    results = allocate(call) if out is None else checked_out(out, call)
     if amax is not None:
-        given = torch.as_tensor(checked_amax(amax, call), dtype=torch.float32).cpu().abs()
-        fixed = given.expand(geometry.amax_shape).contiguous().numpy()
-    matrix = x.detach().reshape(geometry.matrix)
-    scan = Scan(
-        kernels, geometry.matrix, lambda w: kernels.from_tensor(matrix[w]), kernels.max_items
-    )
-    return call, scan, Recipe(geometry.format, geometry.columnwise, checked_seed(seed), fixed)
+        store_amax(amax, call, results[2])
+    return results
+
+
+def _quantize_groups(
+    x: Tensor,
+    groups: Tensor,
+    calls: Sequence[Call],
+    amaxes: Sequence[float | Tensor | None],
+    outs: Sequence[Sequence[Tensor] | None],
+    seed: int,
+) -> list[Results]:
+    ends = checked_groups(groups, x)
+    targets = []
+    for plain, amax, out in zip(calls, amaxes, outs, strict=True):
+        call, grouped = with_groups(plain, len(ends))
+        targets.append(Target(grouped, _results(call, amax, out), amax is not None))
+    calls[0].backend.quantize_groups(x, ends, targets, seed)
+    return [target.out for target in targets]

@@ -2,19 +2,21 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fpq_kernels.backend import Backend, select_backend
+from fpq_kernels.backend import Backend, Results, select_backend
 from fpq_kernels.elements import FLOAT32_MAX, INPUT_DTYPES, dtype_name
-from fpq_kernels.formats import Format, FormatError, parse_format
+from fpq_kernels.formats import FormatError, parse_format
 from fpq_kernels.geometry import Geometry, stores_transpose
+from fpq_kernels.groups import GroupedGeometry
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,37 @@ class Call:
     results: tuple[Result, Result, Result]
 
 
+def checked_call(
+    spelling: str,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    columnwise: bool,
+    scale_layout: str,
+    backend: str | None,
+) -> Call:
+    """`prepare`, for arguments that may be of any type."""
+    if columnwise is not False and columnwise is not True:
+        columnwise = checked_flag(columnwise, "columnwise")
+    try:
+        return prepare(spelling, shape, dtype, device, columnwise, scale_layout, backend)
+    except TypeError:
+        # The cache cannot hash a list, and its error does not say which argument is one.
+        _check_types(spelling, dtype, scale_layout, backend)
+        raise
+
+
+def _check_types(spelling: object, dtype: object, scale_layout: object, backend: object) -> None:
+    for name, value, kind, wanted in (
+        ("format", spelling, str, "a string such as 'nvfp4'"),
+        ("dtype", dtype, torch.dtype, "a torch.dtype"),
+        ("scale_layout", scale_layout, str, "a string such as 'swizzled'"),
+        ("backend", "" if backend is None else backend, str, "a string such as 'cpu', or None"),
+    ):
+        if not isinstance(value, kind):
+            raise TypeError(f"{name} must be {wanted}, not {type(value).__name__}") from None
+
+
 @lru_cache(maxsize=4096)
 def prepare(
     spelling: str,
@@ -53,10 +86,11 @@ def prepare(
     scale_layout: str,
     backend: str | None,
 ) -> Call:
+    _check_types(spelling, dtype, scale_layout, backend)
     fmt = parse_format(spelling)
     if dtype_name(dtype) not in INPUT_DTYPES:
         raise TypeError(f"dtype must be bfloat16, float16 or float32, not {dtype}")
-    geometry = Geometry(fmt, tuple(shape), bool(columnwise), scale_layout)
+    geometry = Geometry(fmt, tuple(shape), columnwise, scale_layout)
     results = (
         _result("data", geometry.data_shape, fmt.element.dtype),
         _result("scale_inv", geometry.scale_shape, fmt.scale_dtype),
@@ -66,12 +100,66 @@ def prepare(
     return Call(geometry, kernels, device, device.type == "cpu", results)
 
 
+def with_groups(call: Call, count: int) -> tuple[Call, GroupedGeometry]:
+    """The same call with the results of `count` groups, and their layout."""
+    grouped = _grouped(call.geometry, count)
+    fmt = call.geometry.format
+    scale_inv = _result("scale_inv", grouped.scale_shape, fmt.scale_dtype)
+    amax = _result("amax", grouped.amax_shape, "float32")
+    return replace(call, results=(call.results[0], scale_inv, amax)), grouped
+
+
+_grouped = lru_cache(maxsize=1024)(GroupedGeometry)
+
+
+def checked_groups(groups: object, x: Tensor) -> Tensor:
+    """The offsets as a contiguous tensor. Their values are the back end's to look at."""
+    ends = plain_tensor(groups, "groups")
+    if ends.dtype is not torch.int32:
+        raise TypeError(f"groups must be an int32 tensor, not {ends.dtype}")
+    if ends.dim() != 1 or len(ends) == 0:
+        raise ValueError(
+            f"groups must have one axis and an entry for each group, not shape {list(ends.shape)}"
+        )
+    if ends.device != x.device:
+        raise ValueError(f"x is on {x.device} but groups is on {ends.device}")
+    if x.dim() < 2:
+        raise ValueError(f"groups cuts the rows of a matrix, but x has shape {list(x.shape)}")
+    return ends.contiguous()
+
+
+def checked_flag(value: object, name: str) -> bool:
+    if isinstance(value, bool | Integral | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise TypeError(f"shape must be a sequence of integers, not {shape!r}") from None
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"shape must have no negative sizes, not {list(sizes)}")
+    return sizes
+
+
+def checked_list(items: object, name: str) -> list[Any]:
+    """Refuses a lone string or tensor, whose parts would pass for the items."""
+    if isinstance(items, str | Tensor) or not isinstance(items, Iterable):
+        raise TypeError(f"{name} must be a list, not {type(items).__name__}")
+    return list(items)
+
+
 def plain_tensor(x: object, name: str) -> Tensor:
     """A tensor whose memory holds its values."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
     if type(x) is not Tensor and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(f"{name} must be a plain tensor, not a {type(x).__name__}")
+        raise TypeError(
+            f"{name} must be a plain tensor, not a {type(x).__name__}. A tensor that is already "
+            "quantized can be measured by measure(x), with no format"
+        )
     if x.layout is not torch.strided or x.is_nested:
         raise TypeError(f"{name} must be a dense tensor")
     return x.resolve_neg() if x.is_neg() else x
@@ -84,7 +172,7 @@ def checked_seed(seed: int | None) -> int:
         raise TypeError(f"seed must be an integer, not {type(seed).__name__}") from None
 
 
-def allocate(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def allocate(call: Call) -> Results:
     # empty_strided parses its arguments faster than empty, which shows in a small call.
     empty, device = torch.empty_strided, call.device
     data, scale_inv, amax = call.results
@@ -95,7 +183,7 @@ def allocate(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def checked_out(out: Sequence[Tensor], call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def checked_out(out: Sequence[Tensor], call: Call) -> Results:
     try:
         a, b, c = out
     except (TypeError, ValueError):
@@ -117,6 +205,14 @@ def checked_out(out: Sequence[Tensor], call: Call) -> tuple[Tensor, Tensor, Tens
     return a, b, c
 
 
+def checked_out_pair(out: Sequence[Sequence[Tensor]] | None) -> Sequence[Sequence[Tensor] | None]:
+    if out is None:
+        return None, None
+    if not isinstance(out, Sequence) or len(out) != 2:
+        raise TypeError("out must be the (rowwise, columnwise) of an earlier call")
+    return out
+
+
 def checked_number(amax: float) -> float:
     if not 0 <= amax <= FLOAT32_MAX:
         raise ValueError(f"amax must be finite in fp32 and not negative, not {amax}")
@@ -130,10 +226,11 @@ def checked_amax(amax: float | Tensor, call: Call) -> float | Tensor:
         raise FormatError(f"{fmt} has no tensor scale, so it takes no amax.")
     if isinstance(amax, Real):
         return abs(checked_number(float(amax)))
-    values = plain_tensor(amax, "amax").detach().reshape(-1).float()
-    (count,) = call.geometry.amax_shape
+    values = _amax_values(amax).float()
+    (count,) = call.results[2].shape
     if len(values) not in (1, count):
-        wanted = "one value" if count == 1 else f"one value or {count}, one for each row"
+        each = "row" if fmt.row_scaled else "group"
+        wanted = "one value" if count == 1 else f"one value or {count}, one for each {each}"
         raise ValueError(f"amax must have {wanted}, not {len(values)}")
     # Looking at the values on a GPU would synchronise.
     if values.is_cpu and not bool(((values >= 0) & values.isfinite()).all()):
@@ -142,12 +239,44 @@ def checked_amax(amax: float | Tensor, call: Call) -> float | Tensor:
     return abs(values.item()) if values.is_cpu and len(values) == 1 else values
 
 
-def implied_shape(data: Tensor, fmt: Format, columnwise: bool) -> tuple[int, ...]:
+def store_amax(amax: float | Tensor, call: Call, result: Tensor) -> None:
+    """Checks a given amax, and writes it to the call's result.
+
+    It neither waits for a GPU nor, from fp32 on the same device, allocates.
+    """
+    amax = checked_amax(amax, call)
+    if not isinstance(amax, Tensor):
+        result.fill_(amax)
+    elif amax.device == result.device:
+        torch.abs(amax.expand(result.shape), out=result)
+    else:
+        result.copy_(amax.abs(), non_blocking=not result.is_cpu)
+
+
+def amax_tensor(amax: float | Tensor | None, call: Call) -> Tensor | None:
+    """A given amax as the back ends take it, for a call that has no results to hold it."""
+    if amax is None:
+        return None
+    result = torch.empty(call.geometry.amax_shape, dtype=torch.float32, device=call.device)
+    store_amax(amax, call, result)
+    return result
+
+
+def _amax_values(amax: object) -> Tensor:
+    if not isinstance(amax, Tensor) or amax.is_complex():
+        kind = amax.dtype if isinstance(amax, Tensor) else type(amax).__name__
+        raise TypeError(f"amax must be a real number or a torch.Tensor of them, not {kind}")
+    return plain_tensor(amax, "amax").detach().reshape(-1)
+
+
+def implied_shape(data: Tensor, spelling: str, columnwise: bool) -> tuple[int, ...]:
     """The shape of what was quantized, as far as its data tells."""
+    _check_types(spelling, data.dtype, "", None)
+    fmt = parse_format(spelling)
     shape = tuple(data.shape)
     if fmt.element.codes_per_byte == 2 and shape:
         shape = (*shape[:-1], shape[-1] * 2)
-    if not stores_transpose(fmt, columnwise):
+    if not stores_transpose(fmt, checked_flag(columnwise, "columnwise")):
         return shape
     if len(shape) != 2:
         raise ValueError(f"columnwise {fmt} data has two axes, not {len(shape)}")
@@ -184,7 +313,7 @@ def checked_stored(
         amax = amax.item()  # Copying it would wait for the GPU.
     if isinstance(amax, Real):
         amax = torch.full(geometry.amax_shape, float(amax), dtype=torch.float32, device=call.device)
-    amax = plain_tensor(amax, "amax").detach().to(call.device, torch.float32).reshape(-1)
+    amax = _amax_values(amax).to(call.device, torch.float32)
     if len(amax) not in (1, *geometry.amax_shape):
         raise ValueError(f"amax has {len(amax)} values, but {fmt} needs {geometry.amax_shape[0]}")
     return data.contiguous(), scale_inv.contiguous(), amax.expand(geometry.amax_shape).contiguous()

@@ -2,17 +2,19 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fpq_kernels.formats import Format, suggest
 from fpq_kernels.geometry import Geometry
+from fpq_kernels.groups import GroupedGeometry
 from fpq_kernels.host import HostMatrix
+from fpq_kernels.measurement import Measurement
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.sums import BlockSums, Sums, ValueSums
 
@@ -24,6 +26,29 @@ BACKENDS = tuple(_PACKAGES)
 
 #: A back end's own handle on a matrix.
 M = TypeVar("M")
+G = TypeVar("G", Geometry, GroupedGeometry)
+
+#: The data, scale_inv and amax of a quantized tensor.
+Results: TypeAlias = "tuple[Tensor, Tensor, Tensor]"
+
+
+class Target(NamedTuple, Generic[G]):
+    """One quantized copy of a tensor that a back end is to write."""
+
+    geometry: G
+    out: Results
+    #: Whether the amax of `out` is an input that fixes the tensor scale.
+    amax_given: bool
+
+
+class Simulation(NamedTuple):
+    """A tensor, and how it is to be quantized in order to measure the error."""
+
+    x: "Tensor"
+    geometry: Geometry
+    #: Fixes the tensor scale. It is contiguous fp32 of `geometry.amax_shape`, on x's device.
+    amax: "Tensor | None"
+    seed: int
 
 
 class BackendError(RuntimeError):
@@ -41,14 +66,25 @@ class Backend(Protocol[M]):
         """False if the format runs through the reference instead."""
 
     def quantize(
-        self,
-        x: "Tensor",
-        geometry: Geometry,
-        out: "tuple[Tensor, Tensor, Tensor]",
-        amax_given: bool,
-        seed: int,
+        self, x: "Tensor", geometry: Geometry, out: Results, amax_given: bool, seed: int
     ) -> None:
         """Fills `out`. Its amax is an input if `amax_given`."""
+
+    def quantize_both(self, x: "Tensor", targets: Sequence[Target[Geometry]], seed: int) -> None:
+        """Fills a rowwise and then a columnwise target, as two calls of `quantize` would."""
+
+    def quantize_groups(
+        self, x: "Tensor", ends: "Tensor", targets: Sequence[Target[GroupedGeometry]], seed: int
+    ) -> None:
+        """Fills one target, or two as `quantize_both` does. `ends` is where each group ends."""
+
+    def fake_quantize(
+        self, x: "Tensor", geometry: Geometry, out: "Tensor", amax: "Tensor | None", seed: int
+    ) -> None:
+        """Writes the decoded values of x to the contiguous `out`. `amax` is as in a Simulation."""
+
+    def measure_tensors(self, simulations: Sequence[Simulation]) -> list[Measurement]:
+        """Measures tensors of one device, and waits for that device at most once."""
 
     def dequantize(
         self, stored: "tuple[Tensor, Tensor, Tensor | None]", geometry: Geometry, out: "Tensor"

@@ -151,6 +151,11 @@ class Geometry:
         return (round_up(rows, 4), blocks) if fmt.block_rows == 1 else (rows, round_up(blocks, 4))
 
     @cached_property
+    def stored_scales(self) -> Pair:
+        """`oriented_scales` with whatever padding the scale layout has."""
+        return self.oriented_scales if self.scale_layout == "compact" else self.padded_scales
+
+    @cached_property
     def scales_flipped(self) -> bool:
         """Whether the stored scales are the transpose of the oriented ones."""
         if self.scale_layout == "swizzled":
@@ -164,8 +169,7 @@ class Geometry:
             return (1,)
         if self.scale_layout == "swizzled":
             return (math.prod(self.padded_scales),)
-        compact = self.scale_layout == "compact"
-        return swap_if(self.scales_flipped, self.oriented_scales if compact else self.padded_scales)
+        return swap_if(self.scales_flipped, self.stored_scales)
 
     @cached_property
     def amax_shape(self) -> tuple[int]:

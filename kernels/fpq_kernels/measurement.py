@@ -1,10 +1,10 @@
 """Scale and error metrics, derived from sums."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fpq_kernels.sums import Sums
+from fpq_kernels.sums import ErrorSums, Sums
 
 
 def _decibels(signal: float, noise: float) -> float | None:
@@ -15,12 +15,27 @@ def _ratio(part: float, whole: float) -> float | None:
     return part / whole if whole > 0 else None
 
 
+class _FromSums:
+    """Keeps the arguments of `summarize` out of the fields and out of `vars`, but in a pickle."""
+
+    __slots__ = ("_source",)
+    _source: tuple[Sums, bool]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | ({"_source": self._source} if hasattr(self, "_source") else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            object.__setattr__(self, name, value)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Measurement:
+class Measurement(_FromSums):
     """What a format does to a tensor. docs/metrics.md defines each field.
 
     A figure that does not exist is None: `sqnr_db` of a lossless tensor, or the scale statistics
-    when every block decodes to zeros.
+    when every block decodes to zeros. Adding two gives the figures of both tensors together, and
+    `sum` pools any number.
     """
 
     numel: int
@@ -48,11 +63,32 @@ class Measurement:
     underflow_pct: float | None
     overflow_pct: float | None
 
+    def __add__(self, other: "Measurement") -> "Measurement":
+        if not isinstance(other, Measurement):
+            return NotImplemented
+        try:
+            (a, a_compared), (b, b_compared) = self._source, other._source
+        except AttributeError:
+            raise ValueError(
+                "only the results of measure and measure_many can be added: a Measurement that was "
+                "built from its fields lacks the sums behind them"
+            ) from None
+        return summarize(a + b, a_compared and b_compared)
 
-def summarize(sums: Sums) -> Measurement:
-    fields = derived(sums)
+    def __radd__(self, other: int) -> "Measurement":
+        """`sum` starts from zero."""
+        return self if type(other) is int and other == 0 else NotImplemented
+
+
+def summarize(sums: Sums, compared: bool = True) -> Measurement:
+    """The figures of these sums. Unless `compared` with an original, it has no error metrics."""
+    e = sums.errors
+    fields = derived(sums if compared else replace(sums, errors=ErrorSums()))
+    fields.update(numel=e.count, nonfinite=e.nonfinite, amax=e.amax)
     fields["scale_histogram"] = dict(sums.scales.histogram.items())
-    return Measurement(**fields)
+    measurement = Measurement(**fields)
+    object.__setattr__(measurement, "_source", (sums, compared))
+    return measurement
 
 
 def derived(sums: Sums) -> dict[str, Any]:

@@ -11,7 +11,10 @@ BLOCK_SIDES = (16, 32, 64, 128)
 
 @dataclass(frozen=True, slots=True)
 class StoredMatrix:
-    """An oriented matrix of codes and scales, with any strides. Its Format gives the blocks."""
+    """An oriented matrix of codes and scales, with any strides. Its Format gives the blocks.
+
+    The back ends that are built on torch also take `codes` and `scales` as tensors.
+    """
 
     #: FP4 has two codes to a byte, the even index in the low half.
     codes: NDArray[np.uint8]

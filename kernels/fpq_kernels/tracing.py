@@ -1,18 +1,21 @@
-"""`quantize` and `dequantize` as custom operators, for torch.compile.
+"""The quantizing functions as custom operators, for torch.compile.
 
 The compiler sees only their shapes, and the compiled graph makes the eager call. Eager calls never
 come here, since an operator's dispatch costs more than a small call does.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fpq_kernels import api
-from fpq_kernels.arguments import checked_number, implied_shape
+from fpq_kernels.arguments import checked_flag, checked_number, checked_seed, implied_shape
+from fpq_kernels.backend import Results
 from fpq_kernels.formats import parse_format
 from fpq_kernels.geometry import Geometry
+from fpq_kernels.groups import GroupedGeometry
 
 
 def quantize(
@@ -22,24 +25,40 @@ def quantize(
     scale_layout: str,
     amax: float | Tensor | None,
     seed: int | None,
+    groups: Tensor | None,
     out: Sequence[Tensor] | None,
     backend: str | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    seed = 0 if seed is None else seed
-    if not -(2**63) <= seed < 2**63:  # An operator takes an int64, and only 64 bits count.
-        seed = (seed + 2**63) % 2**64 - 2**63
-    if amax is not None and not isinstance(amax, Tensor):
-        amax = checked_number(amax)
-    how = format, bool(columnwise), scale_layout, _as_tensor(amax, x), seed, backend
-    if out is None:
-        data, scale_inv, used = _quantize(x.detach(), *how)
-        return data, scale_inv, used
-    data, scale_inv, used = out
-    # Inductor fails on an operator that writes to E8M0, so those scales go in as bytes.
-    as_bytes = scale_inv.dtype is torch.float8_e8m0fnu
-    scales = scale_inv.view(torch.uint8) if as_bytes else scale_inv
-    _quantize_into(x.detach(), data, scales, used, as_bytes, *how)
-    return data, scale_inv, used
+) -> Results:
+    how = scale_layout, _given_amax(amax, x), _int64(seed), groups, backend
+    return _quantized(x, [format], _flag(columnwise), how, [out])[0]
+
+
+def quantize_both(
+    x: Tensor,
+    formats: Sequence[str],
+    scale_layout: str,
+    amax: float | Tensor | None,
+    seed: int | None,
+    groups: Tensor | None,
+    outs: Sequence[Sequence[Tensor] | None],
+    backend: str | None,
+) -> tuple[Results, Results]:
+    how = scale_layout, _given_amax(amax, x), _int64(seed), groups, backend
+    rowwise, columnwise = _quantized(x, formats, False, how, outs)
+    return rowwise, columnwise
+
+
+def fake_quantize(
+    x: Tensor,
+    format: str,
+    columnwise: bool,
+    amax: float | Tensor | None,
+    seed: int | None,
+    backend: str | None,
+) -> Tensor:
+    how = _flag(columnwise), _given_amax(amax, x), _int64(seed), backend
+    values: Tensor = _fake_quantize(x, format, *how)
+    return values
 
 
 def dequantize(
@@ -54,9 +73,50 @@ def dequantize(
     backend: str | None,
 ) -> Tensor:
     sizes = None if shape is None else list(shape)
-    how = format, bool(columnwise), scale_layout, sizes, dtype, backend
+    how = format, _flag(columnwise), scale_layout, sizes, dtype, backend
     values: Tensor = _dequantize(data.detach(), scale_inv.detach(), _as_tensor(amax, data), *how)
     return values
+
+
+def _quantized(
+    x: Tensor,
+    formats: Sequence[str],
+    columnwise: bool,
+    how: tuple[Any, ...],
+    outs: Sequence[Sequence[Tensor] | None],
+) -> list[Results]:
+    """The operators take one format, or two for `quantize_both`, and flat lists of tensors."""
+    spelled = ",".join(formats)
+    flat = [tensor for out in outs for tensor in out or ()]
+    if flat:
+        # Inductor fails on an operator that writes to E8M0, so those scales go in as bytes.
+        written = [t.view(torch.uint8) if t.dtype is torch.float8_e8m0fnu else t for t in flat]
+        _quantize_into(x.detach(), written, spelled, columnwise, *how)
+    else:
+        flat = _quantize(x.detach(), spelled, columnwise, *how)
+    return [(flat[n], flat[n + 1], flat[n + 2]) for n in range(0, len(flat), 3)]
+
+
+def _is_wrong_constant(value: object) -> bool:
+    """The compiler turns numpy's scalars into arrays, so only Python's own can be judged here."""
+    return isinstance(value, str | float | list | tuple)
+
+
+def _flag(columnwise: bool) -> bool:
+    if columnwise is None or _is_wrong_constant(columnwise):
+        checked_flag(columnwise, "columnwise")
+    return bool(columnwise)
+
+
+def _int64(seed: int | None) -> int:
+    """An operator takes an int64, and only 64 bits of a seed count."""
+    if seed is None or _is_wrong_constant(seed):
+        return checked_seed(seed)
+    return seed if -(2**63) <= seed < 2**63 else (seed + 2**63) % 2**64 - 2**63
+
+
+def _given_amax(amax: float | Tensor | None, x: Tensor) -> Tensor | None:
+    return _as_tensor(amax if amax is None or isinstance(amax, Tensor) else checked_number(amax), x)
 
 
 def _as_tensor(amax: float | Tensor | None, beside: Tensor) -> Tensor | None:
@@ -66,64 +126,95 @@ def _as_tensor(amax: float | Tensor | None, beside: Tensor) -> Tensor | None:
     return beside.new_ones((), dtype=torch.float32) * amax
 
 
+def _call(
+    x: Tensor, formats: str, columnwise: bool, out: Sequence[Tensor] | None, **how: Any
+) -> list[Tensor]:
+    first, _, second = formats.partition(",")
+    if not second:
+        return list(api.quantize(x, first, columnwise=columnwise, out=out, **how))
+    outs = None if out is None else (out[:3], out[3:])
+    results = api.quantize_both(x, first, columnwise_format=second, out=outs, **how)
+    return [*results[0], *results[1]]
+
+
 @torch.library.custom_op("fpq::quantize", mutates_args=())
 def _quantize(
     x: Tensor,
-    format: str,
+    formats: str,
     columnwise: bool,
     scale_layout: str,
     amax: Tensor | None,
     seed: int,
+    groups: Tensor | None,
     backend: str | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return api.quantize(
-        x,
-        format,
-        columnwise=columnwise,
-        scale_layout=scale_layout,
-        amax=amax,
-        seed=seed,
-        backend=backend,
-    )
+) -> list[Tensor]:
+    how = {"amax": amax, "seed": seed, "groups": groups, "backend": backend}
+    return _call(x, formats, columnwise, None, scale_layout=scale_layout, **how)
 
 
 @_quantize.register_fake
 def _quantized_shapes(
-    x: Tensor, format: str, columnwise: bool, scale_layout: str, *_: object
-) -> tuple[Tensor, Tensor, Tensor]:
-    fmt = parse_format(format)
-    geometry = Geometry(fmt, tuple(x.shape), columnwise, scale_layout)
-    return (
-        x.new_empty(geometry.data_shape, dtype=getattr(torch, fmt.element.dtype)),
-        x.new_empty(geometry.scale_shape, dtype=getattr(torch, fmt.scale_dtype)),
-        x.new_empty(geometry.amax_shape, dtype=torch.float32),
-    )
-
-
-@torch.library.custom_op("fpq::quantize_into", mutates_args=("data", "scale_inv", "used"))
-def _quantize_into(
     x: Tensor,
-    data: Tensor,
-    scale_inv: Tensor,
-    used: Tensor,
-    as_bytes: bool,
-    format: str,
+    formats: str,
     columnwise: bool,
     scale_layout: str,
     amax: Tensor | None,
     seed: int,
+    groups: Tensor | None,
+    backend: str | None,
+) -> list[Tensor]:
+    results = []
+    for index, fmt in enumerate(map(parse_format, formats.split(","))):
+        whole = Geometry(fmt, tuple(x.shape), columnwise or index == 1, scale_layout)
+        layout = whole if groups is None else GroupedGeometry(whole, groups.shape[0])
+        results += [
+            x.new_empty(whole.data_shape, dtype=getattr(torch, fmt.element.dtype)),
+            x.new_empty(layout.scale_shape, dtype=getattr(torch, fmt.scale_dtype)),
+            x.new_empty(layout.amax_shape, dtype=torch.float32),
+        ]
+    return results
+
+
+@torch.library.custom_op("fpq::quantize_into", mutates_args=("out",))
+def _quantize_into(
+    x: Tensor,
+    out: list[Tensor],
+    formats: str,
+    columnwise: bool,
+    scale_layout: str,
+    amax: Tensor | None,
+    seed: int,
+    groups: Tensor | None,
     backend: str | None,
 ) -> None:
-    api.quantize(
-        x,
-        format,
-        columnwise=columnwise,
-        scale_layout=scale_layout,
-        amax=amax,
-        seed=seed,
-        out=(data, scale_inv.view(torch.float8_e8m0fnu) if as_bytes else scale_inv, used),
-        backend=backend,
+    typed = list(out)
+    for index, fmt in enumerate(map(parse_format, formats.split(","))):
+        if fmt.scale_dtype == "float8_e8m0fnu" and out[3 * index + 1].dtype is torch.uint8:
+            typed[3 * index + 1] = out[3 * index + 1].view(torch.float8_e8m0fnu)
+    how = {"amax": amax, "seed": seed, "groups": groups, "backend": backend}
+    _call(x, formats, columnwise, typed, scale_layout=scale_layout, **how)
+
+
+@torch.library.custom_op("fpq::fake_quantize", mutates_args=())
+def _fake_quantize(
+    x: Tensor, format: str, columnwise: bool, amax: Tensor | None, seed: int, backend: str | None
+) -> Tensor:
+    return api.fake_quantize(
+        x.detach(), format, columnwise=columnwise, amax=amax, seed=seed, backend=backend
     )
+
+
+@_fake_quantize.register_fake
+def _fake_quantized_shape(x: Tensor, format: str, *_: object) -> Tensor:
+    parse_format(format)  # A wrong format is reported while tracing, not when the graph runs.
+    return x.new_empty(x.shape)
+
+
+def _straight_through(_: object, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return gradient, None, None, None, None, None
+
+
+_fake_quantize.register_autograd(_straight_through)
 
 
 @torch.library.custom_op("fpq::dequantize", mutates_args=())
@@ -164,5 +255,5 @@ def _dequantized_shape(
     backend: str | None,
 ) -> Tensor:
     if shape is None:
-        shape = implied_shape(data, parse_format(format), columnwise)
+        shape = implied_shape(data, format, columnwise)
     return data.new_empty(shape, dtype=dtype)

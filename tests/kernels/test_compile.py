@@ -1,4 +1,4 @@
-"""`quantize` and `dequantize` inside torch.compile(fullgraph=True)."""
+"""The quantizing functions inside torch.compile(fullgraph=True)."""
 
 import subprocess
 import sys
@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from fpq_kernels import dequantize, quantize
+from fpq_kernels import dequantize, fake_quantize, quantize, quantize_both
 from support.tensors import assert_same_bits, gaussian
 
 X = gaussian(40, 96, dtype=torch.bfloat16)
@@ -112,9 +112,43 @@ def test_an_input_that_needs_gradients_gives_results_that_do_not():
     assert not any(t.requires_grad for t in compiled(lambda x: quantize(x, "nvfp4"))(x))
 
 
-def test_a_wrong_format_is_named():
-    with pytest.raises(Exception, match="Did you mean 'nvfp4'"):
-        compiled(lambda x: quantize(x, "nvpf4"))(X)
+def test_fake_quantize_traces_with_its_gradient():
+    def layer(x):
+        return fake_quantize(x * 2, "nvfp4:sr", columnwise=True, amax=9.0, seed=4)
+
+    x = X.clone().requires_grad_()
+    y = compiled(layer)(x)
+    assert_same([y.detach()], [layer(X)])
+    y.backward(X)
+    assert torch.equal(x.grad, 2 * X)
+
+
+def test_both_orientations_of_groups_trace_with_the_shapes_that_they_run_with():
+    def step(x, groups, out=None):
+        how = {"columnwise_format": "nvfp4:rht", "scale_layout": "swizzled"}
+        rowwise, columnwise = quantize_both(x, "mxfp8", groups=groups, out=out, **how)
+        return (*rowwise, *columnwise), [t.shape for t in (*rowwise, *columnwise)]
+
+    groups = torch.tensor([16, 16, 40], dtype=torch.int32)
+    (actual, declared), (expected, real) = compiled(step)(X, groups), step(X, groups)
+    assert_same(actual, expected)
+    assert declared == real
+    out, _ = step(X * 0, groups)
+    compiled(step)(X, groups, (out[:3], out[3:]))
+    assert_same(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("fmt", "how", "cause"),
+    [
+        ("nvpf4", {}, "Did you mean 'nvfp4'"),
+        ("nvfp4", {"columnwise": "both"}, "columnwise must be True or False"),
+        ("nvfp4:sr", {"seed": 1.5}, "seed must be an integer"),
+    ],
+)
+def test_a_wrong_argument_is_named(fmt, how, cause):
+    with pytest.raises(Exception, match=cause):
+        torch.compile(lambda x: quantize(x, fmt, **how), backend="aot_eager")(X)
 
 
 def test_eager_calls_register_no_operator_and_a_first_call_can_be_traced():

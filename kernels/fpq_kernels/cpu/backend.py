@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpq_kernels.backend import BackendError
+from fpq_kernels.composed import ComposedCalls
 from fpq_kernels.cpu import _native
 from fpq_kernels.cpu.plan import address, make_plan, padded_scale_bytes, stored_plan
 from fpq_kernels.cpu.scales import free_scale_sums
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class CpuBackend:
+class CpuBackend(ComposedCalls):
     name = "cpu"
     max_items = sys.maxsize
 

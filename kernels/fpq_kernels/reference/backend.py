@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fpq_kernels.composed import ComposedCalls
 from fpq_kernels.elements import dtype_name
 from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Geometry, swap_if
@@ -19,7 +20,7 @@ from fpq_kernels.stored import StoredMatrix
 from fpq_kernels.sums import BlockSums, Sums, ValueSums
 
 
-class ReferenceBackend:
+class ReferenceBackend(ComposedCalls):
     name = "reference"
     max_items = 1 << 21
 

@@ -16,8 +16,11 @@ from fpq_kernels.stored import StoredMatrix
 
 class Decoding:
     def __init__(self, stored: StoredMatrix, fmt: Format, device: torch.device) -> None:
-        def tensor(array: NDArray[Any]) -> Tensor:
-            return torch.from_numpy(np.array(array)).to(device)
+        def tensor(array: NDArray[Any] | Tensor) -> Tensor:
+            # A copy, since torch takes no array that is read-only.
+            return torch.as_tensor(array if isinstance(array, Tensor) else np.array(array)).to(
+                device
+            )
 
         self.stored, self.format = stored, fmt
         self.codes = casts.unpack(fmt.element, tensor(stored.codes), stored.cols)

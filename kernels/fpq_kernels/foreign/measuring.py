@@ -1,0 +1,80 @@
+"""`measure` of a tensor that another library has already quantized."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpq_kernels.arguments import checked_call, checked_flag, plain_tensor
+from fpq_kernels.backend import Backend
+from fpq_kernels.foreign import torchao, transformer_engine
+from fpq_kernels.foreign.copies import Copy, Part
+from fpq_kernels.geometry import Pair, Window, swap_if
+from fpq_kernels.measurement import Measurement, summarize
+from fpq_kernels.recipe import Recipe
+from fpq_kernels.scan import Scan
+from fpq_kernels.sums import Sums
+
+#: With no original, this many values are decoded at a time.
+_DECODED_ITEMS = 1 << 24
+
+
+def measure_stored(
+    x: object, original: Tensor | None, columnwise: bool, backend: str | None
+) -> Measurement:
+    copy = _chosen_copy(x, checked_flag(columnwise, "columnwise"))
+    if not math.prod(copy.shape):
+        return summarize(Sums(), original is not None)
+    codes = copy.parts[0].codes
+    cols = math.prod(copy.shape) // len(copy.parts) // len(codes)
+    matrix = swap_if(copy.columnwise, (len(codes), cols))
+    originals: list[Tensor | None] = [None] * len(copy.parts)
+    dtype = torch.float32
+    if original is not None:
+        original = plain_tensor(original, "original").detach()
+        if original.shape != copy.shape:
+            shapes = list(original.shape), list(copy.shape)
+            raise ValueError("original has shape {}, but x has {}".format(*shapes))
+        if original.device != codes.device:
+            raise ValueError(f"x is on {codes.device} but original is on {original.device}")
+        originals, dtype = list(original.reshape(len(copy.parts), *matrix)), original.dtype
+    # Any format gives the same back end, and the same checks of the dtype.
+    kernels = checked_call("fp8", (), dtype, codes.device, False, "compact", backend).backend
+    sums = map(partial(_measure_part, kernels, copy, matrix), copy.parts, originals)
+    return summarize(Sums.total(list(sums)), original is not None)
+
+
+def _chosen_copy(x: object, columnwise: bool) -> Copy:
+    """The columnwise copy if that is asked for, and otherwise the first that the tensor holds."""
+    kind = type(x).__name__
+    copies = torchao.read(x) or transformer_engine.read(x)
+    if copies is None:
+        advice = (
+            "call to_local() first" if hasattr(x, "to_local") else "give a format such as 'nvfp4'"
+        )
+        raise TypeError(
+            f"with no format, x must be a quantized tensor of torchao or Transformer Engine. "
+            f"For a {kind}, {advice}"
+        )
+    for copy in copies:
+        if copy.columnwise or not columnwise:
+            return copy
+    raise ValueError(f"this {kind} holds no {'columnwise ' * columnwise}quantized data")
+
+
+def _measure_part(
+    kernels: Backend[Any], copy: Copy, matrix: Pair, part: Part, original: Tensor | None
+) -> Sums:
+    source = partial(copy.read, part, as_numpy=kernels.name == "cpu")
+    recipe = Recipe(copy.format, copy.columnwise, source=source, alone=original is None)
+
+    def read(window: Window) -> Any:
+        if original is None:
+            return kernels.decode(replace(recipe, stored=source(window)))
+        return kernels.from_tensor(original[window])
+
+    items = min(kernels.max_items, _DECODED_ITEMS) if original is None else kernels.max_items
+    return Scan(kernels, matrix, read, items).measure([recipe])[0]
