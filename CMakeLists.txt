@@ -14,7 +14,8 @@ option(FPQ_CHECKED "Build with sanitizers, and the 16-lane kernels for any proce
 
 set(CSRC kernels/csrc)
 nanobind_add_module(_native NOMINSIZE
-  ${CSRC}/bindings.cpp ${CSRC}/driver.cpp ${CSRC}/lost_pages.cpp ${CSRC}/pool.cpp)
+  ${CSRC}/bindings.cpp ${CSRC}/driver.cpp ${CSRC}/lost_pages.cpp ${CSRC}/pool.cpp
+  ${CSRC}/survey.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 if(FPQ_CHECKED)
   set(SANITIZERS -fsanitize=address,undefined -fno-sanitize-recover=all)

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpq_kernels.backend import Backend
-from fpq_kernels.geometry import Geometry, Window, swap_if
+from fpq_kernels.geometry import Geometry, Pair, Window, swap_if
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.scan import Scan
+from fpq_kernels.survey import BlockSurvey, Cells
 from fpqcli.analysis.figures import Result
 from fpqcli.checkpoints.pairing import Original
 
@@ -55,12 +56,22 @@ class BlockReader:
             self._recipes[part] = scan.with_amax(case.recipe(part))
         return self._recipes[part]
 
-    def errors(self) -> Iterator[tuple[int, NDArray[np.float64]]]:
-        """Every block's squared error, a band at a time, with the band's first index."""
+    def survey(
+        self, worst: int, pool: Pair | None = None
+    ) -> Iterator[tuple[int, Cells, BlockSurvey]]:
+        """Surveys of the blocks, a band at a time, each with the first block index of its part.
+
+        A cell of the map has `pool` blocks, down and across. By default, it has all of a part's.
+        """
         geometry = self.geometry
+        grid = swap_if(geometry.transposed, geometry.grid)
         for part in range(self.case.tensor.view.parts):
-            for row, _, sums in self.case.scan(part, self.backend).blocks(self.recipe(part)):
-                yield part * geometry.block_count + row * geometry.grid[1], sums.error.ravel()
+            scan, cells = (
+                self.case.scan(part, self.backend),
+                Cells(pool or grid, (part * grid[0], 0)),
+            )
+            for here, found in scan.survey(self.recipe(part), cells, worst):
+                yield part * geometry.block_count, here, found
 
     def values(self, scan: Scan[Any], part: int, window: Window) -> NDArray[np.float32]:
         """What is measured, NaN and Inf included."""

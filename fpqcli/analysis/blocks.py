@@ -1,14 +1,14 @@
 """`--block`: which blocks are meant, and their contents, a batch at a time."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fpq_kernels.backend import Backend
+from fpq_kernels.survey import Ranking
 from fpqcli.analysis.block_reader import BlockBatch, BlockReader
 from fpqcli.analysis.cases import Case
 from fpqcli.analysis.figures import Result
@@ -102,24 +102,18 @@ def _worst(
     results: Sequence[Result], count: int, backend: Backend[Any]
 ) -> list[tuple[Result, range]]:
     """Worst first; of equals, the earlier. Only `count` are held between bands."""
-    errors: NDArray[np.float64] = np.empty(0)
-    places: NDArray[np.int64] = np.empty((0, 2), np.int64)
-    for number, result in enumerate(results):
-        reader = BlockReader(result, backend)
-        for first, band in reader.errors():
-            bar = errors[-1] if len(errors) == count else -1.0
-            better = np.flatnonzero(band > bar)
-            if len(better) > count:
-                cutoff = np.partition(band[better], -count)[-count]
-                above, level = band[better] > cutoff, band[better] == cutoff
-                better = better[above | (level & (level.cumsum() <= count - above.sum()))]
-            errors = np.concatenate([errors, band[better]])
-            places = np.concatenate(
-                [places, np.stack([np.full_like(better, number), better + first], 1)]
-            )
-            order = np.argsort(-errors, kind="stable")[:count]
-            errors, places = errors[order], places[order]
-    return [(results[number], range(index, index + 1)) for number, index in places.tolist()]
+    # Blocks are numbered on from one result to the next.
+    sizes = (result.case.geometry.block_count * result.case.tensor.view.parts for result in results)
+    starts, ranking = [0, *accumulate(sizes)], Ranking(count)
+    for result, start in zip(results, starts, strict=False):
+        for first, _, found in BlockReader(result, backend).survey(count):
+            ranking.add(found, start + first)
+    picks = []
+    for index in ranking.indices.tolist():
+        number = bisect_right(starts, index) - 1
+        own = index - starts[number]
+        picks.append((results[number], range(own, own + 1)))
+    return picks
 
 
 def _extent(case: Case) -> str:

@@ -1,15 +1,12 @@
 """How each tensor of a dump changes from step to step, and which of its channels stay hot."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.scan import bands
 from fpqcli.analysis.figures import Result
-from fpqcli.analysis.hotspots import MAX_OUTLIERS, OUTLIER_RATIO, rms_ratios
+from fpqcli.analysis.hotspots import MAX_OUTLIERS, OUTLIER_RATIO, column_ratios
 from fpqcli.analysis.report import Row, format_and_orientation, grouped
 from fpqcli.analysis.stats import StatsReport
 from fpqcli.analysis.teamwork import Progress
@@ -18,7 +15,6 @@ from fpqcli.checkpoints.opening import name_without_place
 from fpqcli.checkpoints.tensors import Checkpoint
 
 TRENDED = ("amax", "sqnr_db", "block_sqnr_db", "underflow_pct")
-_BAND_ITEMS = 1 << 18
 
 
 def add_trends(
@@ -46,7 +42,7 @@ def add_trends(
         ratios: dict[int, NDArray[np.float64]] = {}
         for result in results:
             if result.row["step"] not in ratios:
-                ratios[result.row["step"]] = _channel_ratios(result, report.host)
+                ratios[result.row["step"]] = column_ratios(result.case, report.host)
             progress(result.case.tensor.numel, total)
         hot = _hot_channels(list(ratios.values()))
         for (fmt, way), own in grouped(results, lambda r: format_and_orientation(r.row)).items():
@@ -65,22 +61,6 @@ def add_trends(
 
 def _identity_over_steps(result: Result) -> tuple[str, int | None]:
     return name_without_place(result.case.tensor), result.case.tensor.rank
-
-
-def _channel_ratios(result: Result, backend: Backend[Any]) -> NDArray[np.float64]:
-    """The RMS of each column over the median's."""
-    case, figures = result.case, result.figures
-    # fp32 is four times as fast, where its squares neither overflow nor vanish.
-    dtype = np.float32 if 1e-9 < figures.values.amax < 1e12 else np.float64
-    energy = np.zeros(case.tensor.view.matrix[1])
-    for part in range(case.tensor.view.parts):
-        scan = case.scan(part, backend, _BAND_ITEMS)
-        for window in bands(scan.shape, scan.items):
-            x = backend.to_host(scan.window(window)).to_float32()
-            if figures.nonfinite:
-                x = np.nan_to_num(x, posinf=0, neginf=0)
-            energy += np.einsum("ij,ij->j", x, x, dtype=dtype)
-    return rms_ratios(energy)
 
 
 def _hot_channels(steps: Sequence[NDArray[np.float64]]) -> list[Row]:

@@ -5,66 +5,24 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <array>
 #include <cstring>
 #include <optional>
-#include <stdexcept>
-#include <tuple>
 
-#include "driver.hpp"
 #include "lost_pages.hpp"
+#include "plan.hpp"
+#include "scale_summary.hpp"
+#include "survey.hpp"
 
 namespace nb = nanobind;
 using namespace fpq;
 
 namespace {
 
-using Address = std::uintptr_t;
-using Pair = std::array<i64, 2>;
-using ElementFields = std::tuple<int, int, int, float, u32, bool>;
-
-template <class T>
-T* pointer(Address address) {
-  return reinterpret_cast<T*>(address);
-}
-
-template <class Enum>
-Enum named(const std::string& name, std::initializer_list<const char*> names) {
-  int index = 0;
-  for (const char* candidate : names) {
-    if (name == candidate) return Enum(index);
-    ++index;
-  }
-  throw std::invalid_argument("the C++ kernels do not know '" + name + "'");
-}
-
-DType dtype_named(const std::string& name) {
-  return named<DType>(name, {"bfloat16", "float16", "float32"});
-}
-
-const Kernels& kernels_named(const std::string& name) {
-  static const std::vector<InstructionSet> sets = instruction_sets();
-  for (const InstructionSet& set : sets)
-    if (set.name == name) return *set.kernels;
-  throw std::invalid_argument("this processor cannot run '" + name + "'");
-}
-
-Element element_of(const ElementFields& fields) {
-  return std::apply([](auto... field) { return Element{field...}; }, fields);
-}
-
-// Everything about a call but its addresses, so that a repeated call costs little.
-struct Plan {
-  const Kernels* kernels;
-  Job job;
-
-  Job at(Address values, Address amax) const {
-    Job bound = job;
-    bound.values.data = pointer<char>(values);
-    bound.amax = pointer<float>(amax);
-    return bound;
-  }
-};
+// The key of stochastic rounding, and the row and column at which the matrix lies in a larger one.
+using NoiseFields = std::tuple<u64, i64, i64>;
+// The addresses of the codes, the scales and the amax, and whether the amax is an input.
+using TargetFields = std::tuple<Address, Address, Address, bool>;
+using CellFields = std::array<i64, 4>;
 
 // Taking the GIL back can cost a whole switch interval, far more than a small call.
 struct Unlocked {
@@ -74,48 +32,26 @@ struct Unlocked {
   std::optional<nb::gil_scoped_release> release;
 };
 
-void make_plan(Plan* self, const std::string& isa, const ElementFields& element,
-               const ElementFields& scale_element, const std::string& rule, Pair block,
-               float scale_max, float encode_cap, const std::string& four_over_six,
-               u32 hadamard_signs, bool rht, bool stochastic, bool amax_per_row,
-               const std::string& dtype, Pair shape, Pair value_strides, Pair code_strides,
-               Pair scale_strides, int scale_row_shift, bool swizzled) {
-  Job job{};
-  job.format = {element_of(element),
-                element_of(scale_element),
-                named<ScaleRule>(
-                    rule, {"rceil", "floor", "ceil", "even", "two_level", "fp32", "pow2", "table"}),
-                int(block[0]),
-                int(block[1]),
-                scale_max,
-                encode_cap,
-                named<FourOverSix>(four_over_six, {"", "mae", "mse"}),
-                rht,
-                stochastic,
-                {}};
-  for (int i = 0; i < 16; ++i) job.format.hadamard_signs[i] = hadamard_signs >> i & 1 ? -1 : 1;
-  job.rows = shape[0];
-  job.cols = shape[1];
-  job.dtype = dtype_named(dtype);
-  job.values = {nullptr, value_strides[0], value_strides[1]};
-  job.codes = {nullptr, code_strides[0], code_strides[1]};
-  job.scales = {nullptr, scale_strides[0], scale_strides[1], scale_row_shift, swizzled};
-  job.amax_per_row = amax_per_row;
-  new (self) Plan{&kernels_named(isa), job};
+Job with_noise(Job job, const NoiseFields& noise) {
+  std::tie(job.random_key, job.first_row, job.first_col) = noise;
+  return job;
 }
 
-// Makes the plan one for the stored tensor at these addresses.
-void attach(Plan& plan, Address codes, Address scales, Address scale_table, Address column_factors,
-            const std::string& plain_dtype, bool alone) {
-  const bool plain = !plain_dtype.empty();
-  plan.job.codes.data = pointer<char>(codes);
-  plan.job.scales.data = pointer<char>(scales);
-  plan.job.stored = {true,
-                     plain,
-                     plain ? dtype_named(plain_dtype) : DType{},
-                     alone,
-                     pointer<float>(scale_table),
-                     pointer<float>(column_factors)};
+Cells cells_of(const CellFields& f) { return {f[0], f[1], f[2], f[3]}; }
+
+void clear_padding(const Plan& plan, const Job& job) {
+  if (plan.padded_scale_bytes)
+    std::memset(job.scales.data, 0, std::size_t(plan.padded_scale_bytes));
+}
+
+// numpy's own ways to an array's address take ten times as long.
+Address address(nb::handle array) {
+  if (array.is_none()) return 0;
+  Py_buffer view;
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_STRIDES) != 0) throw nb::python_error();
+  const Address first = Address(view.buf);
+  PyBuffer_Release(&view);
+  return first;
 }
 
 void find_amax(const Plan& plan, Address values, Address amax, int threads) {
@@ -124,37 +60,119 @@ void find_amax(const Plan& plan, Address values, Address amax, int threads) {
 }
 
 void quantize(const Plan& plan, Address values, Address codes, Address scales, Address amax,
-              bool amax_given, i64 clear_bytes, u64 random_key, i64 first_row, i64 first_col,
-              int threads) {
-  Job job = plan.at(values, amax);
-  job.codes.data = pointer<char>(codes);
-  job.scales.data = pointer<char>(scales);
-  job.random_key = random_key, job.first_row = first_row, job.first_col = first_col;
+              bool amax_given, const NoiseFields& noise, int threads) {
+  const Job job = with_noise(plan.at(values, codes, scales, amax), noise);
   const Unlocked unlocked(job);
-  if (clear_bytes) std::memset(job.scales.data, 0, std::size_t(clear_bytes));
+  clear_padding(plan, job);
   Driver{*plan.kernels, threads}.quantize(job, amax_given);
+}
+
+void quantize_both(const Plan& rowwise, const Plan& columnwise, Address values,
+                   const TargetFields& row_target, const TargetFields& column_target,
+                   const NoiseFields& noise, int threads) {
+  const Unlocked unlocked(rowwise.job);
+  const auto bind = [&](const Plan& plan, const TargetFields& to) {
+    const Job job = plan.at(values, std::get<0>(to), std::get<1>(to), std::get<2>(to));
+    clear_padding(plan, job);
+    return with_noise(job, noise);
+  };
+  Driver{*rowwise.kernels, threads}.quantize_both(
+      bind(rowwise, row_target), bind(columnwise, column_target), std::get<3>(row_target),
+      std::get<3>(column_target));
+}
+
+// `out` has the dtype of the values. A null `amax` stands for the matrix's own.
+void fake_quantize(const Plan& plan, Address values, Address out, Pair out_strides, Address amax,
+                   const NoiseFields& noise, int threads) {
+  Job job = with_noise(plan.at(values, amax), noise);
+  job.decoded = {{pointer<char>(out), out_strides[0], out_strides[1]}, job.dtype, false};
+  const Unlocked unlocked(job);
+  Driver{*plan.kernels, threads}.fake_quantize(job);
 }
 
 void dequantize(const Plan& plan, Address values, Address codes, Address scales, Address amax,
                 int threads) {
-  Job job = plan.at(values, amax);
-  job.codes.data = pointer<char>(codes);
-  job.scales.data = pointer<char>(scales);
-  const Unlocked unlocked(job);
-  Driver{*plan.kernels, threads}.dequantize(job);
+  const Unlocked unlocked(plan.job);
+  Driver{*plan.kernels, threads}.dequantize(plan.at(values, codes, scales, amax));
 }
 
-ErrorSums measure(const Plan& plan, Address values, Address amax, Address histogram,
-                  std::array<Address, 6> blocks, u64 random_key, i64 first_row, i64 first_col,
-                  int threads) {
-  Job job = plan.at(values, amax);
-  job.histogram = pointer<u64>(histogram);
-  job.blocks = {pointer<float>(blocks[0]),  pointer<float>(blocks[1]),
-                pointer<float>(blocks[2]),  pointer<std::uint8_t>(blocks[3]),
-                pointer<double>(blocks[4]), pointer<double>(blocks[5])};
-  job.random_key = random_key, job.first_row = first_row, job.first_col = first_col;
+// A null `amax` stands for the matrix's own, here and in the next three functions.
+Measured measure(const Plan& plan, Address values, Address amax, const NoiseFields& noise,
+                 int threads) {
+  const Unlocked unlocked(plan.job);
+  return Driver{*plan.kernels, threads}.measure(with_noise(plan.at(values, amax), noise));
+}
+
+void block_sums(const Plan& plan, Address values, Address amax, const NoiseFields& noise,
+                std::array<Address, 6> out, int threads) {
+  Job job = with_noise(plan.at(values, amax), noise);
+  job.blocks = {pointer<float>(out[0]),        pointer<float>(out[1]),  pointer<float>(out[2]),
+                pointer<std::uint8_t>(out[3]), pointer<double>(out[4]), pointer<double>(out[5])};
   const Unlocked unlocked(job);
-  return Driver{*plan.kernels, threads}.measure(job);
+  Driver{*plan.kernels, threads}.measure(job);
+}
+
+void block_errors(const Plan& plan, Address values, Address amax, const NoiseFields& noise,
+                  Address out, Pair out_strides, int threads) {
+  Job job = with_noise(plan.at(values, amax), noise);
+  job.block_errors = {pointer<double>(out), out_strides[0] / 8, out_strides[1] / 8};
+  const Unlocked unlocked(job);
+  Driver{*plan.kernels, threads}.measure(job);
+}
+
+// `out` has the addresses of the rows' sums, the columns' and the cells'.
+void channel_errors(const Plan& plan, Address values, Address amax, const NoiseFields& noise,
+                    bool columnwise, const CellFields& cells, std::array<Address, 3> out,
+                    int threads) {
+  const Job job = with_noise(plan.at(values, amax), noise);
+  const Plane& in = job.values;
+  const Rows x = columnwise ? Rows{in.data, in.col_stride, job.cols, job.rows, job.dtype}
+                            : Rows{in.data, in.row_stride, job.rows, job.cols, job.dtype};
+  const Unlocked unlocked(job);
+  sum_channel_errors({*plan.kernels, threads}, x, job, columnwise, cells_of(cells),
+                     {pointer<double>(out[0]), pointer<double>(out[1]), nullptr, nullptr,
+                      pointer<double>(out[2])});
+}
+
+// `out` has the addresses of the rows' and the columns' sums, and then of their amaxes.
+void channel_values(const std::string& isa, Address values, Pair shape, i64 row_stride,
+                    const std::string& dtype, std::array<Address, 4> out, int threads) {
+  const Driver driver{kernels_named(isa), threads};
+  const Rows x{pointer<char>(values), row_stride, shape[0], shape[1], dtype_named(dtype)};
+  const nb::gil_scoped_release unlocked;
+  sum_channel_values(driver, x,
+                     {pointer<double>(out[0]), pointer<double>(out[1]), pointer<float>(out[2]),
+                      pointer<float>(out[3]), nullptr});
+}
+
+// Writes the worst blocks' indices and errors. There are at least `count` blocks.
+void rank(Address errors, Pair grid, bool by_columns, const CellFields& cells, Address largest,
+          i64 count, Address worst_indices, Address worst_errors) {
+  const nb::gil_scoped_release unlocked;
+  i64 at = 0;
+  for (const auto& [error, index] :
+       rank_blocks(pointer<double>(errors), grid[0], grid[1], by_columns, cells_of(cells),
+                   pointer<double>(largest), count)) {
+    pointer<i64>(worst_indices)[at] = index;
+    pointer<double>(worst_errors)[at++] = error;
+  }
+}
+
+// The fields of the Python record ErrorSums that follow its count.
+nb::tuple error_fields(const Measured& m) {
+  return nb::make_tuple(greater(m.nonfinite, m.nonfinite_decoded), m.xx, m.xq, m.qq, m.error,
+                        m.block_ratio, m.held_blocks, m.underflow, m.overflow, m.max_error, m.amax);
+}
+
+// For one-byte scales: the least and the largest, two sets of moments, and the packed histogram.
+nb::tuple scale_fields(const Measured& m) {
+  const ScaleSummary s(m.scale_table, m.histogram);
+  const auto fields = [](Moments x) { return nb::make_tuple(x.count, x.mean, x.m2, x.m3, x.m4); };
+  return nb::make_tuple(s.size ? float(s.entries[0].scale) : kInf,
+                        s.size ? float(s.entries[s.size - 1].scale) : 0.0f,
+                        fields(s.moments([](double x) { return x; })),
+                        fields(s.moments([](double x) { return x > 0 ? std::log2(x) : 0.0; })),
+                        nb::bytes(s.entries, sizeof s.entries[0] * std::size_t(s.size)));
 }
 
 ValueSums describe(const std::string& isa, Address values, i64 count, const std::string& dtype,
@@ -171,14 +189,16 @@ NB_MODULE(_native, m) {
   using namespace nb::literals;
   // Plans live in Python caches until the process ends.
   nb::set_leak_warnings(false);
-  m.attr("HISTOGRAM_BINS") = kHistogramBins;
   m.attr("HISTOGRAM_SHIFT") = kHistogramShift;
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
     return names;
   });
+  m.def("address", address, "array"_a.none());
   m.def("describe", describe);
+  m.def("channel_values", channel_values);
+  m.def("rank_blocks", rank);
   m.def("survive_lost_pages", survive_lost_pages);
   m.def("lost_pages", lost_pages);
 
@@ -186,33 +206,33 @@ NB_MODULE(_native, m) {
       .def("__init__", make_plan, "isa"_a, "element"_a, "scale_element"_a, "rule"_a, "block"_a,
            "scale_max"_a, "encode_cap"_a, "four_over_six"_a, "hadamard_signs"_a, "rht"_a,
            "stochastic"_a, "amax_per_row"_a, "dtype"_a, "shape"_a, "value_strides"_a,
-           "code_strides"_a, "scale_strides"_a, "scale_row_shift"_a, "swizzled"_a)
+           "code_strides"_a, "scale_strides"_a, "scale_row_shift"_a, "swizzled"_a,
+           "padded_scale_bytes"_a)
       .def("attach", attach)
       .def("find_amax", find_amax)
       .def("quantize", quantize)
       .def("dequantize", dequantize)
-      .def("measure", measure);
+      .def("quantize_both", quantize_both)
+      .def("fake_quantize", fake_quantize)
+      .def("measure", measure)
+      .def("block_sums", block_sums)
+      .def("block_errors", block_errors)
+      .def("channel_errors", channel_errors);
 
-  nb::class_<ErrorSums>(m, "ErrorSums")
-      .def_ro("xx", &ErrorSums::xx)
-      .def_ro("xq", &ErrorSums::xq)
-      .def_ro("qq", &ErrorSums::qq)
-      .def_ro("error", &ErrorSums::error)
-      .def_ro("block_ratio", &ErrorSums::block_ratio)
-      .def_ro("max_error", &ErrorSums::max_error)
-      .def_ro("scale_sum", &ErrorSums::scale_sum)
-      .def_ro("scale_squares", &ErrorSums::scale_squares)
-      .def_ro("log_sum", &ErrorSums::log_sum)
-      .def_ro("log_squares", &ErrorSums::log_squares)
-      .def_ro("scale_min", &ErrorSums::scale_min)
-      .def_ro("scale_max", &ErrorSums::scale_max)
-      .def_ro("nonfinite", &ErrorSums::nonfinite)
-      .def_ro("nonfinite_decoded", &ErrorSums::nonfinite_decoded)
-      .def_ro("underflow", &ErrorSums::underflow)
-      .def_ro("overflow", &ErrorSums::overflow)
-      .def_ro("held_blocks", &ErrorSums::held_blocks)
-      .def_ro("flushed_blocks", &ErrorSums::flushed_blocks)
-      .def_ro("amax", &ErrorSums::amax);
+  nb::class_<Measured>(m, "Measured")
+      .def("error_fields", error_fields)
+      .def("scale_fields", scale_fields)
+      .def("histogram",
+           [](const Measured& x) { return nb::bytes(x.histogram, sizeof x.histogram); })
+      .def("scale_of", [](const Measured& x, std::uint8_t code) { return x.scale_table[code]; })
+      .def_ro("scaling_amax", &Measured::scaling_amax)
+      .def_ro("flushed_blocks", &Measured::flushed_blocks)
+      .def_ro("scale_sum", &Measured::scale_sum)
+      .def_ro("scale_squares", &Measured::scale_squares)
+      .def_ro("log_sum", &Measured::log_sum)
+      .def_ro("log_squares", &Measured::log_squares)
+      .def_ro("scale_min", &Measured::scale_min)
+      .def_ro("scale_max", &Measured::scale_max);
   nb::class_<ValueSums>(m, "ValueSums")
       .def_ro("count", &ValueSums::count)
       .def_ro("nonfinite", &ValueSums::nonfinite)

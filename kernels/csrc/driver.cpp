@@ -43,8 +43,9 @@ constexpr i64 kTaskItems = 1 << 17;
 // Rectangles whose edges fall on block boundaries, numbered in memory order.
 class Cut {
  public:
-  Cut(const Job& job, bool whole_rows)
-      : rows_(job.rows), cols_(job.cols), along_(along_rows(job.values)) {
+  // If `both_ways`, each rectangle is also a task of the transposed job, in any format.
+  Cut(const Job& job, bool whole_rows, bool both_ways = false)
+      : rows_(job.rows), cols_(job.cols), along_(along_rows(job.values) && !both_ways) {
     const i64 least_rows = std::max(16, job.format.block_rows);
     const i64 all_cols = round_up<i64>(std::max<i64>(cols_, 1), 256);
     if (along_) {
@@ -53,7 +54,7 @@ class Cut {
           std::clamp<i64>(round_up(kTaskItems / width_, least_rows), least_rows, kMaxTaskRows);
     } else {
       height_ = whole_rows ? 512 : kMaxTaskRows;
-      width_ = whole_rows ? all_cols : 256;
+      width_ = whole_rows ? all_cols : kCrossTaskCols;
     }
     down_ = ceil_div(rows_, height_);
     across_ = ceil_div(cols_, width_);
@@ -112,6 +113,16 @@ bool is_dense(const Job& job) {
 // fp8:row scales by each row's amax, which is no input or result of the call.
 bool needs_row_amax(const Job& job) { return job.format.block_cols == 0 && job.amax_per_row; }
 
+bool scales_by_amax(const Job& job) {
+  return !job.stored.present &&
+         (job.format.rule == ScaleRule::two_level || job.format.block_cols == 0);
+}
+
+// Whether the scales derive from the plain amax of the matrix, which both orientations share.
+bool scales_by_own_amax(const Job& job) {
+  return scales_by_amax(job) && !job.amax_per_row && !job.format.rht;
+}
+
 }  // namespace
 
 void Driver::find_amax(const Job& job, bool finite_only) const {
@@ -134,16 +145,57 @@ void Driver::find_amax(const Job& job, bool finite_only) const {
   if (!job.amax_per_row) *job.amax = top;
 }
 
-void Driver::quantize(Job job, bool amax_given) const {
-  float* result = job.amax;
-  std::vector<float> row_amax(needs_row_amax(job) ? std::size_t(job.rows) : 0);
-  if (needs_row_amax(job)) job.amax = row_amax.data();
-  const bool scales_by_amax = job.format.rule == ScaleRule::two_level || job.format.block_cols == 0;
-  if (scales_by_amax && !amax_given) find_amax(job, false);
+PreparedJob::PreparedJob(const Driver& driver, const Job& given, bool amax_given, bool finite_only)
+    : job(given), result_(given.amax) {
+  if (!scales_by_amax(job) || (amax_given && !needs_row_amax(job))) return;
+  if (!job.amax || needs_row_amax(job)) {
+    row_amax_.resize(job.amax_per_row ? std::size_t(job.rows) : 0);
+    job.amax = job.amax_per_row ? row_amax_.data() : &own_amax_;
+  }
+  driver.find_amax(job, finite_only);
+}
+
+void PreparedJob::report(float observed) const {
+  if (!scales_by_amax(job) || needs_row_amax(job)) *result_ = observed;
+}
+
+void Driver::quantize(const Job& given, bool amax_given) const {
+  const PreparedJob prepared(*this, given, amax_given, false);
+  const Job& job = prepared.job;
   const Cut cut(job, false);
   const auto part = [&](i64 i, void* scratch) { return kernels.quantize(job, cut[i], scratch); };
+  prepared.report(reduce(cut.count(), threads, 0.0f, part, keep_larger));
+}
+
+void Driver::quantize_both(const Job& rowwise, const Job& columnwise, bool rowwise_given,
+                           bool columnwise_given) const {
+  const PreparedJob rows(*this, rowwise, rowwise_given, false);
+  const bool shared = !rowwise_given && !columnwise_given && scales_by_own_amax(rowwise) &&
+                      scales_by_own_amax(columnwise);
+  if (shared) *columnwise.amax = *rowwise.amax;
+  const PreparedJob columns(*this, columnwise, columnwise_given || shared, false);
+
+  // Tasks are cut for the job that reads across memory. The other finds each in the cache.
+  const bool rows_first = !along_rows(rowwise.values);
+  const Job &first = (rows_first ? rows : columns).job, &second = (rows_first ? columns : rows).job;
+  const Cut cut(first, false, true);
+  const auto part = [&](i64 i, void* scratch) {
+    const Rect task = cut[i];
+    const float observed = kernels.quantize(first, task, scratch);
+    kernels.quantize(second, transposed(task), scratch);
+    return observed;
+  };
   const float observed = reduce(cut.count(), threads, 0.0f, part, keep_larger);
-  if (!scales_by_amax || needs_row_amax(job)) *result = observed;
+  rows.report(observed);
+  columns.report(observed);
+}
+
+void Driver::fake_quantize(const Job& given) const {
+  const PreparedJob prepared(*this, given, given.amax != nullptr, given.decoded.finite_only);
+  const Job& job = prepared.job;
+  const Cut cut(job, false);
+  const auto part = [&](i64 i, void* scratch) { kernels.fake_quantize(job, cut[i], scratch); };
+  run_tasks(cut.count(), threads, std::cref(part));
 }
 
 void Driver::dequantize(const Job& job) const {
@@ -152,16 +204,23 @@ void Driver::dequantize(const Job& job) const {
             [&](i64 i, void* scratch) { kernels.dequantize(job, cut[i], scratch); });
 }
 
-ErrorSums Driver::measure(Job job) const {
-  std::vector<float> row_amax(needs_row_amax(job) ? std::size_t(job.rows) : 0);
-  if (needs_row_amax(job)) {
-    job.amax = row_amax.data();
-    find_amax(job, true);
-  }
+Measured Driver::measure(const Job& given) const {
+  PreparedJob prepared(*this, given, given.amax != nullptr, true);
+  Job& job = prepared.job;
+  Measured found{};
+  job.histogram = found.histogram;
   const Cut cut(job, job.format.block_cols == 0);
-  const auto part = [&](i64 i, void* scratch) { return kernels.measure(job, cut[i], scratch); };
-  return reduce(cut.count(), threads, no_errors(), part,
-                [](ErrorSums& a, const ErrorSums& b) { merge(a, b); });
+  const bool tabulated = !job.stored.present && !has_free_scales(job);
+  const auto part = [&](i64 i, void* scratch) {
+    // Within a task, where subnormal scales are sure not to be flushed.
+    if (i == 0 && tabulated) kernels.tabulate_scales(job, found.scale_table);
+    return kernels.measure(job, cut[i], scratch);
+  };
+  static_cast<ErrorSums&>(found) = reduce(cut.count(), threads, no_errors(), part,
+                                          [](ErrorSums& a, const ErrorSums& b) { merge(a, b); });
+  if (job.stored.scale_table) std::copy_n(job.stored.scale_table, 256, found.scale_table);
+  if (scales_by_amax(job) && !job.amax_per_row) found.scaling_amax = *job.amax;
+  return found;
 }
 
 ValueSums Driver::describe(const char* data, i64 count, DType dtype) const {

@@ -58,6 +58,19 @@ struct BlockArrays {
   double *error, *signal;
 };
 
+// An optional result of `measure`: each block's squared error. Strides count items.
+struct BlockErrors {
+  double* data;
+  i64 row_stride, col_stride;
+};
+
+// Where `fake_quantize` writes. The dtype is the input's, or fp32.
+struct Decoded {
+  Plane plane;
+  DType dtype;
+  bool finite_only;  // NaN and Inf are read as zero, as `measure` reads them
+};
+
 // A tensor that was quantized elsewhere. Job::codes and Job::scales hold it, and `measure` compares
 // it with Job::values instead of quantizing them.
 struct Stored {
@@ -80,7 +93,9 @@ struct Job {
   u64 random_key;
   i64 first_row, first_col;  // where this matrix lies in a larger one, for stochastic rounding
   Stored stored;
+  Decoded decoded;
   BlockArrays blocks;
+  BlockErrors block_errors;
   u64* histogram;  // kHistogramBins counters
 };
 
@@ -109,7 +124,29 @@ struct ValueSums {
 
 // A task holds at most this many rows, so that per-row state fits in scratch memory.
 constexpr int kMaxTaskRows = 1024;
+// Where blocks lie across memory, a task holds this many columns, unless it needs whole rows.
+constexpr int kCrossTaskCols = 256;
+// The most values in a task that does not need whole rows.
+constexpr int kMaxTaskItems = kMaxTaskRows * kCrossTaskCols;
 constexpr std::size_t kScratchBytes = std::size_t{1} << 20;
+
+// Some rows of a matrix, with their items side by side, and where their channel sums go. Row
+// figures are overwritten, and column figures are added to.
+struct LinePiece {
+  const char* values;
+  i64 row_stride;
+  DType dtype;
+  int rows, cols;
+  const float* decoded;  // unless null, errors are summed instead of values, and no amax is found
+  double *row_squares, *col_squares;
+  float *row_amax, *col_amax;
+};
+constexpr int kLinePieceCols = 1024;
+// The items from one row of LinePiece::decoded to the next. It is uneven, to spread over cache
+// sets.
+constexpr int kDecodedPitch = kLinePieceCols + 16;
+// After a task's scratch memory there is room for the decoded values of one row of any blocks.
+constexpr std::size_t kDecodedBytes = 128 * kDecodedPitch * sizeof(float);
 
 // One instruction set's kernels. Each call does one task on one thread.
 struct Kernels {
@@ -117,8 +154,11 @@ struct Kernels {
   float (*amax)(const Job&, Rect, bool finite_only, float* per_row, void* scratch);
   float (*quantize)(const Job&, Rect, void* scratch);  // returns the observed amax
   void (*dequantize)(const Job&, Rect, void* scratch);
+  void (*fake_quantize)(const Job&, Rect, void* scratch);
   ErrorSums (*measure)(const Job&, Rect, void* scratch);
   ValueSums (*describe)(const char* data, i64 count, DType);
+  void (*sum_lines)(const LinePiece&);
+  void (*tabulate_scales)(const Job&, float* table);
 };
 
 // Functions in shared headers have internal linkage: otherwise the linker could hand an AVX-512
@@ -143,6 +183,8 @@ constexpr T round_up(T n, T d) {
 }
 constexpr i64 magnitude(i64 n) { return n < 0 ? -n : n; }
 constexpr int item_bytes(DType dtype) { return dtype == DType::fp32 ? 4 : 2; }
+
+constexpr Rect transposed(Rect r) { return {r.col, r.row, r.cols, r.rows}; }
 
 constexpr float kInf = __builtin_inff();
 constexpr float kFloatMax = __FLT_MAX__;

@@ -41,7 +41,7 @@ class DefaultFloatMode {
 };
 
 struct alignas(64) Scratch {
-  char bytes[kScratchBytes];
+  char bytes[kScratchBytes + kDecodedBytes];
 };
 
 struct Batch {

@@ -17,6 +17,7 @@ from fpq_kernels.host import HostMatrix
 from fpq_kernels.measurement import Measurement
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.sums import BlockSums, Sums, ValueSums
+from fpq_kernels.survey import BlockSurvey, Cells, ChannelErrors, ChannelValues
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -115,6 +116,17 @@ class Backend(Protocol[M]):
 
     def decode(self, recipe: Recipe) -> M:
         """The values of `recipe.stored`, untransposed."""
+
+    # The three surveys take a matrix that is not empty.
+
+    def survey_blocks(self, x: M, recipe: Recipe, cells: Cells, worst: int) -> BlockSurvey:
+        """Maps the blocks' errors, laid out as x is, and ranks at most `worst` of them."""
+
+    def channel_values(self, x: M) -> ChannelValues:
+        """The energy and the amax of each row and each column."""
+
+    def channel_errors(self, x: M, recipe: Recipe, cells: Cells) -> ChannelErrors:
+        """The squared error of each row, each column and each cell of values."""
 
 
 def select_backend(

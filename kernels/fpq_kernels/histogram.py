@@ -1,5 +1,6 @@
 """How many blocks have each scale. A report may hold one for each of 100,000 tensors."""
 
+import struct
 from collections.abc import ItemsView, Iterator, Mapping, Sequence
 from typing import Self
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 HISTOGRAM_SHIFT = 21
 
 _ENTRY = np.dtype([("scale", np.float32), ("count", np.int64)])
+_PACKED_ENTRY = struct.Struct("=fq")
 
 
 class Histogram(Mapping[float, int]):
@@ -38,13 +40,13 @@ class Histogram(Mapping[float, int]):
         )
 
     def items(self) -> ItemsView[float, int]:
-        return self._unpacked().items()
+        return self.as_dict().items()
 
     def __getitem__(self, scale: float) -> int:
-        return self._unpacked()[scale]
+        return self.as_dict()[scale]
 
     def __iter__(self) -> Iterator[float]:
-        return iter(self._unpacked())
+        return iter(self.as_dict())
 
     def __len__(self) -> int:
         return len(self._packed) // _ENTRY.itemsize
@@ -52,8 +54,8 @@ class Histogram(Mapping[float, int]):
     def __reduce__(self) -> tuple[object, ...]:
         return Histogram, (self._packed,)
 
-    def _unpacked(self) -> dict[float, int]:
-        return dict(np.frombuffer(self._packed, _ENTRY).tolist())
+    def as_dict(self) -> dict[float, int]:
+        return dict(_PACKED_ENTRY.iter_unpack(self._packed))
 
 
 def bin_scales(scales: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -84,9 +84,12 @@ def summarize(sums: Sums, compared: bool = True) -> Measurement:
     """The figures of these sums. Unless `compared` with an original, it has no error metrics."""
     e = sums.errors
     fields = derived(sums if compared else replace(sums, errors=ErrorSums()))
-    fields.update(numel=e.count, nonfinite=e.nonfinite, amax=e.amax)
-    fields["scale_histogram"] = dict(sums.scales.histogram.items())
-    measurement = Measurement(**fields)
+    if not compared:
+        fields.update(numel=e.count, nonfinite=e.nonfinite, amax=e.amax)
+    fields["scale_histogram"] = sums.scales.histogram.as_dict()
+    # The constructor sets one field at a time, which takes longer than measuring a small tensor.
+    measurement = Measurement.__new__(Measurement)
+    object.__setattr__(measurement, "__dict__", fields)
     object.__setattr__(measurement, "_source", (sums, compared))
     return measurement
 

@@ -7,9 +7,10 @@ from typing import Generic
 import numpy as np
 
 from fpq_kernels.backend import Backend, M
-from fpq_kernels.geometry import Geometry, Pair, Window
+from fpq_kernels.geometry import Geometry, Pair, Window, swap_if
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.sums import BlockSums, Sums, ValueSums
+from fpq_kernels.survey import BlockSurvey, Cells
 
 #: Every format's blocks divide this, in both directions.
 ALIGNMENT = 128
@@ -116,6 +117,30 @@ class Scan(Generic[M]):
         for window, sums in zip(windows, parts, strict=True):
             yield grid_row, window, sums
             grid_row += len(sums.amax)
+
+    def survey(
+        self, recipe: Recipe, cells: Cells, worst: int
+    ) -> Iterator[tuple[Cells, BlockSurvey]]:
+        """Each band's part of the map and its worst blocks, by their indices in the whole grid.
+
+        `cells` places the matrix in the map. The cells that come back place each band.
+        """
+        recipe = self.with_amax(recipe)
+        geometry = Geometry(recipe.format, self.shape, recipe.columnwise)
+        windows = bands(self.shape, self.items, geometry.transposed)
+        if recipe.format.is_one_block and windows:
+            error = np.array([self.measure([recipe])[0].errors.error])
+            yield cells, BlockSurvey(error[None], np.zeros(1, np.int64)[:worst], error[:worst])
+            return
+        height, width = swap_if(recipe.columnwise, geometry.block)
+        for window in windows:
+            down, across = window[0].start // height, window[1].start // width
+            here = cells._replace(corner=(cells.corner[0] + down, cells.corner[1] + across))
+            found = self.backend.survey_blocks(
+                self.window(window), recipe.for_window(*window), here, worst
+            )
+            first = (across if geometry.transposed else down) * geometry.grid[1]
+            yield here, replace(found, indices=found.indices + first)
 
     def block_sums(self, recipe: Recipe, window: Window) -> BlockSums:
         """Of a window of whole blocks, on the scale grid, for a recipe from `with_amax`."""

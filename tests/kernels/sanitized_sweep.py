@@ -15,12 +15,14 @@ native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(native)
 
 from fpq_kernels.cpu.backend import CpuBackend  # noqa: E402
-from fpq_kernels.cpu.plan import address, make_plan, padded_scale_bytes  # noqa: E402
+from fpq_kernels.cpu.plan import make_plan  # noqa: E402
 from fpq_kernels.formats import parse_format  # noqa: E402
 from fpq_kernels.geometry import Geometry  # noqa: E402
 from fpq_kernels.host import HostMatrix  # noqa: E402
 from fpq_kernels.recipe import Recipe  # noqa: E402
 from support.stored import STORED_FORMATS, random_stored  # noqa: E402
+
+address = native.address
 
 SHAPES = [(0, 0), (0, 5), (5, 0), (1, 1), (3, 17), (16, 32), (17, 33), (31, 129), (130, 47)]
 BACKENDS = [CpuBackend(isa, threads=2) for isa in native.instruction_sets()]
@@ -41,7 +43,7 @@ def exercise(kernels, x, fmt, columnwise, layout):
     scales = np.zeros(math.prod(geometry.scale_shape) * fmt.scale_bytes, np.uint8)
     amax, y = np.zeros(geometry.amax_shape, np.float32), np.zeros_like(x.array)
     stored = address(data), address(scales), address(amax)
-    plan.quantize(address(x.array), *stored, False, padded_scale_bytes(geometry), 1, 0, 0, 2)
+    plan.quantize(address(x.array), *stored, False, (1, 0, 0), 2)
     plan.dequantize(address(y), *stored, 2)
     recipe = Recipe(fmt, columnwise)
     sums, blocks = kernels.measure(x, recipe), kernels.block_sums(x, recipe)

@@ -13,7 +13,7 @@ void dequantize(const Job& job, Rect task, void* scratch) {
   for_each_piece(task, tile_extent(job), along_rows(job.values), [&](Rect piece, Rect) {
     const Tile tile(job.format, piece);
     work.read(job, tile);
-    write_values(job, tile, work.values, work.staging);
+    write_values(job.values, job.dtype, tile, work.values, work.staging);
   });
 }
 

@@ -10,10 +10,11 @@ struct BF16 {
   static constexpr int bytes = 2;
   static FPQ_INLINE vf low(vu word) { return from_bits(word << 16); }
   static FPQ_INLINE vf high(vu word) { return from_bits(word & 0xffff0000u); }
-  static FPQ_INLINE vu narrow(vf x) {
-    const vu rounded = (bits(x) + 0x7fffu + ((bits(x) >> 16) & 1u)) >> 16;
-    return x == x ? rounded : splat(0x7fc0u);
+  // The fp32 bits of the nearest bf16 value, for x that is not NaN.
+  static FPQ_INLINE vu rounded(vf x) {
+    return (bits(x) + 0x7fffu + ((bits(x) >> 16) & 1u)) & 0xffff0000u;
   }
+  static FPQ_INLINE vu narrow(vf x) { return x == x ? rounded(x) >> 16 : splat(0x7fc0u); }
 };
 
 struct FP16 {

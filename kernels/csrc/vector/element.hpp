@@ -13,6 +13,7 @@ class Cast {
       : max_(splat(e.max)),
         min_normal_(splat(u32(128 - e.bias) << 23)),
         to_magic_(splat(u32(23 - e.mantissa_bits) << 23 | 1u << 22)),
+        magic_ratio_(from_bits(bits(1.0f) + to_magic_)),
         shift_(23 - e.mantissa_bits),
         bias_code_(u32(128 - e.bias) << e.mantissa_bits),
         element_(e) {}
@@ -24,6 +25,12 @@ class Cast {
   FPQ_INLINE vf round_in_range(vf y) const {
     const vf magic = from_bits(binade(y) + to_magic_);
     return (y + magic) - magic;
+  }
+
+  // The same for a magnitude, in one operation fewer where multiply and add are fused.
+  FPQ_INLINE vf round_size(vf size) const {
+    const vf power = from_bits(binade(size));
+    return mul_add(power, -magic_ratio_, mul_add(power, magic_ratio_, size));
   }
 
   // Rounds away from zero with a chance equal to the distance from the value nearer zero.
@@ -64,6 +71,11 @@ class Cast {
     return element_.max + from_bits((bits(element_.max) & kExponent) - (u32(24 - shift_) << 23));
   }
 
+  // Halfway from zero to the smallest subnormal. Up to here, values round to zero.
+  float underflow_threshold() const {
+    return from_bits(u32(127 - element_.bias - element_.mantissa_bits) << 23);
+  }
+
  private:
   // The power of two at or below |y|, and no less than the smallest normal. Adding 1.5 times
   // 2^shift of it leaves a sum whose last place is the type's spacing there, so the addition
@@ -74,6 +86,7 @@ class Cast {
 
   vf max_;
   vu min_normal_, to_magic_;
+  vf magic_ratio_;
   int shift_;
   u32 bias_code_;
   Element element_;

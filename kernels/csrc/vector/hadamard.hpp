@@ -2,7 +2,7 @@
 // fpq_kernels/reference/hadamard.py.
 #pragma once
 
-#include "simd.hpp"
+#include "dtypes.hpp"
 
 namespace fpq {
 namespace {
@@ -41,8 +41,7 @@ FPQ_INLINE vf saturate(vf x, float limit) { return max(splat(-limit), min(splat(
 inline void rotate(const float* signs, const vf* x, vf* out) {
   hadamard([=](int i) { return x[i] * (signs[i] / 16); },
            [out](int i, vf w) {
-             const vu y = bits(saturate(w * 4.0f + 0.0f, kBF16Max));
-             const vf rounded = from_bits((y + 0x7fffu + (y >> 16 & 1u)) & 0xffff0000u);
+             const vf rounded = from_bits(BF16::rounded(saturate(w * 4.0f + 0.0f, kBF16Max)));
              out[i] = abs(w) < kInf ? rounded : w;
            });
 }

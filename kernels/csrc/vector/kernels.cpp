@@ -1,7 +1,9 @@
 // Compiled once for each instruction set, with its own FPQ_ISA, FPQ_LANES and target flags.
 #include "amax.hpp"
+#include "channels.hpp"
 #include "dequantize.hpp"
 #include "describe.hpp"
+#include "fake_quantize.hpp"
 #include "measure.hpp"
 #include "quantize.hpp"
 
@@ -10,6 +12,7 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "codes are packed in li
 namespace fpq::FPQ_ISA {
 
 extern const Kernels kernels;
-const Kernels kernels = {dense_amax, tiled_amax, quantize, dequantize, measure, describe};
+const Kernels kernels = {dense_amax, tiled_amax, quantize,  dequantize,     fake_quantize,
+                         measure,    describe,   sum_lines, tabulate_scales};
 
 }  // namespace fpq::FPQ_ISA

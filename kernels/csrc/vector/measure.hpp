@@ -2,6 +2,7 @@
 // tensor that is already quantized, decodes and compares.
 #pragma once
 
+#include "bf16_measure.hpp"
 #include "decoded_tile.hpp"
 #include "random.hpp"
 #include "scaled_tile.hpp"
@@ -16,7 +17,7 @@ class Measure {
     const Format& format = job.format;
     const bool plain = format.block_rows == 1 && format.block_cols &&
                        format.block_cols <= kMaxTerms && !format.rht && !format.stochastic &&
-                       !job.blocks.error;
+                       !job.blocks.error && !job.block_errors.data;
     ErrorSums total = no_errors();
     work_.begin();
     tally_.begin(job);
@@ -183,10 +184,16 @@ class Measure {
     const bool square = format.block_rows > 1;
     if (square) tally_.add_blocks(blocks, 1);
     else tally_.add_blocks(blocks);
+    const int lanes = square ? 1 : int(lesser<i64>(V, job.rows - row));
+    if (const BlockErrors& errors = job.block_errors; errors.data) {
+      const i64 first = row >> __builtin_ctz(unsigned(format.block_rows));
+      for (int lane = 0; lane < lanes; ++lane)
+        errors.data[(first + lane) * errors.row_stride + block * errors.col_stride] =
+            blocks.error[lane];
+    }
     const BlockArrays& out = job.blocks;
     if (!out.error) return;
     const i64 width = format.block_cols ? ceil_div<i64>(job.cols, format.block_cols) : 1;
-    const int lanes = square ? 1 : int(lesser<i64>(V, job.rows - row));
     for (i64 lane = 0, at = row / format.block_rows * width + block; lane < lanes;
          ++lane, at += width) {
       out.scale_inv[at] = blocks.scale[lane];
@@ -206,7 +213,12 @@ class Measure {
 static_assert(sizeof(Measure) <= kScratchBytes);
 
 ErrorSums measure(const Job& job, Rect task, void* scratch) {
-  return static_cast<Measure*>(scratch)->run_task(job, task);
+  const auto general = [&](Rect rect) {
+    return static_cast<Measure*>(scratch)->run_task(job, rect);
+  };
+  if (job.blocks.error || !is_common_bf16(job)) return general(task);
+  return with_block_length(
+      job, [&](auto length) { return measure_bf16<length.value>(job, task, scratch, general); });
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Values to codes and scales.
 #pragma once
 
+#include "bf16_quantize.hpp"
 #include "random.hpp"
 #include "scaled_tile.hpp"
 
@@ -79,7 +80,7 @@ __attribute__((noinline)) void encode_tile(const Job& job, const Tile tile, cons
   }
 }
 
-float quantize(const Job& job, Rect task, void* scratch) {
+float quantize_tiles(const Job& job, Rect task, void* scratch) {
   QuantizeScratch& memory = *static_cast<QuantizeScratch*>(scratch);
   ScaledTile& work = memory.tile;
   vu *words = memory.words, *scale_codes = memory.scale_codes;
@@ -118,6 +119,17 @@ float quantize(const Job& job, Rect task, void* scratch) {
     write_scales(job, patch, scale_codes);
   });
   return lane_max(work.observed);
+}
+
+float quantize(const Job& job, Rect task, void* scratch) {
+  const auto general = [&](Rect rect) { return quantize_tiles(job, rect, scratch); };
+  if (!is_common_bf16(job)) return general(task);
+  const Element& element = job.format.element;
+  if (element.bits > 4)
+    return run_bf16_task<kMxBlock>(job, task, job.codes, ByteCodes(element), scratch, general);
+  return with_block_length(job, [&](auto length) {
+    return run_bf16_task<length.value>(job, task, job.codes, NibbleCodes{}, scratch, general);
+  });
 }
 
 }  // namespace

@@ -67,8 +67,28 @@ inline void write_scales(const Job& job, const Tile tile, const vu* codes) {
     }
     for (; b < tile.runs; ++b) {
       char* at = group + col_offset(plane, first + b);
-      for (int lane = 0; lane < rows; ++lane) at[lane * stride] = char(codes[b][lane]);
+      if (stride == 1 && rows == V) store_items<1>(at, codes[b]);
+      else
+        for (int lane = 0; lane < rows; ++lane) at[lane * stride] = char(codes[b][lane]);
     }
+  }
+}
+
+// Writes one-byte scales that are held row after row. `blocks` counts blocks across, and starts at
+// a multiple of 4.
+inline void write_scale_rows(const ScalePlane plane, Rect blocks, const std::uint8_t* bytes) {
+  const bool dense_rows = !plane.swizzled && plane.col_stride == 1;
+  if (dense_rows && plane.row_stride == blocks.cols) blocks.cols *= blocks.rows, blocks.rows = 1;
+  for (i64 r = 0; r < blocks.rows; ++r, bytes += blocks.cols) {
+    char* row = plane.data + row_offset(plane, blocks.row + r) + col_offset(plane, blocks.col);
+    if (dense_rows) {
+      std::memcpy(row, bytes, std::size_t(blocks.cols));
+      continue;
+    }
+    i64 b = 0;
+    for (; plane.swizzled && b + 4 <= blocks.cols; b += 4)
+      store(row + col_offset(plane, b), load<u32>(bytes + b));
+    for (; b < blocks.cols; ++b) row[col_offset(plane, b)] = char(bytes[b]);
   }
 }
 

@@ -85,6 +85,16 @@ class TwoLevelScales {
   float per_range_;
 };
 
+// Writes the whole multiplier of each scale byte, for a job with one-byte scales and one amax.
+inline void tabulate_scales(const Job& job, float* table) {
+  const bool two_level = job.format.rule == ScaleRule::two_level;
+  const TwoLevelScales rule(job.format, splat(two_level ? *job.amax : 1.0f));
+  for (int first = 0; first < 256; first += V) {
+    const vu codes = vu(lane_index() + first);
+    store(table + first, two_level ? rule.decode(codes) : power_of_two(codes));
+  }
+}
+
 // The job's amax for the V rows from `row` on.
 inline vf given_amax(const Job& job, i64 row) {
   if (!job.amax_per_row) return splat(*job.amax);

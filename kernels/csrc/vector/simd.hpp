@@ -48,6 +48,12 @@ FPQ_INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Asks for the cache line at `bytes` past `base`, which need not lie within any array.
+FPQ_INLINE void prefetch(const char* base, i64 bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + std::uintptr_t(bytes)), 0,
+                     2);
+}
+
 FPQ_INLINE u32 bits(float x) { return load<u32>(&x); }
 FPQ_INLINE float from_bits(u32 x) { return load<float>(&x); }
 FPQ_INLINE vu bits(vf x) { return vu(x); }
@@ -69,7 +75,10 @@ template <class T>
 FPQ_INLINE T max(T a, T b) {
   return a > b ? a : b;
 }
-#if FPQ_AVX2
+#if FPQ_AVX512
+FPQ_INLINE vf min(vf a, vf b) { return _mm512_min_ps(a, b); }
+FPQ_INLINE vf max(vf a, vf b) { return _mm512_max_ps(a, b); }
+#elif FPQ_AVX2
 FPQ_INLINE vf min(vf a, vf b) { return _mm256_min_ps(a, b); }
 FPQ_INLINE vf max(vf a, vf b) { return _mm256_max_ps(a, b); }
 #elif FPQ_SSE2
@@ -77,7 +86,7 @@ FPQ_INLINE vf min(vf a, vf b) { return _mm_min_ps(a, b); }
 FPQ_INLINE vf max(vf a, vf b) { return _mm_max_ps(a, b); }
 #endif
 
-// For sums only: it is fused on some targets, so no stored byte may depend on it.
+// It is fused on some targets, so a stored byte may depend on it only if the product is exact.
 FPQ_INLINE vf mul_add(vf a, vf b, vf c) {
 #if FPQ_AVX2
   return _mm256_fmadd_ps(a, b, c);
@@ -171,6 +180,9 @@ FPQ_INLINE Wide or_infinity(Wide x) {
 FPQ_INLINE Wide widen(vf x) {
 #if FPQ_AVX2
   return {_mm256_cvtps_pd(_mm256_castps256_ps128(x)), _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1))};
+#elif FPQ_AVX512
+  return {_mm512_cvtps_pd(_mm512_castps512_ps256(x)),
+          _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1))};
 #else
   using doubles = double __attribute__((vector_size(V * 8)));
   const doubles all = __builtin_convertvector(x, doubles);

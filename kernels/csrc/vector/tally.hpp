@@ -57,14 +57,48 @@ FPQ_INLINE Wide log2(vf x) {
   return result += widen(t * series * 2.88539008f);
 }
 
+// Counts a task's blocks by scale.
+class ScaleHistogram {
+ public:
+  void begin(int bins) {
+    bins_ = bins;
+    for (auto& copy : counts_) std::memset(copy, 0, sizeof(u32) * std::size_t(bins + 1));
+  }
+
+  // Blocks that decode to zeros land in a spare bin.
+  FPQ_INLINE vu bins_of(vu bin, vi live) const { return live ? bin : splat(u32(bins_)); }
+
+  // Copies of the counts keep equal bins from queueing.
+  FPQ_INLINE void add(const u32* bins, int count) {
+    for (int i = 0; i < count; ++i) ++counts_[i % kCopies][bins[i]];
+  }
+
+  // Adds the counts to the job's, which every thread shares.
+  void finish(u64* shared) const {
+    for (int first = 0; first < bins_; first += V) {
+      vi counts{};
+      for (const auto& copy : counts_) counts += load<vi>(copy + first);
+      if (!any(counts != 0)) continue;
+      for (int lane = 0; lane < V; ++lane)
+        if (counts[lane])
+          __atomic_fetch_add(shared + first + lane, u64(counts[lane]), __ATOMIC_RELAXED);
+    }
+  }
+
+ private:
+  static constexpr int kCopies = 4;
+
+  int bins_;
+  u32 counts_[kCopies][kHistogramBins + 16];
+};
+
 class Tally {
  public:
   void begin(const Job& job) {
     sums_ = Sums{};
     sums_.scale_min = splat(kInf);
     free_scales_ = has_free_scales(job);
-    bins_ = free_scales_ ? kHistogramBins : 256;
-    for (auto& copy : histogram_) std::memset(copy, 0, sizeof(u32) * std::size_t(bins_ + 1));
+    histogram_.begin(free_scales_ ? kHistogramBins : 256);
   }
 
   FPQ_INLINE void add_run(const RunSums& run) {
@@ -94,10 +128,9 @@ class Tally {
       sums_.scale_max = max(sums_.scale_max, scale);
       bin = (bits(scale) & ~kSign) >> kHistogramShift;
     }
-    // Blocks that decode to zeros land in a spare bin. Copies keep equal bins from queueing.
     u32 bins[V];
-    store(bins, blocks.live ? bin : splat(u32(bins_)));
-    for (int lane = 0; lane < lanes; ++lane) ++histogram_[lane % kCopies][bins[lane]];
+    store(bins, histogram_.bins_of(bin, blocks.live));
+    histogram_.add(bins, lanes);
   }
 
   // Moves the 32-bit lane counts into `total` before they can overflow.
@@ -123,24 +156,17 @@ class Tally {
     total.scale_max = lane_max(sums_.scale_max);
     total.held_blocks = lane_sum(sums_.held);
     total.flushed_blocks = lane_sum(sums_.flushed);
-    for (int bin = 0; bin < bins_; ++bin) {
-      u64 count = 0;
-      for (const auto& copy : histogram_) count += copy[bin];
-      if (count) __atomic_fetch_add(job.histogram + bin, count, __ATOMIC_RELAXED);
-    }
+    histogram_.finish(job.histogram);
   }
 
  private:
-  static constexpr int kCopies = 4;
-
   struct Sums {
     Wide xx, xq, qq, error, block_ratio, scale_sum, scale_squares, log_sum, log_squares;
     vf max_error, scale_min, scale_max;
     vi underflow, overflow, held, flushed;
   } sums_;
   bool free_scales_;
-  int bins_;
-  u32 histogram_[kCopies][kHistogramBins + 16];
+  ScaleHistogram histogram_;
 };
 
 }  // namespace

@@ -93,9 +93,7 @@ class Lookahead {
   // Each fetch takes the same 64 bytes of four lines. A prefetch past the data does no harm.
   FPQ_INLINE void step() {
     for (int i = 0; i < per_step_ && offset_ < bytes_; ++i) {
-      const std::uintptr_t at = std::uintptr_t(first_) + std::uintptr_t(line_ * stride_ + offset_);
-      for (int j = 0; j < 4; ++j)
-        __builtin_prefetch(reinterpret_cast<const void*>(at + std::uintptr_t(j * stride_)), 0, 2);
+      for (int j = 0; j < 4; ++j) prefetch(first_, (line_ + j) * stride_ + offset_);
       if ((line_ += 4) >= lines_) line_ = 0, offset_ += 64;
     }
   }

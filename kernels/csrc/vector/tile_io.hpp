@@ -80,10 +80,10 @@ inline void read_values(const Plane plane, DType dtype, const Tile tile, vf* __r
   });
 }
 
-inline void write_values(const Job& job, const Tile tile, const vf* values, Staging& staging) {
-  const Plane plane = job.values;
+inline void write_values(const Plane plane, DType dtype, const Tile tile, const vf* values,
+                         Staging& staging) {
   char* corner = tile.corner(plane);
-  with_dtype(job.dtype, [&](auto type) {
+  with_dtype(dtype, [&](auto type) {
     using T = decltype(type);
     const int upright = upright_groups(plane, T::bytes, tile);
     for (int k = 0; k < (upright ? tile.cols : 0); ++k) {

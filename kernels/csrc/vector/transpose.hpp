@@ -99,10 +99,12 @@ FPQ_INLINE vu load_items(const char* from) {
 }
 
 template <int Bytes>
-FPQ_INLINE void store_items(char* to, vu items) {
+FPQ_INLINE void store_items(void* to, vu items) {
   using shorts = std::uint16_t __attribute__((vector_size(V * 2)));
+  using bytes = std::uint8_t __attribute__((vector_size(V)));
   if constexpr (Bytes == 4) store(to, items);
-  else store(to, __builtin_convertvector(items, shorts));
+  else if constexpr (Bytes == 2) store(to, __builtin_convertvector(items, shorts));
+  else store(to, __builtin_convertvector(__builtin_convertvector(items, shorts), bytes));
 }
 
 struct BytesOfSquares {

@@ -1,29 +1,31 @@
-HISTOGRAM_BINS: int
+from typing import Any
+
+from numpy.typing import NDArray
+
 HISTOGRAM_SHIFT: int
 
 _Pair = tuple[int, ...]
 _Element = tuple[int, int, int, float, int, bool]
+_Noise = tuple[int, int, int]
+_Target = tuple[int, int, int, bool]
+_Cells = tuple[int, int, int, int]
+_Moments = tuple[int, float, float, float, float]
 
-class ErrorSums:
-    xx: float
-    xq: float
-    qq: float
-    error: float
-    block_ratio: float
-    max_error: float
+class Measured:
+    scaling_amax: float
+    flushed_blocks: int
     scale_sum: float
     scale_squares: float
     log_sum: float
     log_squares: float
     scale_min: float
     scale_max: float
-    nonfinite: int
-    nonfinite_decoded: int
-    underflow: int
-    overflow: int
-    held_blocks: int
-    flushed_blocks: int
-    amax: float
+    def error_fields(
+        self,
+    ) -> tuple[int, float, float, float, float, float, int, int, int, float, float]: ...
+    def scale_fields(self) -> tuple[float, float, _Moments, _Moments, bytes]: ...
+    def histogram(self) -> bytes: ...
+    def scale_of(self, code: int, /) -> float: ...
 
 class ValueSums:
     count: int
@@ -59,6 +61,7 @@ class Plan:
         scale_strides: _Pair,
         scale_row_shift: int,
         swizzled: bool,
+        padded_scale_bytes: int,
     ) -> None: ...
     def attach(
         self,
@@ -78,29 +81,67 @@ class Plan:
         scales: int,
         amax: int,
         amax_given: bool,
-        clear_bytes: int,
-        random_key: int,
-        first_row: int,
-        first_col: int,
+        noise: _Noise,
         threads: int,
         /,
+    ) -> None: ...
+    def quantize_both(
+        self,
+        columnwise: Plan,
+        values: int,
+        rows: _Target,
+        columns: _Target,
+        noise: _Noise,
+        threads: int,
+        /,
+    ) -> None: ...
+    def fake_quantize(
+        self, values: int, out: int, out_strides: _Pair, amax: int, noise: _Noise, threads: int, /
     ) -> None: ...
     def dequantize(
         self, values: int, codes: int, scales: int, amax: int, threads: int, /
     ) -> None: ...
-    def measure(
+    def measure(self, values: int, amax: int, noise: _Noise, threads: int, /) -> Measured: ...
+    def block_sums(
+        self, values: int, amax: int, noise: _Noise, out: list[int], threads: int, /
+    ) -> None: ...
+    def block_errors(
+        self, values: int, amax: int, noise: _Noise, out: int, out_strides: _Pair, threads: int, /
+    ) -> None: ...
+    def channel_errors(
         self,
         values: int,
         amax: int,
-        histogram: int,
-        blocks: list[int],
-        random_key: int,
-        first_row: int,
-        first_col: int,
+        noise: _Noise,
+        columnwise: bool,
+        cells: _Cells,
+        out: list[int],
         threads: int,
         /,
-    ) -> ErrorSums: ...
+    ) -> None: ...
 
+def address(array: NDArray[Any] | None) -> int: ...
+def channel_values(
+    isa: str,
+    values: int,
+    shape: _Pair,
+    row_stride: int,
+    dtype: str,
+    out: list[int],
+    threads: int,
+    /,
+) -> None: ...
+def rank_blocks(
+    errors: int,
+    grid: _Pair,
+    by_columns: bool,
+    cells: _Cells,
+    largest: int,
+    count: int,
+    worst_indices: int,
+    worst_errors: int,
+    /,
+) -> None: ...
 def instruction_sets() -> list[str]: ...
 def describe(isa: str, values: int, count: int, dtype: str, threads: int, /) -> ValueSums: ...
 def survive_lost_pages() -> None: ...

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpq_kernels.cpu import _native
+from fpq_kernels.cpu._native import address
 from fpq_kernels.elements import E4M3, Element
 from fpq_kernels.formats import WHOLE
 from fpq_kernels.geometry import Geometry, Pair, ceil_div, swap_if
@@ -37,6 +38,7 @@ def make_plan(isa: str, geometry: Geometry, dtype: str, strides: Pair) -> _nativ
         scale_strides=_scale_strides(geometry),
         scale_row_shift=row_shift,
         swizzled=geometry.scale_layout == "swizzled",
+        padded_scale_bytes=_padded_scale_bytes(geometry),
     )
 
 
@@ -47,6 +49,7 @@ def stored_plan(isa: str, x: HostMatrix, recipe: Recipe) -> _native.Plan:
     common: dict[str, Any] = _common(isa, geometry, x.dtype, x.array.strides) | {
         "amax_per_row": False,
         "swizzled": False,
+        "padded_scale_bytes": 0,
     }
     if isinstance(stored, HostMatrix):
         _require(stored.shape == geometry.oriented)
@@ -85,11 +88,7 @@ def stored_plan(isa: str, x: HostMatrix, recipe: Recipe) -> _native.Plan:
     return plan
 
 
-def address(array: NDArray[Any] | None) -> int:
-    return 0 if array is None else array.ctypes.data
-
-
-def padded_scale_bytes(geometry: Geometry) -> int:
+def _padded_scale_bytes(geometry: Geometry) -> int:
     """The size of the scales if they have padding, which must be cleared; otherwise 0."""
     count = math.prod(geometry.scale_shape)
     return (

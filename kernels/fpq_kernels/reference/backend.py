@@ -11,13 +11,14 @@ from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Geometry, swap_if
 from fpq_kernels.host import HostMatrix
 from fpq_kernels.recipe import Recipe
-from fpq_kernels.reference import casts, codec, layouts
+from fpq_kernels.reference import casts, codec, layouts, survey
 from fpq_kernels.reference.blocking import for_each_row, tile_height
 from fpq_kernels.reference.metrics import Comparison, finite, simulated, value_sums
 from fpq_kernels.reference.scales import decode_scales
 from fpq_kernels.reference.stored import Decoding, plain
 from fpq_kernels.stored import StoredMatrix
 from fpq_kernels.sums import BlockSums, Sums, ValueSums
+from fpq_kernels.survey import BlockSurvey, Cells, ChannelErrors, ChannelValues
 
 
 class ReferenceBackend(ComposedCalls):
@@ -112,6 +113,31 @@ class ReferenceBackend(ComposedCalls):
     def decode(self, recipe: Recipe) -> Tensor:
         assert isinstance(recipe.stored, StoredMatrix)
         values = Decoding(recipe.stored, recipe.format, self.device).values
+        return values.T if recipe.columnwise else values
+
+    def survey_blocks(self, x: Tensor, recipe: Recipe, cells: Cells, worst: int) -> BlockSurvey:
+        geometry = Geometry(recipe.format, tuple(x.shape), recipe.columnwise)
+        return survey.survey_blocks(self._block_errors(x, recipe), geometry, cells, worst)
+
+    def channel_values(self, x: Tensor) -> ChannelValues:
+        return survey.channel_values(x)
+
+    def channel_errors(self, x: Tensor, recipe: Recipe, cells: Cells) -> ChannelErrors:
+        return survey.channel_errors(x, self._decoded(x, recipe), cells)
+
+    def _block_errors(self, x: Tensor, recipe: Recipe) -> Tensor:
+        """Each block's squared error, in fp64, on the grid of the oriented matrix."""
+        return self._compare(x, recipe).error
+
+    def _decoded(self, x: Tensor, recipe: Recipe) -> Tensor:
+        """What x decodes to, in fp32 and in x's shape. NaN and Inf in x are quantized as zero."""
+        if isinstance(recipe.stored, StoredMatrix):
+            return self.decode(recipe)
+        if recipe.stored is None:
+            _, result = _quantized(x, recipe)
+            values = codec.dequantize(result.elements, result.scales.decode, recipe.format)
+        else:
+            values = self.from_host(recipe.stored).float()
         return values.T if recipe.columnwise else values
 
     def _compare(self, x: Tensor, recipe: Recipe) -> Comparison:

@@ -1,0 +1,188 @@
+// Turns a span of consecutive bf16 values into codes, or into the values that those decode to.
+//
+// Each *writer* here is called as write(in, out, count, scales, ahead). `count` is a multiple of
+// 4 * V, and the bytes at `in + ahead` are fetched meanwhile. No value is NaN or Inf.
+#pragma once
+
+#include "bf16_words.hpp"
+
+namespace fpq {
+namespace {
+
+// The most blocks whose scales are held at once.
+constexpr int kHeldScales = kMaxTaskRows;
+
+struct ScaleArrays {
+  alignas(64) float encode[kHeldScales], decode[kHeldScales];
+  // For MX: what to subtract from both halves of a word, to scale them and add a rounding bias.
+  alignas(64) u32 offset[kHeldScales];
+  // Some block is so near zero that its values cannot be scaled by a subtraction.
+  bool has_tiny;
+};
+
+// The multipliers of the low and the high halves of a vector of words.
+struct Multipliers {
+  vf low, high;
+};
+
+// For a span that runs along blocks of N. Each function is for the vector at value `item`.
+template <int N>
+struct ScalesByBlock {
+  const ScaleArrays& arrays;
+
+  FPQ_INLINE vs offset(unsigned item) const { return vs(splat(arrays.offset[item / N])); }
+  FPQ_INLINE Multipliers from(const float* array, unsigned item) const {
+    const float* at = array + item / N;
+    vf both = splat(at[0]);
+    if constexpr (2 * V > N) both = lane_index() < V / 2 ? both : splat(at[1]);
+    return {both, both};
+  }
+};
+
+// For a span in which each value has a block of its own. Of each 2 * V multipliers, the first V
+// are for the low halves.
+struct ScalesByValue {
+  const ScaleArrays& arrays;
+
+  FPQ_INLINE vs offset(unsigned item) const { return load<vs>(arrays.offset + item / 2); }
+  FPQ_INLINE Multipliers from(const float* array, unsigned item) const {
+    return {load<vf>(array + item), load<vf>(array + item + V)};
+  }
+};
+
+FPQ_INLINE void prefetch_pair(const char* at, i64 ahead) {
+  prefetch(at, ahead);
+  if constexpr (V == 16) prefetch(at, ahead + 64);
+}
+
+// Writes a byte for each value: the elements of MXFP8 and MXFP6.
+class ByteCodes {
+ public:
+  static constexpr int bits = 8;
+
+  explicit ByteCodes(const Element& element) : cast_(element), element_(element) {}
+
+  // The entry of ScaleArrays::offset for an E8M0 byte, in the low half of each lane. Subtracting it
+  // leaves the element's exponent and mantissa, plus just under half of its last place.
+  FPQ_INLINE vu offset(vu byte, vf amax) const {
+    const u32 bias = u32(element_.bias << 7) + (1u << (6 - element_.mantissa_bits)) - 1;
+    return amax > 0.0f ? ((byte << 7) - bias) & 0xffffu : splat(0x4000u);
+  }
+  FPQ_INLINE vi is_tiny(vu byte, vf amax) const {
+    return (amax > 0.0f) & (vi(byte) <= element_.bias + element_.mantissa_bits + 1);
+  }
+
+  template <class Scales>
+  FPQ_INLINE void operator()(const char* in, char* out, unsigned count, Scales scales,
+                             i64 ahead) const {
+    const Cast cast = cast_;
+    const int mantissa_bits = element_.mantissa_bits, shift = 7 - mantissa_bits;
+    const int spare_bits = 8 - element_.bits;
+    // Read as a normal number, a value with a subnormal code gives a code in this range.
+    const auto below_zero = std::uint8_t(mantissa_bits << mantissa_bits);
+    const auto subnormal_range = std::uint8_t((mantissa_bits + 1) << mantissa_bits);
+    const vc largest = vc{} + std::int8_t(cast.code(splat(element_.max))[0]);
+    // Subnormal codes are the rule in FP6, and the exception in FP8.
+    const bool subtracts = spare_bits == 0 && !scales.arrays.has_tiny;
+
+    for (unsigned item = 0; item < count; item += 4 * V, in += 8 * V, out += 4 * V) {
+      prefetch_pair(in, ahead);
+      const vu a = load<vu>(in), b = load<vu>(in + 4 * V);
+      const auto by_subtraction = [&](vu word, unsigned at) {
+        const vs size = sizes_of(word);
+        return (size - scales.offset(at) + (size >> shift & 1)) >> shift;
+      };
+      const auto by_multiplication = [&](vu word, unsigned at) {
+        const Multipliers encode = scales.from(scales.arrays.encode, at);
+        const vu size = vu(sizes_of(word));
+        return vs(cast.code(BF16::low(size) * encode.low) |
+                  cast.code(BF16::high(size) * encode.high) << 16);
+      };
+      vc codes{};
+      if (subtracts) codes = pack_bytes(by_subtraction(a, item), by_subtraction(b, item + 2 * V));
+      vu signs = vu(pack_bytes(vs(a), vs(b))) & 0x80808080u;
+      if (__builtin_expect(subtracts && !any_below(vb(codes) + below_zero, subnormal_range), 1)) {
+        codes = min(max(codes, vc{}), largest);
+      } else {
+        codes = pack_bytes(by_multiplication(a, item), by_multiplication(b, item + 2 * V));
+        signs >>= spare_bits;
+      }
+      store(out, in_order(codes | vc(signs)));
+    }
+  }
+
+ private:
+  Cast cast_;
+  Element element_;
+};
+
+// Writes four bits for each value: E2M1.
+struct NibbleCodes {
+  static constexpr int bits = 4;
+
+  // The code of each half of `word`, in the low four bits of that half.
+  static FPQ_INLINE vu codes(vu word, Multipliers encode) {
+    // A code is the least of three straight lines, each rounded by adding 2^23. The products are
+    // exact, so it does not matter whether they are fused.
+    const auto code = [](vf y) {
+      y = min(y, splat(6.0f));
+      const vf fine = mul_add(y, splat(2.0f), splat(0x1p23f));
+      const vf coarse = mul_add(y, splat(0.5f), splat(0x1p23f + 4));
+      return min(min(fine, y + (0x1p23f + 2)), coarse);
+    };
+    const vu size = vu(sizes_of(word));
+    const vu low = vu(code(BF16::low(size) * encode.low));
+    const vu high = vu(code(BF16::high(size) * encode.high));
+    return (low & 0xffffu) | high << 16 | (word >> 12 & 0x00080008u);
+  }
+
+  template <class Scales>
+  FPQ_INLINE void operator()(const char* in, char* out, unsigned count, Scales scales,
+                             i64 ahead) const {
+    for (unsigned item = 0; item < count; item += 4 * V, in += 8 * V, out += 2 * V) {
+      prefetch_pair(in, ahead);
+      const float* encode = scales.arrays.encode;
+      const vu a = codes(load<vu>(in), scales.from(encode, item));
+      const vu b = codes(load<vu>(in + 4 * V), scales.from(encode, item + 2 * V));
+      const vs pairs = vs(in_order(pack_bytes(vs(a), vs(b))));
+      using bytes = std::uint8_t __attribute__((vector_size(V * 2)));
+      store(out, __builtin_convertvector(pairs | pairs >> 4, bytes));
+    }
+  }
+};
+
+// Writes what each value decodes to, as a T: BF16 or FP32.
+template <class T>
+class DecodedValues {
+ public:
+  static constexpr int bits = 8 * T::bytes;
+
+  explicit DecodedValues(const Element& element) : cast_(element) {}
+
+  template <class Scales>
+  FPQ_INLINE void operator()(const char* in, char* out, unsigned count, Scales scales,
+                             i64 ahead) const {
+    const Cast cast = cast_;
+    for (unsigned item = 0; item < count; item += 2 * V, in += 4 * V, out += 2 * V * T::bytes) {
+      prefetch(in, ahead);
+      const vu word = load<vu>(in), size = vu(sizes_of(word));
+      const Multipliers encode = scales.from(scales.arrays.encode, item);
+      const Multipliers decode = scales.from(scales.arrays.decode, item);
+      vf low = cast.round_size(cast.saturate(BF16::low(size) * encode.low)) * decode.low;
+      vf high = cast.round_size(cast.saturate(BF16::high(size) * encode.high)) * decode.high;
+      if constexpr (T::bytes == 2) {
+        store(out, BF16::rounded(low) >> 16 | BF16::rounded(high) | (word & ~kPairSizes));
+      } else {
+        low = with_sign(low, BF16::low(word)), high = with_sign(high, BF16::high(word));
+        store(out, shuffle<Alternate<0>>(vu(low), vu(high)));
+        store(out + 4 * V, shuffle<Alternate<1>>(vu(low), vu(high)));
+      }
+    }
+  }
+
+ private:
+  Cast cast_;
+};
+
+}  // namespace
+}  // namespace fpq

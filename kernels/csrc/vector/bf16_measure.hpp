@@ -1,0 +1,244 @@
+// The bf16 kernel of `measure`. It takes V blocks at a time, one in each lane, as N / 2 vectors of
+// words. Signs are dropped at once, since a decoded value has the sign of its original.
+#pragma once
+
+#include "bf16_words.hpp"
+#include "tally.hpp"
+
+namespace fpq {
+namespace {
+
+template <int N>
+class Bf16Measure {
+ public:
+  Bf16Measure(const Job& job, ScaleHistogram& histogram)
+      : job_(job), cast_(job.format.element), rule_(scale_rule<N>(job)), histogram_(histogram) {
+    histogram.begin(256);
+  }
+
+  // For blocks that lie along memory. Returns false if the general kernel must do the task.
+  __attribute__((noinline)) bool run_along(Rect task) {
+    const Plane in = job_.values;
+    const BlockErrors errors = job_.block_errors;
+    // Rows that follow one another with no gap and no short block are one long span.
+    const bool joined = task.cols % N == 0 && in.row_stride == task.cols * 2 &&
+                        (!errors.data || errors.row_stride == task.cols / N);
+    const i64 rows_at_once = joined ? task.rows : 1, count = rows_at_once * task.cols;
+    for (i64 row = task.row; row < task.row + task.rows; row += rows_at_once) {
+      const char* span = in.data + row * in.row_stride + task.col * 2;
+      for (i64 first = 0; first < count; first += kBatchItems) {
+        const int items = int(lesser<i64>(kBatchItems, count - first));
+        read_along(span + first * 2, items);
+        StripAhead ahead(span + first * 2, kBatchItems * 2, kBatchItems * 2, 2);
+        if (!add_groups(ceil_div(items, V * N), ahead)) return false;
+        if (errors.data)
+          std::memcpy(errors.data + row * errors.row_stride + (task.col + first) / N, errors_,
+                      std::size_t(ceil_div(items, N)) * sizeof(double));
+      }
+    }
+    return true;
+  }
+
+  // For blocks that lie across memory, in an AlignedPart. Returns as run_along() does.
+  __attribute__((noinline)) bool run_across(Rect task) {
+    const i64 stride = job_.values.col_stride;
+    const BlockErrors errors = job_.block_errors;
+    for (i64 col = task.col; col < task.col + task.cols; col += N) {
+      const char* strip = job_.values.data + task.row * 2 + col * stride;
+      StripAhead ahead(strip, stride, task.rows * 2, N);
+      for (i64 first = 0; first < task.rows; first += kGroups * V) {
+        const int blocks = int(lesser<i64>(kGroups * V, task.rows - first));
+        read_across(strip + first * 2, stride, blocks);
+        if (!add_groups(blocks / V, ahead)) return false;
+        if (!errors.data) continue;
+        double* out = errors.data + col / N * errors.col_stride + task.row + first;
+        for (int g = 0; g < blocks / V; g += 2)
+          for (int lane = 0; lane < V; ++lane)
+            *out++ = errors_[g][lane], *out++ = errors_[g + 1][lane];
+      }
+    }
+    return true;
+  }
+
+  ErrorSums finish() const {
+    ErrorSums total = no_errors();
+    total.xx = xx_.sum();
+    total.error = error_.sum();
+    // With e = q - x. If every block decodes to zeros, these cancel exactly.
+    total.xq = total.xx + xe_.sum();
+    total.qq = total.xq + (xe_.sum() + total.error);
+    total.block_ratio = block_ratio_.sum();
+    total.max_error = lane_max(max_error_);
+    total.underflow = lane_sum(underflow_);
+    total.overflow = lane_sum(overflow_);
+    total.held_blocks = lane_sum(held_);
+    total.flushed_blocks = lane_sum(flushed_);
+    total.amax = lane_max(observed_);
+    histogram_.finish(job_.histogram);
+    return total;
+  }
+
+ private:
+  static constexpr bool kMx = N == kMxBlock;
+  static constexpr int kGroups = kBatchItems / (V * N);
+
+  // One block in each lane.
+  struct Group {
+    vs sizes[N / 2];
+    // A block is summed in a unit that brings its amax near 1, so that no square leaves fp32's
+    // range. The unit is a power of two, so it changes no bit of an error.
+    vf unit, per_unit;
+    vf encode, decode;  // the second gives units
+    vs zero_limit;      // the least magnitude that does not decode to zero, plus 0x7fff
+    u32 bins[V];
+  };
+
+  FPQ_INLINE void read_along(const char* from, int items) {
+    for (Group* group = groups_; items > 0; ++group, from += V * N * 2, items -= V * N) {
+      char padded[V * N * 2];
+      const char* whole = from;
+      if (items < V * N) {
+        std::memset(padded, 0, sizeof padded);
+        whole = static_cast<char*>(std::memcpy(padded, from, std::size_t(items) * 2));
+      }
+      read_rows(whole, N * 2, N / 2, [=](int k, vu word) { group->sizes[k] = sizes_of(word); });
+    }
+  }
+
+  // Of each 2 * V blocks, the even ones make one group and the odd ones the next.
+  FPQ_INLINE void read_across(const char* from, i64 stride, int blocks) {
+    for (int k = 0; k < N / 2; ++k, from += 2 * stride) {
+      for (int g = 0; g < blocks / V; g += 2) {
+        const vu a = vu(sizes_of(load<vu>(from + g * V * 2)));
+        const vu b = vu(sizes_of(load<vu>(from + g * V * 2 + stride)));
+        groups_[g].sizes[k] = vs((a & 0xffffu) | b << 16);
+        groups_[g + 1].sizes[k] = vs(a >> 16 | (b & 0xffff0000u));
+      }
+    }
+  }
+
+  // Adds groups to the totals, and leaves their blocks' squared errors in errors_. Returns false at
+  // a NaN or Inf, or where fp32 sums would not be good to 1e-6. A scale takes long to work out, so
+  // all are found first, when one need not wait for another.
+  __attribute__((noinline)) bool add_groups(int count, StripAhead& ahead) {
+    for (int g = 0; g < count; ++g)
+      if (!choose_scales(groups_[g])) return false;
+    vi vanished{};
+    for (int g = 0; g < count; ++g) {
+      ahead.fetch(V * N * 2);
+      vanished |= add_errors(groups_[g], errors_[g]);
+      histogram_.add(groups_[g].bins, V);
+    }
+    return !any(vanished);
+  }
+
+  FPQ_INLINE bool choose_scales(Group& group) {
+    vs largest[2] = {group.sizes[0], group.sizes[1]};
+    for (int k = 2; k < N / 2; ++k) largest[k % 2] = max(largest[k % 2], group.sizes[k]);
+    const vf amax = larger_half(max(largest[0], largest[1]));
+    const Scale scale = rule_(amax);
+    const vi coded = scale.decode > 0.0f, held = amax > 0.0f;
+    const vf reach = keep(coded, amax * scale.encode);
+    if (__builtin_expect(any((vi(amax) >= int(kExponent)) | (reach > overflow_limit_)), 0)) {
+      // If a given amax clips a block to a small part of itself, q is lost in x + e.
+      if (any_nonfinite(amax) || any(reach > 2 * overflow_limit_)) return false;
+      count_overflow(group.sizes, last_within(overflow_limit_, scale), coded);
+    }
+
+    group.encode = scale.encode;
+    if constexpr (kMx) {
+      group.unit = scale.decode;
+    } else {
+      group.unit = min(max(from_bits(bits(amax) & kExponent), splat(0x1p-126f)), splat(0x1p126f));
+      group.per_unit = from_bits((254u << 23) - bits(group.unit));
+      group.decode = scale.decode * group.per_unit;
+    }
+    const vu last_zero = coded ? last_within(underflow_limit_, scale) : splat(0x7f7fu);
+    group.zero_limit = vs(in_both_halves(last_zero) ^ ~kPairSizes);
+    const vi live = vi(bits(amax) >> 16) > vi(last_zero);
+    store(group.bins, histogram_.bins_of(scale.code, live));
+    observed_ = max(observed_, amax);
+    held_ -= held;
+    flushed_ -= held & ~live;
+    return true;
+  }
+
+  // Returns the lanes whose squared errors are too small for fp32.
+  FPQ_INLINE vi add_errors(const Group& group, Wide& error) {
+    // The errors are summed in the order of compare(), so that both kernels rank blocks alike.
+    vf xx{}, xe{}, ee{}, tops[2] = {};
+    vs lost{};
+    const auto add = [&](vf x, vf& top) {
+      const vf y = x * group.encode, rounded = cast_.round_size(cast_.saturate(y));
+      const vf a = kMx ? y : x * group.per_unit, e = (kMx ? rounded : rounded * group.decode) - a;
+      xx = mul_add(a, a, xx);
+      xe = mul_add(a, e, xe);
+      ee = mul_add(e, e, ee);
+      top = max_size(top, e);
+    };
+#pragma GCC unroll 2
+    for (const vs& sizes : group.sizes) {
+      add(BF16::low(vu(sizes)), tops[0]);
+      add(BF16::high(vu(sizes)), tops[1]);
+      // Adding 0x7fff takes zero to the largest signed number, and keeps the others in order.
+      lost = count_below(lost, vs(vus(sizes) + 0x7fff), group.zero_limit);
+    }
+
+    const Wide unit = widen(group.unit), square = unit * unit;
+    error = widen(ee) * square;
+    error_ += error;
+    xx_ += widen(xx) * square;
+    xe_ += widen(xe) * square;
+    block_ratio_ += widen(ee / max(xx, splat(0x1p-100f)));
+    max_error_ = max(max_error_, max(tops[0], tops[1]) * group.unit);
+    const vi underflow = add_halves(lost);
+    underflow_ += underflow;
+    // Only values that round to zero can have errors whose squares vanish.
+    return (underflow > 0) & (ee < 0x1p-100f);
+  }
+
+  // The bits of the largest bf16 value that, once scaled, is at most `limit`. The two multipliers
+  // are so nearly inverse that it is the nearest value to their estimate, or the one before.
+  static FPQ_INLINE vu last_within(float limit, const Scale& scale) {
+    const vu nearest = (bits(scale.decode * limit) + 0x8000u) >> 16;
+    return nearest + vu(BF16::low(nearest) * scale.encode > limit);
+  }
+
+  FPQ_INLINE void count_overflow(const vs* sizes, vu limit, vi coded) {
+    vs count{};
+    for (int k = 0; k < N / 2; ++k) count = count_below(count, vs(in_both_halves(limit)), sizes[k]);
+    overflow_ += add_halves(count) & coded;
+  }
+
+  const Job& job_;
+  const Cast cast_;
+  const decltype(scale_rule<N>(job_)) rule_;
+  const float overflow_limit_ = cast_.overflow_threshold();
+  const float underflow_limit_ = cast_.underflow_threshold();
+  ScaleHistogram& histogram_;
+  Group groups_[kGroups];
+  Wide errors_[kGroups];
+  Wide xx_{}, xe_{}, error_{}, block_ratio_{};
+  vf max_error_{}, observed_{};
+  vi underflow_{}, overflow_{}, held_{}, flushed_{};
+};
+
+// Measures a task with the bf16 kernel as far as it can, and the rest with general(rect).
+template <int N, class General>
+ErrorSums measure_bf16(const Job& job, Rect task, void* scratch, General general) {
+  Bf16Measure<N> work(job, *static_cast<ScaleHistogram*>(scratch));
+  const BlockErrors errors = job.block_errors;
+  if (job.values.col_stride == 2 && (!errors.data || errors.col_stride == 1))
+    return work.run_along(task) ? work.finish() : general(task);
+
+  const AlignedPart part(task);
+  const bool across = job.values.row_stride == 2 && (!errors.data || errors.row_stride == 1);
+  if (!across || !work.run_across(part.whole)) return general(task);
+  ErrorSums total = work.finish();
+  for (const Rect& edge : part.edges)
+    if (edge.rows > 0 && edge.cols > 0) merge(total, general(edge));
+  return total;
+}
+
+}  // namespace
+}  // namespace fpq

@@ -1,0 +1,171 @@
+// What the bf16 kernels share: which jobs they take, and arithmetic on pairs of bf16 values.
+//
+// The general kernels widen a tile to fp32 and transpose it. The bf16 kernels read memory in order
+// and keep two values in each 32-bit lane, a *word*, for as long as they can. They serve the common
+// formats, and hand a task back to the general kernels if it holds anything out of the ordinary.
+#pragma once
+
+#include <type_traits>
+
+#include "dtypes.hpp"
+#include "scales.hpp"
+#include "transpose.hpp"
+
+namespace fpq {
+namespace {
+
+// The length of a block also selects its scale rule.
+constexpr int kMxBlock = 32, kNvBlock = 16;
+
+// How many values have their scales found together. They stay in the L1 cache until they are used.
+constexpr int kBatchItems = 2048;
+
+// Whether each block is a run of one row, rounded to nearest, under an MX or an NVFP4 scale.
+inline bool is_common_bf16(const Job& job) {
+  const Format& f = job.format;
+  if (job.dtype != DType::bf16 || job.stored.present || has_free_scales(job) || f.block_rows != 1 ||
+      f.rht || f.stochastic || f.four_over_six != FourOverSix::off)
+    return false;
+  if (f.rule != ScaleRule::two_level) return f.block_cols == kMxBlock;
+  // Within this range, every multiplier of a block that is not flushed is a normal number.
+  const float amax = *job.amax;
+  return f.block_cols == kNvBlock && (amax == 0 || (amax >= 0x1p-90f && amax <= 0x1p100f));
+}
+
+// Calls body(length) with the length of a block as a compile-time constant.
+template <class Body>
+FPQ_INLINE auto with_block_length(const Job& job, Body body) {
+  if (job.format.block_cols == kMxBlock) return body(std::integral_constant<int, kMxBlock>{});
+  return body(std::integral_constant<int, kNvBlock>{});
+}
+
+template <int N>
+FPQ_INLINE auto scale_rule(const Job& job) {
+  if constexpr (N == kMxBlock) return PowerOfTwoScales(job.format);
+  else return TwoLevelScales(job.format, splat(*job.amax));
+}
+
+// Where a job's blocks run across memory, splits a task into the part that fills whole vectors and
+// blocks, and the two ragged strips that are left. Any of the three may be empty.
+struct AlignedPart {
+  Rect whole, edges[2];
+
+  explicit AlignedPart(Rect task) {
+    const i64 rows = task.rows / (4 * V) * (4 * V), cols = task.cols / kMxBlock * kMxBlock;
+    whole = {task.row, task.col, rows, cols};
+    edges[0] = {task.row, task.col + cols, rows, task.cols - cols};
+    edges[1] = {task.row + rows, task.col, task.rows - rows, task.cols};
+  }
+};
+
+using vc = std::int8_t __attribute__((vector_size(V * 4)));
+using vus = std::uint16_t __attribute__((vector_size(V * 4)));
+
+constexpr u32 kPairSizes = 0x7fff7fffu;
+
+// Clears both sign bits. Magnitudes order as integers, with NaN above Inf.
+FPQ_INLINE vs sizes_of(vu word) { return vs(word & kPairSizes); }
+FPQ_INLINE vs splat16(int x) { return vs{} + std::int16_t(x); }
+FPQ_INLINE vu in_both_halves(vu low) { return low | low << 16; }
+FPQ_INLINE vf larger_half(vs sizes) { return BF16::high(vu(max(sizes, vs(vu(sizes) << 16)))); }
+FPQ_INLINE bool any_nonfinite(vf amax) { return any(vi(amax) >= int(kExponent)); }
+
+FPQ_INLINE vi add_halves(vs x) { return vi((vu(x) & 0xffffu) + (vu(x) >> 16)); }
+
+// Adds one to each lane of `count` where a < b.
+FPQ_INLINE vs count_below(vs count, vs a, vs b) {
+#if FPQ_AVX512
+  return a < b ? count + 1 : count;
+#else
+  return count - (a < b);
+#endif
+}
+
+// The larger of `size` and |x|. Neither is NaN.
+FPQ_INLINE vf max_size(vf size, vf x) {
+#if FPQ_AVX512
+  return _mm512_range_ps(size, x, 0b1011);
+#else
+  return max(size, abs(x));
+#endif
+}
+
+// The amax of each of V consecutive blocks of N values.
+template <int N>
+FPQ_INLINE vf amax_of_blocks(const char* from) {
+  constexpr int stride = N * 2;
+  vu quads[4] = {};
+  for (int j = 0; j < 4; ++j)
+    for (int at = 0; at < stride; at += 16)
+      quads[j] = vu(max(vs(quads[j]), sizes_of(load_quads(from + j * stride + at, 4 * stride))));
+  transpose_squares(quads);
+  return larger_half(max(max(vs(quads[0]), vs(quads[1])), max(vs(quads[2]), vs(quads[3]))));
+}
+
+// Fetches memory in order while a strip is worked on: `bytes` of each line, from line `first` on.
+class StripAhead {
+ public:
+  StripAhead(const char* strip, i64 stride, i64 bytes, int first)
+      : strip_(strip), stride_(stride), bytes_(bytes), line_(first * stride) {}
+
+  FPQ_INLINE void fetch(int bytes) {
+    for (int done = 0; done < bytes; done += 128) {
+      prefetch(strip_, line_ + offset_), prefetch(strip_, line_ + offset_ + 64);
+      if ((offset_ += 128) >= bytes_) offset_ = 0, line_ += stride_;
+    }
+  }
+
+ private:
+  const char* strip_;
+  i64 stride_, bytes_, line_, offset_ = 0;
+};
+
+struct EvenBytes {
+  static constexpr std::int8_t at(int i) { return std::int8_t(2 * i); }
+};
+
+// Narrows two vectors to signed bytes, saturating. Pass the result through in_order() before use.
+FPQ_INLINE vc pack_bytes(vs a, vs b) {
+#if FPQ_AVX512
+  return vc(_mm512_packs_epi16(__m512i(a), __m512i(b)));
+#elif FPQ_AVX2
+  return vc(_mm256_packs_epi16(__m256i(a), __m256i(b)));
+#elif FPQ_SSE2
+  return vc(_mm_packs_epi16(__m128i(a), __m128i(b)));
+#else
+  const auto clamp = [](vs x) { return vc(max(min(x, splat16(127)), splat16(-128))); };
+  return shuffle<EvenBytes>(clamp(a), clamp(b));
+#endif
+}
+
+// x86 packs each 16 bytes by themselves, which leaves the eighths of a and b interleaved.
+FPQ_INLINE vc in_order(vc packed) {
+#if FPQ_AVX512
+  return vc(_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), __m512i(packed)));
+#elif FPQ_AVX2
+  return vc(_mm256_permute4x64_epi64(__m256i(packed), 0xd8));
+#else
+  return packed;
+#endif
+}
+
+FPQ_INLINE bool any_below(vb x, std::uint8_t limit) {
+#if FPQ_AVX512
+  return _mm512_cmplt_epu8_mask(__m512i(x), _mm512_set1_epi8(char(limit)));
+#elif FPQ_AVX2
+  return _mm256_movemask_epi8(__m256i(x < limit));
+#elif FPQ_SSE2
+  return _mm_movemask_epi8(__m128i(x < limit));
+#else
+  return any(vi(x < limit));
+#endif
+}
+
+// The first or the second half of the lanes of a and b, taken in turn.
+template <int Half>
+struct Alternate {
+  static constexpr int at(int i) { return i % 2 * V + Half * V / 2 + i / 2; }
+};
+
+}  // namespace
+}  // namespace fpq
