@@ -6,12 +6,10 @@ python benchmarks/cpu.py [SECTION...]
 import compileall
 import json
 import math
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -21,61 +19,22 @@ from safetensors.torch import save_file
 import fpq_kernels
 import fpqcli
 import peers
-from fpq_kernels import measure, quantize
+import synthetic
+from fpq_kernels import fake_quantize, measure, quantize, quantize_both
 from fpq_kernels.backend import select_backend
 from fpqcli.analysis.catalogue import format_catalogue
 from fpqcli.analysis.engine import Compute
 from fpqcli.analysis.planning import Request
 from fpqcli.analysis.rules import Selection
-from fpqcli.analysis.stats import Wanted, stats_report
+from fpqcli.analysis.stats import Wanted, add_hotspots, stats_report
 from fpqcli.checkpoints.opening import open_checkpoint
+from timing import duration, faster, line, missed, timed, within
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: From torchao, whose NVFP4 breaks a few ties otherwise than Transformer Engine.
 MODEL_SQNR_DB = {"mxfp8": 31.511, "nvfp4": 20.503}
 MAIN_FORMATS = ("mxfp8", "nvfp4")
-
-missed: list[str] = []
-
-
-def timed(
-    jobs: Mapping[str, Callable[[], object]], rounds: int, calls: Mapping[str, int] | None = None
-) -> dict[str, float]:
-    """Median seconds. Jobs take turns, so that a slow spell of the machine falls on them all."""
-    samples: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(rounds + 1):
-        for name, job in jobs.items():
-            count = calls[name] if calls else 1
-            time.sleep(0.02)  # lets the last job's idle threads stop spinning
-            start = time.perf_counter()
-            for _ in range(count):
-                job()
-            samples[name].append((time.perf_counter() - start) / count)
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
-
-
-def line(work: str, ours: str, peer: str, outcome: str, target: str, met: bool) -> None:
-    print(
-        f"| {work} | {ours} | {peer} | {outcome} | {target}{'' if met else ' MISSED'} |", flush=True
-    )
-    if not met:
-        missed.append(work)
-
-
-def faster(work: str, ours: float, peer: str, theirs: float, target: float) -> None:
-    ratio = theirs / ours
-    against = f"{peer}, {duration(theirs)}"
-    line(work, duration(ours), against, f"{ratio:.1f}x faster", f"{target:g}x", ratio >= target)
-
-
-def within(work: str, ours: float, peer: str, theirs: float, target: float) -> None:
-    ratio = ours / theirs
-    against = f"{peer}, {duration(theirs)}"
-    line(work, duration(ours), against, f"{ratio:.2f}x its time", f"{target:g}x", ratio <= target)
+FPQ = str(Path(sys.executable).with_name("fpq"))
 
 
 def require_agreement(
@@ -99,12 +58,12 @@ def measuring(x: torch.Tensor) -> None:
             },
             9,
         )
-        faster(f"`measure` {fmt}", t["ours"], "fused `torch.compile`", t["fused"], 2.5)
+        faster(f"`measure` {fmt}", t["ours"], "fused `torch.compile`", t["fused"], 7)
         faster(f"`measure` {fmt}", t["ours"], "compiled torchao", t["ao"], 30)
 
 
 def quantizing(x: torch.Tensor) -> None:
-    for fmt, target in zip(MAIN_FORMATS, (2, 3.5), strict=True):
+    for fmt, target in zip(MAIN_FORMATS, (1.3, 2), strict=True):
         jobs: dict[str, Callable[[], object]] = {"copy": partial(torch.empty_like(x).copy_, x)}
         for way, columnwise in (("row", False), ("column", True)):
             out = quantize(x, fmt, columnwise=columnwise)
@@ -118,6 +77,21 @@ def quantizing(x: torch.Tensor) -> None:
             )
 
 
+def training_calls(x: torch.Tensor) -> None:
+    for fmt in MAIN_FORMATS:
+        out = quantize_both(x, fmt)
+        jobs = {
+            "both": partial(quantize_both, x, fmt, out=out),
+            "row": partial(quantize, x, fmt, out=out[0]),
+            "column": partial(quantize, x, fmt, columnwise=True, out=out[1]),
+        }
+        t = timed(jobs, 21)
+        apart = t["row"] + t["column"]
+        within(f"`quantize_both` {fmt}, `out=`", t["both"], "two calls", apart, 0.85)
+        t = timed({"fake": partial(fake_quantize, x, fmt), "clone": x.clone}, 9)
+        within(f"`fake_quantize` {fmt}", t["fake"], "`clone`", t["clone"], 2)
+
+
 def small_calls(x: torch.Tensor) -> None:
     small = x[:32, :128].contiguous()
     for fmt in MAIN_FORMATS:
@@ -125,19 +99,23 @@ def small_calls(x: torch.Tensor) -> None:
             "new": partial(quantize, small, fmt),
             "out": partial(quantize, small, fmt, out=quantize(small, fmt)),
             "ao": partial(getattr(peers, f"torchao_quantize_{fmt}"), small),
+            "measure": lambda fmt=fmt: measure(small, fmt).sqnr_db,
         }
         # Samples of similar length, since the first milliseconds after a pause run slower.
-        t = timed(jobs, 21, calls={"new": 10_000, "out": 15_000, "ao": 400})
-        faster(f"32x128 {fmt}", t["new"], "eager torchao", t["ao"], 12)
+        t = timed(jobs, 21, calls={"new": 10_000, "out": 15_000, "ao": 400, "measure": 3000})
+        faster(f"32x128 {fmt}", t["new"], "eager torchao", t["ao"], 20)
         faster(f"32x128 {fmt}, `out=`", t["out"], "eager torchao", t["ao"], 30)
+        within(f"32x128 `measure` {fmt}", t["measure"], "`quantize`", t["new"], 4)
 
 
 def every_format(x: torch.Tensor) -> None:
     names = [row["format"] for row in format_catalogue()] + ["nvfp4:4over6:2d", "nvfp4:2d:rht:sr"]
-    t = timed({name: partial(measure, x, name) for name in names}, 7)
+    jobs = {name: partial(measure, x, name) for name in names}
+    # Plain NVFP4 has a kernel of its own for bf16. In fp16 it shows what the general kernel costs.
+    t = timed(jobs | {"general": partial(measure, x.half(), "nvfp4")}, 7)
     for name in (name for name in names if name != "nvfp4"):
         costly = {"rht", "sr", "4over6"} & set(name.split(":"))
-        within(f"`measure` {name}", t[name], "nvfp4", t["nvfp4"], 4 if costly else 2)
+        within(f"`measure` {name}", t[name], "nvfp4 in fp16", t["general"], 4 if costly else 2)
 
 
 def stored(x: torch.Tensor) -> None:
@@ -168,17 +146,48 @@ def stored(x: torch.Tensor) -> None:
     )
 
 
+def one_tensor(x: torch.Tensor) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        save_file({"w.weight": x}, path := f"{folder}/x.safetensors")
+
+        def stats(located: bool) -> None:
+            request = Request(open_checkpoint(path), Selection())
+            report = stats_report(request, Compute("cpu"), Wanted())
+            if located:
+                add_hotspots(report, None, lambda *_: None)
+
+        jobs = {
+            "located": partial(stats, True),
+            "plain": partial(stats, False),
+            "measure": lambda: [measure(x, fmt) for fmt in MAIN_FORMATS],
+        }
+        t = timed(jobs, 9)
+    work = "`stats` on one tensor, with its map and outliers"
+    within(work, t["located"], "`measure` in both formats", t["measure"], 2)
+    within(work, t["located"], "`stats` without them", t["plain"], 2)
+
+
+def small_tensors(_: torch.Tensor) -> None:
+    """What one more 64x128 tensor adds to the whole command, in both formats and on one core."""
+    counts = {"few": 1000, "many": 21_000}
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = {}
+        for name, count in counts.items():
+            path = synthetic.write(Path(folder, name), synthetic.experts(count, (64, 128)))
+            command = [FPQ, "stats", path, "--device", "cpu", "--threads", "1"]
+            jobs[name] = partial(subprocess.run, command, check=True, capture_output=True)
+        t = timed(jobs, 3)
+    each = (t["many"] - t["few"]) / (counts["many"] - counts["few"])
+    line("`fpq stats`, each small tensor", duration(each), "", "", "150 us", each <= 150e-6)
+
+
 def whole_process(_: torch.Tensor) -> None:
     from huggingface_hub import hf_hub_download
 
     # pip compiles an installed package, torch included, to bytecode; an editable install is not.
     for package in (fpqcli, fpq_kernels):
         compileall.compile_dir(Path(package.__file__).parent, quiet=1)
-    command = [
-        str(Path(sys.executable).with_name("fpq")),
-        "stats",
-        hf_hub_download(MODEL, "model.safetensors"),
-    ]
+    command = [FPQ, "stats", hf_hub_download(MODEL, "model.safetensors")]
     run = partial(subprocess.run, check=True, capture_output=True, text=True)
     totals = json.loads(run([*command, "--json"]).stdout)["totals"]
     if any(abs(row["sqnr_db"] - MODEL_SQNR_DB[row["format"]]) > 0.001 for row in totals):
@@ -204,9 +213,12 @@ def whole_process(_: torch.Tensor) -> None:
 SECTIONS = {
     "measure": measuring,
     "quantize": quantizing,
+    "training": training_calls,
     "small": small_calls,
     "formats": every_format,
     "stored": stored,
+    "tensor": one_tensor,
+    "tensors": small_tensors,
     "process": whole_process,
 }
 

@@ -15,6 +15,9 @@ from fpqcli.analysis.sizes import format_size
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.stored import Size, Stored
 
+_SCALE_KEYS = (*(m.name for m in SCALES), "scale_histogram")
+_ERROR_KEYS = tuple(m.name for m in ERRORS)
+
 
 @dataclass(frozen=True, slots=True)
 class Figures(Summable):
@@ -32,7 +35,9 @@ class Figures(Summable):
         if isinstance(case.stored, Stored):
             size = case.stored.size
         elif case.has_blocks:
-            size = format_size(case.format, matrix, case.columnwise) * parts
+            # Tensors of one shape share a Size, which saves memory and makes them quick to count.
+            size = format_size(case.format, matrix, case.columnwise)
+            size = size if parts == 1 else size * parts
         else:
             size = Size(case.tensor.nbytes)
             sums = Sums(replace(sums.errors, block_ratio=0.0, held_blocks=0), ScaleSums())
@@ -55,23 +60,27 @@ class Figures(Summable):
         values, moments = self.values, self.values.moments
         measurement = derived(self.sums)
         has_blocks = measurement["block_count"] > 0
-        return {
+        amax = values.amax
+        row: Row = {
             "min": values.min,
             "max": values.max,
             "mean": moments.mean,
             "std": moments.std,
-            "amax": values.amax,
+            "amax": amax,
             "l1_norm": values.l1,
             "l2_norm": math.sqrt(moments.m2 + moments.count * moments.mean**2),
-            "dynamic_range": math.log2(values.amax / values.least) if values.amax else None,
-            **({"max_blockwise_dynamic_range": self.block_range} if with_block_range else {}),
-            "kurtosis": moments.count * moments.m4 / moments.m2**2 if moments.m2 else None,
-            "nonfinite": self.nonfinite,
-            **{m.name: measurement[m.name] if has_blocks else None for m in SCALES},
-            "scale_histogram": self.sums.scales.histogram if has_blocks else None,
-            **{m.name: measurement[m.name] for m in ERRORS},
-            **size_keys(self.size, moments.count),
+            "dynamic_range": math.log2(amax / values.least) if amax else None,
         }
+        if with_block_range:
+            row["max_blockwise_dynamic_range"] = self.block_range
+        row["kurtosis"] = moments.count * moments.m4 / moments.m2**2 if moments.m2 else None
+        row["nonfinite"] = self.nonfinite
+        for name in _SCALE_KEYS:
+            row[name] = measurement[name] if has_blocks else None
+        for name in _ERROR_KEYS:
+            row[name] = measurement[name]
+        row.update(size_keys(self.size, moments.count))
+        return row
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,8 +96,10 @@ def result_of(
     tensor, simulated = case.tensor, case.origin == "simulated"
     dtype = case.basis.dtype if simulated and isinstance(case.basis, Original) else tensor.dtype
     row = identity(tensor, dtype, case.format.name, case.columnwise, case.origin)
-    row |= {key: getattr(tensor, key) for key in dump_keys}
-    return Result(case, figures, row | figures.keys(with_block_range))
+    for key in dump_keys:
+        row[key] = getattr(tensor, key)
+    row.update(figures.keys(with_block_range))
+    return Result(case, figures, row)
 
 
 def pooled(results: Iterable[Result]) -> Row:

@@ -163,6 +163,8 @@ class _Planner:
 
     def simulated(self, case: Case) -> Case:
         amax = self.request.amax if case.format.has_tensor_scale else None
+        if amax is None and self.request.seed == case.seed:
+            return case
         return replace(case, amax=amax, seed=self.request.seed)
 
     def paired(self, case: Case) -> Case | None:

@@ -103,15 +103,16 @@ def _show_digest(screen: Screen, report: StatsReport, metrics: list[str], reserv
     """Repeated layers folded together, and then the worst tensors."""
     key = report.wanted.sort or ["sqnr_db", *_output_metrics(report)][-1]
     layers = grouped(report.results, lambda result: folded(result.row["name"]))
+    by_case = grouped(report.rows, case_label)
+    cases, tensor_count = list(by_case), len({row["name"] for row in report.rows})
     worst = [
         row
-        for rows in grouped(report.rows, case_label).values()
+        for rows in by_case.values()
         for row in sorted_rows(rows, key)[: max(1, 3 // len(report.totals))]
         if row.get(key) is not None
     ][:4]
     footer = _footer(report, "--tensor NAME shows one.")
-    cases = list(grouped(report.rows, case_label))
-    every_case = len(report.rows) == len(cases) * len({row["name"] for row in report.rows})
+    every_case = len(report.rows) == len(cases) * tensor_count
     side_by_side = every_case and 1 < len(cases) <= 4
     below = len(screen.wrapped(footer)) + reserved + (2 + len(worst) if worst else 0)
     room = max(3, SCREEN_LINES - screen.lines - below - 2 - side_by_side)
@@ -132,7 +133,7 @@ def _show_digest(screen: Screen, report: StatsReport, metrics: list[str], reserv
         _show_rows(screen, report, "layer", [line[0] for line in lines], ["tensor_count", *metrics])
     if hidden:
         screen.line(f"... and {hidden:,} more", "dim")
-    if worst and (hidden or len(layers) < len({row["name"] for row in report.rows})):
+    if worst and (hidden or len(layers) < tensor_count):
         screen.line()
         _show_rows(
             screen, report, "worst" if key == "sqnr_db" else f"by {key}", worst, metrics, fit=True

@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any
@@ -17,6 +17,9 @@ from fpq_kernels.elements import FLOAT32_MAX, INPUT_DTYPES, dtype_name
 from fpq_kernels.formats import FormatError, parse_format
 from fpq_kernels.geometry import Geometry, stores_transpose
 from fpq_kernels.groups import GroupedGeometry
+from fpq_kernels.shortcuts import Allocator, allocator, lookalike_test
+
+_STRIDED = torch.strided
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +37,7 @@ def _result(name: str, shape: tuple[int, ...], dtype: str) -> Result:
     return Result(name, shape, strides, getattr(torch, dtype))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Call:
     """What follows from a call's format, shape, dtype and device."""
 
@@ -43,6 +46,9 @@ class Call:
     device: torch.device
     on_cpu: bool
     results: tuple[Result, Result, Result]
+    empty: Allocator
+    #: Recognises tensors that are just like the first `out` that passed its checks.
+    is_known_out: Callable[..., bool] | None = field(default=None, init=False)
 
 
 def checked_call(
@@ -97,7 +103,7 @@ def prepare(
         _result("amax", geometry.amax_shape, "float32"),
     )
     kernels = select_backend(backend, str(device))
-    return Call(geometry, kernels, device, device.type == "cpu", results)
+    return Call(geometry, kernels, device, device.type == "cpu", results, allocator(device))
 
 
 def with_groups(call: Call, count: int) -> tuple[Call, GroupedGeometry]:
@@ -153,16 +159,22 @@ def checked_list(items: object, name: str) -> list[Any]:
 
 def plain_tensor(x: object, name: str) -> Tensor:
     """A tensor whose memory holds its values."""
+    if type(x) is not Tensor:
+        x = _plain_subclass(x, name)
+    if x.layout is not _STRIDED or x.is_nested:
+        raise TypeError(f"{name} must be a dense tensor")
+    return x.resolve_neg() if x.is_neg() else x
+
+
+def _plain_subclass(x: object, name: str) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
-    if type(x) is not Tensor and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(
             f"{name} must be a plain tensor, not a {type(x).__name__}. A tensor that is already "
             "quantized can be measured by measure(x), with no format"
         )
-    if x.layout is not torch.strided or x.is_nested:
-        raise TypeError(f"{name} must be a dense tensor")
-    return x.resolve_neg() if x.is_neg() else x
+    return x
 
 
 def checked_seed(seed: int | None) -> int:
@@ -173,13 +185,12 @@ def checked_seed(seed: int | None) -> int:
 
 
 def allocate(call: Call) -> Results:
-    # empty_strided parses its arguments faster than empty, which shows in a small call.
-    empty, device = torch.empty_strided, call.device
+    empty = call.empty
     data, scale_inv, amax = call.results
     return (
-        empty(data.shape, data.strides, dtype=data.dtype, device=device),
-        empty(scale_inv.shape, scale_inv.strides, dtype=scale_inv.dtype, device=device),
-        empty(amax.shape, amax.strides, dtype=amax.dtype, device=device),
+        empty(data.shape, data.strides, data.dtype),
+        empty(scale_inv.shape, scale_inv.strides, scale_inv.dtype),
+        empty(amax.shape, amax.strides, amax.dtype),
     )
 
 
@@ -188,6 +199,9 @@ def checked_out(out: Sequence[Tensor], call: Call) -> Results:
         a, b, c = out
     except (TypeError, ValueError):
         raise TypeError("out must be the (data, scale_inv, amax) of an earlier call") from None
+    is_known = call.is_known_out
+    if is_known is not None and is_known(a, b, c):
+        return a, b, c
     device = call.device
     data, scale_inv, amax = call.results
     for tensor, result in ((a, data), (b, scale_inv), (c, amax)):
@@ -202,6 +216,8 @@ def checked_out(out: Sequence[Tensor], call: Call) -> Results:
                 f"out's {result.name} must be a contiguous {result.dtype} tensor of shape "
                 f"{list(result.shape)} on {device}, not {_described(tensor)}"
             )
+    if is_known is None:
+        call.is_known_out = lookalike_test(a, b, c)
     return a, b, c
 
 

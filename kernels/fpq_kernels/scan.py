@@ -47,6 +47,16 @@ class Scan(Generic[M]):
     values: ValueSums | None = None
     _held: tuple[Window, M] | None = None
 
+    @property
+    def _whole(self) -> Window:
+        return slice(0, self.shape[0]), slice(0, self.shape[1])
+
+    @property
+    def _is_one_window(self) -> bool:
+        """Whether `bands` and `patches` would leave the matrix whole, in either direction."""
+        rows, cols = self.shape
+        return rows * cols > 0 and (rows + ALIGNMENT) * (cols + ALIGNMENT) <= self.items
+
     def window(self, window: Window) -> M:
         if self._held is None or self._held[0] != window:
             self._held = None
@@ -61,7 +71,7 @@ class Scan(Generic[M]):
 
     def describe(self) -> ValueSums:
         if self.values is None:
-            windows = patches(self.shape, self.items)
+            windows = [self._whole] if self._is_one_window else patches(self.shape, self.items)
             self.values = ValueSums.total([self.backend.describe(self.window(w)) for w in windows])
         return self.values
 
@@ -71,17 +81,31 @@ class Scan(Generic[M]):
         if recipe.source or recipe.amax is not None or not fmt.has_one_amax:
             return recipe
         if self.values is not None and not fmt.rht:
-            return replace(recipe, amax=np.array([self.values.amax], np.float32))
-        amax = np.zeros(1, np.float32)
-        for window in patches(self.shape, self.items):
-            amax = np.maximum(amax, self.backend.amax(self.window(window), recipe))
-        return replace(recipe, amax=amax)
+            amax = np.array([self.values.amax], np.float32)
+        else:
+            amax = np.zeros(1, np.float32)
+            for window in patches(self.shape, self.items):
+                amax = np.maximum(amax, self.backend.amax(self.window(window), recipe))
+        # This is several times as fast as `replace`.
+        return Recipe(fmt, recipe.columnwise, recipe.seed, amax, recipe.origin, None, recipe.stored)
 
     def measure(
         self, recipes: Sequence[Recipe], advance: Callable[[int], None] = lambda _: None
     ) -> list[Sums]:
         """Every recipe from one pass. `advance` hears of elements done, for each recipe."""
         recipes = [self.with_amax(recipe) for recipe in recipes]
+        if self._is_one_window:
+            totals = self._measure_whole(recipes, advance)
+        else:
+            totals = self._measure_by_window(recipes, advance)
+        return [
+            total.as_one_block() if recipe.format.is_one_block else total
+            for recipe, total in zip(recipes, totals, strict=True)
+        ]
+
+    def _measure_by_window(
+        self, recipes: Sequence[Recipe], advance: Callable[[int], None]
+    ) -> list[Sums]:
         parts: list[list[Sums]] = [[] for _ in recipes]
         for by_columns in (False, True):
             chosen = [
@@ -93,10 +117,20 @@ class Scan(Generic[M]):
                     part = self.backend.measure(x, recipes[n].for_window(*window))
                     parts[n].append(part)
                     advance(part.errors.count)
-        return [
-            total.as_one_block() if recipe.format.is_one_block else total
-            for recipe, total in zip(recipes, map(Sums.total, parts), strict=True)
+        return [Sums.total(own) for own in parts]
+
+    def _measure_whole(
+        self, recipes: Sequence[Recipe], advance: Callable[[int], None]
+    ) -> list[Sums]:
+        """A checkpoint can hold 100,000 matrices that take less time to measure than to cut up."""
+        window = self._whole
+        x = self.window(window)
+        # Only a stored matrix has something to read for its window.
+        totals = [
+            self.backend.measure(x, r.for_window(*window) if r.source else r) for r in recipes
         ]
+        advance(self.shape[0] * self.shape[1] * len(recipes))
+        return totals
 
     @staticmethod
     def row_passes(recipes: Sequence[Recipe]) -> int:
@@ -111,7 +145,7 @@ class Scan(Generic[M]):
         windows = bands(self.shape, self.items, geometry.transposed)
         parts = (self.block_sums(recipe, window) for window in windows)
         if recipe.format.is_one_block and windows:
-            yield 0, (slice(0, self.shape[0]), slice(0, self.shape[1])), BlockSums.join(list(parts))
+            yield 0, self._whole, BlockSums.join(list(parts))
             return
         grid_row = 0
         for window, sums in zip(windows, parts, strict=True):

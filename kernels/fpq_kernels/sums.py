@@ -82,10 +82,11 @@ class Moments(Summable):
         step = sum([(part.mean - origin) * (part.count / count) for part in parts])
         m2 = m3 = m4 = 0.0
         for part in parts:
-            d = part.mean - origin - step
-            m2 += part.m2 + d * d * part.count
-            m3 += part.m3 + d * (3 * part.m2 + d * d * part.count)
-            m4 += part.m4 + d * (4 * part.m3 + d * (6 * part.m2 + d * d * part.count))
+            d, own = part.mean - origin - step, part.m2
+            shift = d * d * part.count
+            m2 += own + shift
+            m3 += part.m3 + d * (3.0 * own + shift)
+            m4 += part.m4 + d * (4.0 * part.m3 + d * (6.0 * own + shift))
         return cls(count, origin + step, m2, m3, m4)
 
 

@@ -20,6 +20,7 @@ from fpq_kernels.formats import parse_format  # noqa: E402
 from fpq_kernels.geometry import Geometry  # noqa: E402
 from fpq_kernels.host import HostMatrix  # noqa: E402
 from fpq_kernels.recipe import Recipe  # noqa: E402
+from fpq_kernels.survey import Cells  # noqa: E402
 from support.stored import STORED_FORMATS, random_stored  # noqa: E402
 
 address = native.address
@@ -36,6 +37,20 @@ def values(shape, n):
     return HostMatrix(np.asfortranarray(x) if n % 4 == 0 else x, dtype)
 
 
+def common_values(shape):
+    """bf16 with no NaN or Inf, which the bf16 kernels do not hand back."""
+    x = np.random.default_rng(0).standard_normal(shape).astype(np.float32)
+    x.flat[::97] = 1e-5
+    return HostMatrix((x.view(np.uint32) >> 16).astype(np.uint16), "bfloat16")
+
+
+def survey(kernels, x, recipe):
+    cells = Cells((5, 3), (4, 7))
+    kernels.survey_blocks(x, recipe, cells, 3)
+    kernels.channel_errors(x, recipe, cells)
+    kernels.channel_values(x)
+
+
 def exercise(kernels, x, fmt, columnwise, layout):
     geometry = Geometry(fmt, x.shape, columnwise, layout)
     plan = make_plan(kernels.isa, geometry, x.dtype, x.array.strides)
@@ -45,7 +60,13 @@ def exercise(kernels, x, fmt, columnwise, layout):
     stored = address(data), address(scales), address(amax)
     plan.quantize(address(x.array), *stored, False, (1, 0, 0), 2)
     plan.dequantize(address(y), *stored, 2)
+    fake = np.zeros_like(x.array)
+    fake_strides = fake.strides[::-1] if columnwise else fake.strides
+    plan.fake_quantize(address(x.array), address(fake), fake_strides, 0, (1, 0, 0), 2)
+    assert fake.tobytes() == y.tobytes()
     recipe = Recipe(fmt, columnwise)
+    if x.array.size:
+        survey(kernels, x, recipe)
     sums, blocks = kernels.measure(x, recipe), kernels.block_sums(x, recipe)
     decoded = np.nan_to_num(HostMatrix(y, x.dtype).to_float32())
     counts = sums.errors.underflow, sums.errors.overflow, sums.scales.histogram
@@ -54,6 +75,7 @@ def exercise(kernels, x, fmt, columnwise, layout):
 
 
 def exercise_stored(kernels, x, recipe):
+    survey(kernels, x, recipe)
     decoded = np.nan_to_num(kernels.decode(recipe).array).tobytes()
     return decoded, kernels.measure(x, recipe).scales.histogram
 
@@ -71,6 +93,13 @@ for name, columnwise in itertools.product(sys.argv[2:], (False, True)):
         layout = ("compact", "padded", "swizzled")[count // 2 % (3 if fmt.scale_bytes == 1 else 2)]
         results = [exercise(kernels, x, fmt, columnwise, layout) for kernels in BACKENDS]
         assert_all_equal(results, (name, shape, columnwise, layout))
+for name, shape, columnwise in itertools.product(
+    ("mxfp8", "mxfp4", "nvfp4"), [*SHAPES[3:], (300, 64), (270, 1100), (17, 16400)], (False, True)
+):
+    count += 1
+    x, layout = common_values(shape), ("compact", "padded", "swizzled")[count // 2 % 3]
+    results = [exercise(kernels, x, parse_format(name), columnwise, layout) for kernels in BACKENDS]
+    assert_all_equal(results, (name, shape, columnwise, layout))
 for fmt, shape, columnwise in itertools.product(STORED_FORMATS, SHAPES[3:], (False, True)):
     count += 1
     x, recipe = values(shape, count), random_stored(fmt, shape, columnwise, count // 2)

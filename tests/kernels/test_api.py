@@ -8,7 +8,7 @@ import torch
 from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
 from torchao.prototype.mx_formats.utils import to_blocked
 
-from fpq_kernels import dequantize, measure, quantize
+from fpq_kernels import arguments, dequantize, measure, quantize, shortcuts
 from fpq_kernels.cpu.threads import cpu_quota
 from support.tensors import assert_same_bits, gaussian, raw
 
@@ -80,6 +80,35 @@ def test_out_is_overwritten_in_place_with_its_padding(backend):
     for result, given, wanted in zip(results, out, expected, strict=True):
         assert result is given
         assert_same_bits(result, wanted)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda t: t[:-1],
+        lambda t: t.view(torch.int8),
+        lambda t: t.T.contiguous().T,
+        lambda t: t.to("meta"),
+        lambda t: t.to_sparse(),
+        lambda t: t.tolist(),
+    ],
+)
+def test_out_is_checked_again_after_a_good_one(spoil):
+    data, *others = quantize(X, "nvfp4", out=quantize(X, "nvfp4"))
+    with pytest.raises(ValueError, match="out's data"):
+        quantize(X, "nvfp4", out=(spoil(data), *others))
+
+
+def test_a_torch_without_the_private_shortcuts_gives_the_same_results(monkeypatch):
+    expected = quantize(X, "nvfp4", backend="reference")
+    monkeypatch.setattr(shortcuts, "_GUARDS", None)
+    arguments.prepare.cache_clear()
+    results = quantize(X, "nvfp4")
+    for _ in range(2):
+        results = quantize(X, "nvfp4", out=results)
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_same_bits(actual, wanted)
+    arguments.prepare.cache_clear()
 
 
 def test_out_allocates_no_tensor():

@@ -20,16 +20,13 @@ class Bf16Measure {
   __attribute__((noinline)) bool run_along(Rect task) {
     const Plane in = job_.values;
     const BlockErrors errors = job_.block_errors;
-    // Rows that follow one another with no gap and no short block are one long span.
-    const bool joined = task.cols % N == 0 && in.row_stride == task.cols * 2 &&
-                        (!errors.data || errors.row_stride == task.cols / N);
-    const i64 rows_at_once = joined ? task.rows : 1, count = rows_at_once * task.cols;
-    for (i64 row = task.row; row < task.row + task.rows; row += rows_at_once) {
+    const Spans spans(job_, task, !errors.data || errors.row_stride == task.cols / N);
+    for (i64 row = task.row; row < task.row + task.rows; row += spans.rows) {
       const char* span = in.data + row * in.row_stride + task.col * 2;
-      for (i64 first = 0; first < count; first += kBatchItems) {
-        const int items = int(lesser<i64>(kBatchItems, count - first));
+      for (i64 first = 0; first < spans.items; first += kBatchItems) {
+        const int items = int(lesser<i64>(kBatchItems, spans.items - first));
         read_along(span + first * 2, items);
-        StripAhead ahead(span + first * 2, kBatchItems * 2, kBatchItems * 2, 2);
+        StripAhead ahead(span + first * 2, 0, items * 2, spans.ahead);
         if (!add_groups(ceil_div(items, V * N), ahead)) return false;
         if (errors.data)
           std::memcpy(errors.data + row * errors.row_stride + (task.col + first) / N, errors_,
@@ -45,7 +42,7 @@ class Bf16Measure {
     const BlockErrors errors = job_.block_errors;
     for (i64 col = task.col; col < task.col + task.cols; col += N) {
       const char* strip = job_.values.data + task.row * 2 + col * stride;
-      StripAhead ahead(strip, stride, task.rows * 2, N);
+      StripAhead ahead(strip, stride, task.rows * 2, N * stride);
       for (i64 first = 0; first < task.rows; first += kGroups * V) {
         const int blocks = int(lesser<i64>(kGroups * V, task.rows - first));
         read_across(strip + first * 2, stride, blocks);

@@ -31,17 +31,14 @@ class Bf16Task {
   // For blocks that lie along memory. Returns false, with the work unfinished, at a NaN or Inf.
   __attribute__((noinline)) bool run_along(Rect task) {
     const Plane in = job_.values;
-    // Rows that follow one another with no gap and no short block are one long span.
-    const bool joined = task.cols % N == 0 && in.row_stride == task.cols * 2 &&
-                        out_.row_stride == task.cols * Writer::bits / 8;
-    const i64 rows_at_once = joined ? task.rows : 1, blocks = ceil_div<i64>(task.cols, N);
-    for (i64 row = task.row; row < task.row + task.rows; row += rows_at_once) {
+    const Spans spans(job_, task, out_.row_stride == task.cols * Writer::bits / 8);
+    const i64 blocks = ceil_div<i64>(task.cols, N);
+    for (i64 row = task.row; row < task.row + task.rows; row += spans.rows) {
       char* out = out_.data + row * out_.row_stride + task.col * Writer::bits / 8;
-      if (!run_span(in.data + row * in.row_stride + task.col * 2, out, rows_at_once * task.cols))
+      if (!run_span(in.data + row * in.row_stride + task.col * 2, out, spans.items, spans.ahead))
         return false;
       if constexpr (kWritesCodes)
-        write_scale_rows(job_.scales, {row, task.col / N, rows_at_once, blocks},
-                         memory_.scale_bytes);
+        write_scale_rows(job_.scales, {row, task.col / N, spans.rows, blocks}, memory_.scale_bytes);
     }
     return true;
   }
@@ -72,7 +69,7 @@ class Bf16Task {
   static constexpr bool kWritesCodes = Writer::bits <= 8;
   static constexpr int kGroupItems = V * N;
 
-  bool run_span(const char* in, char* out, i64 count) {
+  bool run_span(const char* in, char* out, i64 count, i64 ahead) {
     std::uint8_t* scale_bytes = memory_.scale_bytes;
     while (count > 0) {
       // What is left after the last whole group of V blocks goes through a zero-padded copy.
@@ -85,7 +82,7 @@ class Bf16Task {
       }
       if (!scale_along(in, items / N, scale_bytes)) return false;
       write_(in, padded ? memory_.padded_out : out, unsigned(items),
-             ScalesByBlock<N>{memory_.arrays}, 2 * kBatchItems * 2);
+             ScalesByBlock<N>{memory_.arrays}, ahead);
       if (padded) {
         std::memcpy(out, memory_.padded_out, std::size_t(ceil_div<i64>(count * Writer::bits, 8)));
         break;

@@ -45,6 +45,23 @@ FPQ_INLINE auto scale_rule(const Job& job) {
   else return TwoLevelScales(job.format, splat(*job.amax));
 }
 
+// Where a job's blocks run along memory, cuts a task into *spans* of consecutive values. A span is
+// a row, or the whole task if its rows follow one another with no gap and no short block.
+struct Spans {
+  i64 rows, items;  // in one span
+  i64 ahead;        // bytes from a value to one that is read about two batches later
+
+  Spans(const Job& job, Rect task, bool results_have_no_gap) {
+    const i64 stride = job.values.row_stride;
+    const bool joined =
+        results_have_no_gap && task.cols % job.format.block_cols == 0 && stride == task.cols * 2;
+    rows = joined ? task.rows : 1;
+    items = rows * task.cols;
+    ahead = stride == task.cols * 2 || items > 2 * kBatchItems ? 2 * kBatchItems * 2
+                                                               : 2 * kBatchItems / items * stride;
+  }
+};
+
 // Where a job's blocks run across memory, splits a task into the part that fills whole vectors and
 // blocks, and the two ragged strips that are left. Any of the three may be empty.
 struct AlignedPart {
@@ -81,15 +98,6 @@ FPQ_INLINE vs count_below(vs count, vs a, vs b) {
 #endif
 }
 
-// The larger of `size` and |x|. Neither is NaN.
-FPQ_INLINE vf max_size(vf size, vf x) {
-#if FPQ_AVX512
-  return _mm512_range_ps(size, x, 0b1011);
-#else
-  return max(size, abs(x));
-#endif
-}
-
 // The amax of each of V consecutive blocks of N values.
 template <int N>
 FPQ_INLINE vf amax_of_blocks(const char* from) {
@@ -102,11 +110,12 @@ FPQ_INLINE vf amax_of_blocks(const char* from) {
   return larger_half(max(max(vs(quads[0]), vs(quads[1])), max(vs(quads[2]), vs(quads[3]))));
 }
 
-// Fetches memory in order while a strip is worked on: `bytes` of each line, from line `first` on.
+// Fetches memory in order while a strip is worked on: `bytes` of each line, starting `ahead` bytes
+// on.
 class StripAhead {
  public:
-  StripAhead(const char* strip, i64 stride, i64 bytes, int first)
-      : strip_(strip), stride_(stride), bytes_(bytes), line_(first * stride) {}
+  StripAhead(const char* strip, i64 stride, i64 bytes, i64 ahead)
+      : strip_(strip), stride_(stride), bytes_(bytes), line_(ahead) {}
 
   FPQ_INLINE void fetch(int bytes) {
     for (int done = 0; done < bytes; done += 128) {

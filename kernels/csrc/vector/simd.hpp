@@ -86,6 +86,15 @@ FPQ_INLINE vf min(vf a, vf b) { return _mm_min_ps(a, b); }
 FPQ_INLINE vf max(vf a, vf b) { return _mm_max_ps(a, b); }
 #endif
 
+// The larger of `size` and |x|. If either is NaN, the result means nothing.
+FPQ_INLINE vf max_size(vf size, vf x) {
+#if FPQ_AVX512
+  return _mm512_range_ps(size, x, 0b1011);
+#else
+  return max(size, abs(x));
+#endif
+}
+
 // It is fused on some targets, so a stored byte may depend on it only if the product is exact.
 FPQ_INLINE vf mul_add(vf a, vf b, vf c) {
 #if FPQ_AVX2
@@ -111,19 +120,6 @@ FPQ_INLINE bool any(vi mask) {
 #endif
 }
 
-template <class T>
-FPQ_INLINE auto lane_max(T x) {
-  auto best = x[0] + 0;
-  for (unsigned lane = 1; lane < sizeof x / sizeof x[0]; ++lane) best = greater(best, x[lane] + 0);
-  return best;
-}
-FPQ_INLINE float lane_min(vf x) { return -lane_max(-x); }
-FPQ_INLINE i64 lane_sum(vi x) {
-  i64 sum = 0;
-  for (int lane = 0; lane < V; ++lane) sum += x[lane];
-  return sum;
-}
-
 FPQ_INLINE vi lane_index() {
   vi index{};
   for (int lane = 0; lane < V; ++lane) index[lane] = lane;
@@ -144,6 +140,35 @@ FPQ_INLINE T shuffle(T a, T b) {
   return shuffle<Pick>(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
 
+template <int Distance>
+struct Swapped {
+  static constexpr int at(int i) { return i ^ Distance; }
+};
+
+// Combines all the lanes, by halves.
+template <int Bytes = V * 2, class T, class Combine>
+FPQ_INLINE auto fold_lanes(T x, Combine combine) {
+  constexpr int lane_bytes = sizeof x[0];
+  if constexpr (Bytes < lane_bytes) return x[0];
+  else if constexpr (Bytes == 2) return combine(x, T(vu(x) >> 16))[0];
+  else
+    return fold_lanes<Bytes / 2>(combine(x, T(shuffle<Swapped<Bytes / 4>>(vu(x), vu(x)))), combine);
+}
+
+template <class T>
+FPQ_INLINE auto lane_max(T x) {
+  return fold_lanes(x, [](T a, T b) { return max(a, b); }) + 0;
+}
+FPQ_INLINE float lane_min(vf x) { return -lane_max(-x); }
+FPQ_INLINE double lane_total(vd x) {
+  return fold_lanes(x, [](vd a, vd b) { return a + b; });
+}
+FPQ_INLINE i64 lane_sum(vi x) {
+  i64 sum = 0;
+  for (int lane = 0; lane < V; ++lane) sum += x[lane];
+  return sum;
+}
+
 // V doubles. Two native vectors compile far better than one of twice the width.
 struct Wide {
   vd low, high;
@@ -156,12 +181,7 @@ struct Wide {
   FPQ_INLINE double operator[](int lane) const {
     return lane < V / 2 ? low[lane] : high[lane - V / 2];
   }
-  FPQ_INLINE double sum() const {
-    const vd both = low + high;
-    double total = 0;
-    for (int lane = 0; lane < V / 2; ++lane) total += both[lane];
-    return total;
-  }
+  FPQ_INLINE double sum() const { return lane_total(low + high); }
 };
 
 FPQ_INLINE Wide operator-(Wide a, Wide b) { return {a.low - b.low, a.high - b.high}; }

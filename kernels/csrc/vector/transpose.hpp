@@ -90,6 +90,9 @@ FPQ_INLINE vu load_items(const char* from) {
 #if FPQ_AVX2
   if constexpr (Bytes == 2) return vu(_mm256_cvtepu16_epi32(load<__m128i>(from)));
   return vu(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<long long>(from))));
+#elif FPQ_AVX512
+  if constexpr (Bytes == 2) return vu(_mm512_cvtepu16_epi32(load<__m256i>(from)));
+  return vu(_mm512_cvtepu8_epi32(load<__m128i>(from)));
 #else
   using shorts = std::uint16_t __attribute__((vector_size(V * 2)));
   using bytes = std::uint8_t __attribute__((vector_size(V)));
