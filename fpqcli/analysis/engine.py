@@ -7,20 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fpq_kernels.backend import Backend, select_backend
-from fpq_kernels.cpu.threads import default_threads
+from fpq_kernels.formats import Format
+from fpq_kernels.gpu.support import has_kernels
 from fpqcli.analysis.cases import Case
 from fpqcli.analysis.ranks import ALONE, Ranks
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
-
-# What `auto` assumes. The GPU's two figures are estimates; the CPU's is from benchmarks/cpu.py.
-_CPU_ELEMENTS_PER_SECOND_PER_THREAD = 1.2e9
-_GPU_START_SECONDS = 15.0
-_UPLOAD_ELEMENTS_PER_SECOND = 4e9
 
 
 @dataclass(frozen=True)
@@ -53,63 +49,81 @@ def host_backend(compute: Compute, findings: list[Finding]) -> Backend[Any]:
     return _selected(name, "cpu", compute.threads, findings)
 
 
-def gpu_backend(
+class Gpu(NamedTuple):
+    """A back end on a device, which has passed its self-check."""
+
+    backend: Backend[Any]
+    device: str
+
+
+def first_gpu(
     compute: Compute, host: Backend[Any], cases: Sequence[Case], findings: list[Finding]
-) -> tuple[Backend[Any], str] | None:
-    """A checked back end and its device, or None to stay on the CPU."""
-    if not cases or (device := _gpu_to_try(compute, cases)) is None:
-        return None
-    try:
-        backend, problems = checked_backend(compute, device, host, cases, findings)
-    except (ImportError, RuntimeError, AssertionError) as error:
-        problems = [str(error).strip().partition("\n")[0]]
-    if not problems:
-        slow = sorted(
-            fmt.name for fmt in {case.format for case in cases} if not backend.has_kernels(fmt)
-        )
-        if slow and compute.required_gpu:
-            message = (
-                f"no Triton kernel here takes {', '.join(slow)}: the reference runs on {device}."
-            )
-            findings.append(Finding("backend-fallback", "info", None, message))
-        # Without a Triton kernel, `auto` has no estimate that favours the GPU.
-        return (backend, device) if compute.required_gpu or not slow else None
-    message = f"{device} failed its self-check ({problems[0]}). `fpq selftest` gives the details."
-    if compute.required_gpu:
-        raise FpqError(f"{message} Or use --device cpu.")
-    findings.append(Finding("gpu-self-check", "warning", None, f"{message} Using the CPU."))
-    return None
-
-
-def _gpu_to_try(compute: Compute, cases: Sequence[Case]) -> str | None:
+) -> Gpu | None:
+    """The GPU that does all of the work: one that was asked for, or a rank's own."""
     ranks, device = compute.ranks, compute.required_gpu
-    if device:
-        own = ranks.size > 1 and device == "cuda"
-        return f"cuda:{ranks.local_rank % gpu_count()}" if own else device
-    if compute.device != "auto" or compute.backend:
+    if not cases:
         return None
-    if ranks.size > 1:
-        return f"cuda:{ranks.local_rank}" if ranks.local_rank < gpu_count() else None
-    return "cuda" if _repays_start(compute, cases) and gpu_count() else None
+    if device == "cuda" and ranks.size > 1:
+        device = f"cuda:{ranks.local_rank % gpu_count()}"
+    elif ranks.size > 1 and may_choose_gpu(compute, cases) and ranks.local_rank < gpu_count():
+        device = f"cuda:{ranks.local_rank}"
+    return _checked_gpu(compute, device, host, cases, findings) if device else None
 
 
-def checked_backend(
+def may_choose_gpu(compute: Compute, cases: Sequence[Case]) -> bool:
+    """Whether the device is left to fpq, and every format has a Triton kernel."""
+    free = compute.device == "auto" and not compute.backend
+    return free and bool(cases) and all(map(has_kernels, {case.format for case in cases}))
+
+
+def any_gpu(
+    compute: Compute, host: Backend[Any], cases: Sequence[Case], findings: list[Finding]
+) -> Gpu | None:
+    """The first GPU, if there is one and it passes its self-check."""
+    return _checked_gpu(compute, "cuda", host, cases, findings) if gpu_count() else None
+
+
+def _checked_gpu(
     compute: Compute,
     device: str,
     host: Backend[Any],
     cases: Sequence[Case],
     findings: list[Finding],
-) -> tuple[Backend[Any], list[str]]:
-    from fpq_kernels.selfcheck import SelfCheck
+) -> Gpu | None:
+    """None to stay on the CPU. A GPU that was asked for and fails its check is an error."""
+    try:
+        from fpq_kernels.selfcheck import SelfCheck
 
-    backend = _selected(compute.backend, device, compute.threads, findings)
-    check = SelfCheck(backend, device, host)
-    used = dict.fromkeys(
-        (case.format, case.columnwise, case.basis.dtype.replace("64", "32"))
-        for case in cases
-        if isinstance(case.basis, Original)
-    )
-    return backend, [problem for kernel in used for problem in check.measuring(*kernel)]
+        backend = _selected(compute.backend, device, compute.threads, findings)
+        check = SelfCheck(backend, device, host)
+        kernels = dict.fromkeys(kernel_of(case) for case in cases)
+        problems = [problem for kernel in kernels for problem in check.measuring(*kernel)]
+    except (ImportError, RuntimeError, AssertionError) as error:
+        problems = [str(error).strip().partition("\n")[0]]
+    if not problems:
+        slow = sorted({fmt.name for fmt, _, _ in kernels if not backend.has_kernels(fmt)})
+        if slow and compute.required_gpu:
+            message = (
+                f"no Triton kernel here takes {', '.join(slow)}: the reference runs on {device}."
+            )
+            findings.append(Finding("backend-fallback", "info", None, message))
+        # The reference on a GPU is slower than the kernels on the CPU.
+        return Gpu(backend, device) if compute.required_gpu or not slow else None
+    if compute.required_gpu:
+        raise FpqError(f"{_failed_check(device, problems)} Or use --device cpu.")
+    message = f"{_failed_check(device, problems)} Using the CPU."
+    findings.append(Finding("gpu-self-check", "warning", None, message))
+    return None
+
+
+def kernel_of(case: Case) -> tuple[Format, bool, str]:
+    """The format, orientation and dtype that a plain simulation's kernels are compiled for."""
+    assert isinstance(case.basis, Original)
+    return case.format, case.columnwise, case.basis.dtype.replace("64", "32")
+
+
+def _failed_check(device: str, problems: Sequence[str]) -> str:
+    return f"{device} failed its self-check ({problems[0]}). `fpq selftest` gives the details."
 
 
 def require_gpu(device: str) -> None:
@@ -127,14 +141,6 @@ def require_gpu(device: str) -> None:
 def gpu_count() -> int:
     """Without importing torch, which takes seconds."""
     return _driver_device_count() if _torch_has_cuda() else 0
-
-
-def _repays_start(compute: Compute, cases: Sequence[Case]) -> bool:
-    work = sum(case.tensor.numel for case in cases)
-    uploaded = sum(tensor.numel for tensor in {case.tensor for case in cases})
-    threads = compute.threads or default_threads()
-    on_cpu = work / (_CPU_ELEMENTS_PER_SECOND_PER_THREAD * threads)
-    return on_cpu > _GPU_START_SECONDS + uploaded / _UPLOAD_ELEMENTS_PER_SECOND
 
 
 def _torch_has_cuda() -> bool:

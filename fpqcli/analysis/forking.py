@@ -36,12 +36,16 @@ def is_safe() -> bool:
     return _allowed.is_set() and sys.platform == "linux" and alone
 
 
-def in_children(tasks: Sequence[Task[R]], advance: Callable[[int], None]) -> list[R]:
-    """What the tasks yield, in any order. Each is given a function that stands for `advance`."""
+def in_children(
+    tasks: Sequence[Task[R]], advance: Callable[[int], None], keep: Callable[[list[R]], None]
+) -> None:
+    """Passes what the tasks yield to `keep`, in batches and in any order.
+
+    Each task is given a function that stands for `advance`.
+    """
     from multiprocessing.connection import Pipe, wait
 
     children: dict[Any, int] = {}
-    results: list[R] = []
     # A child's collector would otherwise write to every inherited page, and so copy it.
     gc.freeze()
     try:
@@ -59,7 +63,7 @@ def in_children(tasks: Sequence[Task[R]], advance: Callable[[int], None]) -> lis
         while running:
             for ready in wait(running):
                 batch, count, done = _received(ready)
-                results += batch
+                keep(batch)
                 advance(count)
                 if done:
                     running.remove(ready)
@@ -68,7 +72,6 @@ def in_children(tasks: Sequence[Task[R]], advance: Callable[[int], None]) -> lis
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
             reader.close()
-    return results
 
 
 def _received(reader: Any) -> tuple[list[Any], int, bool]:

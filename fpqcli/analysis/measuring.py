@@ -1,23 +1,15 @@
 """Runs the kernels over each tensor, reading it once for all of its formats."""
 
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
-from contextlib import closing
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fpq_kernels.backend import Backend
-from fpq_kernels.geometry import Window
-from fpq_kernels.host import HostMatrix
 from fpq_kernels.scan import Scan, patches
 from fpq_kernels.sums import Sums, ValueSums
 from fpqcli.analysis.cases import BAND_ITEMS, Case
 from fpqcli.analysis.figures import Figures
 from fpqcli.analysis.report import grouped
-from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.tensors import Tensor, planes_of
-
-#: Elements on a GPU at once. The pipeline holds the next band too.
-DEVICE_BAND_ITEMS = 1 << 26
 
 Advance = Callable[[int], None]
 #: For each of one tensor's cases.
@@ -32,42 +24,6 @@ def is_plain_simulation(cases: Sequence[Case]) -> bool:
 
 def measure_on_host(cases: Sequence[Case], backend: Backend[Any], advance: Advance) -> Measured:
     return _measure(cases, lambda case, part: case.scan(part, backend), advance)
-
-
-def measure_streamed(
-    tensors: Sequence[Sequence[Case]],
-    backend: Backend[Any],
-    device: str,
-    advance: Advance,
-    items: int = DEVICE_BAND_ITEMS,
-) -> Generator[Measured, None, None]:
-    """Plain simulations on a device, with each band uploaded while the one before is measured."""
-    from fpq_kernels.transfer import Pipeline, Uploader
-
-    items = min(items, backend.max_items)
-
-    def request(case: Case, part: int, window: Window) -> tuple[Hashable, Callable[[], HostMatrix]]:
-        assert isinstance(case.basis, Original)
-        key = case.tensor, part, *((span.start, span.stop) for span in window)
-        return key, partial(case.basis.planes(part).read, window)
-
-    def expected() -> Iterator[tuple[Hashable, Callable[[], HostMatrix]]]:
-        for case, *others in tensors:
-            parts, shape = case.tensor.view
-            windows = patches(shape, items)
-            passes = (
-                Scan.row_passes([c.recipe(0) for c in (case, *others)]) if len(windows) > 1 else 1
-            )
-            for part in range(parts):
-                yield from (request(case, part, window) for window in windows * passes)
-
-    with closing(Pipeline(Uploader(device), expected())) as pipeline:
-
-        def scan_of(case: Case, part: int) -> Scan[Any]:
-            shape = case.tensor.view.matrix
-            return Scan(backend, shape, lambda w: pipeline.get(*request(case, part, w)), items)
-
-        yield from (_measure(cases, scan_of, advance) for cases in tensors)
 
 
 def count_nonfinite(tensor: Tensor, backend: Backend[Any]) -> int:

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from fpq_kernels.backend import Backend
+from fpq_kernels.cpu.threads import default_threads
 from fpqcli.analysis.blocks import BlockChoice, choose_blocks
 from fpqcli.analysis.cases import Case
-from fpqcli.analysis.engine import Compute, gpu_backend, host_backend
+from fpqcli.analysis.engine import Compute, Gpu, any_gpu, first_gpu, host_backend, may_choose_gpu
 from fpqcli.analysis.figures import Figures, Result, pooled, result_of
 from fpqcli.analysis.hotspots import MAX_LINES, Hotspots, find_hotspots
+from fpqcli.analysis.late_gpu import LateGpu
 from fpqcli.analysis.layers.output_sums import OutputSums
 from fpqcli.analysis.measuring import (
     Advance,
@@ -20,7 +22,6 @@ from fpqcli.analysis.measuring import (
     figures_of,
     is_plain_simulation,
     measure_on_host,
-    measure_streamed,
 )
 from fpqcli.analysis.metrics import IDENTITY, METRICS
 from fpqcli.analysis.planning import Request, make_plan
@@ -32,7 +33,7 @@ from fpqcli.analysis.report import (
     grouped,
     sorted_rows,
 )
-from fpqcli.analysis.teamwork import Job, Progress, divided
+from fpqcli.analysis.teamwork import Job, Progress, Work, divided
 from fpqcli.checkpoints.tensors import Tensor
 from fpqcli.findings import Finding
 
@@ -81,16 +82,31 @@ def stats_report(
     if wanted.blocks:
         wanted.blocks.check(cases, findings)
     movable = [group for group in plan.cases if is_plain_simulation(group)]
-    gpu = gpu_backend(compute, host, [case for group in movable for case in group], findings)
+    moved = [case for group in movable for case in group]
+    gpu = first_gpu(compute, host, moved, findings)
     if gpu is None and host.name == "reference":
-        gpu = host, "cpu"
+        gpu = Gpu(host, "cpu")
     asked = {*wanted.metrics, *wanted.also, wanted.sort}
     ranged = "max_blockwise_dynamic_range" in asked
 
     unmeasured = plan.unmeasured if wanted.skipped_nonfinite else []
     items = [*((group[0].tensor, group) for group in plan.cases), *((t, []) for t in unmeasured)]
     jobs = [Job.reading(*item) for item in items]
-    found = divided(request, compute, partial(_work, gpu, ranged), items, jobs, progress)
+    late = None
+    if gpu is None and compute.ranks.size == 1 and may_choose_gpu(compute, moved):
+        start = partial(any_gpu, compute, host, moved, findings)
+        late = LateGpu(movable, compute.threads or default_threads(), start)
+
+    def relief(count: int, total: int) -> Work[Any, Any] | None:
+        nonlocal gpu
+        if late is None or (gpu := late.advance(count, total)) is None:
+            return None
+        return partial(_work, gpu, ranged)
+
+    with late or nullcontext():
+        found = divided(
+            request, compute, partial(_work, gpu, ranged), items, jobs, progress, relief
+        )
     extra_keys = dump_keys(case.tensor for case in cases)
     results = [
         result_of(case, figures, ranged, extra_keys)
@@ -103,7 +119,7 @@ def stats_report(
     report = StatsReport(
         command="stats",
         source=request.checkpoint.label,
-        backend=_backend_name(gpu[0], movable) if gpu and movable else host.name,
+        backend=_backend_name(gpu.backend, movable) if gpu and movable else host.name,
         rows=sorted_rows((result.row for result in results), wanted.sort),
         totals=[
             pooled(group)
@@ -141,7 +157,7 @@ def add_hotspots(report: StatsReport, threads: int | None, progress: Progress) -
 
 
 def _work(
-    gpu: tuple[Backend[Any], str] | None,
+    gpu: Gpu | None,
     ranged: bool,
     share: Sequence[tuple[Tensor, list[Case]]],
     compute: Compute,
@@ -151,8 +167,13 @@ def _work(
     host = host_backend(compute, [])
     with ExitStack() as stack:
         if gpu:
+            from fpqcli.analysis.streaming import measure_streamed  # It imports torch.
+
             movable = [cases for _, cases in share if cases and is_plain_simulation(cases)]
-            streamed = stack.enter_context(closing(measure_streamed(movable, *gpu, advance)))
+            # The reference on the CPU has torch's threads.
+            threads = 1 if gpu.device == "cpu" else compute.threads
+            stream = measure_streamed(movable, *gpu, advance, threads)
+            streamed = stack.enter_context(closing(stream))
         for tensor, cases in share:
             if not cases:
                 yield [], count_nonfinite(tensor, host)

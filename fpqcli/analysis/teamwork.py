@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fpq_kernels.cpu.threads import default_threads
 from fpqcli.analysis import forking
@@ -59,6 +59,14 @@ class Job:
         return cls(key, arrays, nbytes, numel * max(1, len(cases)), is_large)
 
 
+class _RelievedError(Exception):
+    """Ends the work in hand, so that other work can take the items that are left."""
+
+    def __init__(self, work: Work[Any, Any]) -> None:
+        super().__init__()
+        self.work = work
+
+
 def divided(
     request: Request,
     compute: Compute,
@@ -66,8 +74,12 @@ def divided(
     items: Sequence[T],
     jobs: Sequence[Job],
     progress: Progress,
+    relief: Callable[[int, int], Work[T, R] | None] | None = None,
 ) -> list[R]:
-    """The results in the order of `items`, however they were divided. Only rank 0 returns."""
+    """The results in the order of `items`, however they were divided. Only rank 0 returns.
+
+    `relief` hears of the progress too. If it returns other work, that takes the remaining items.
+    """
     ranks = compute.ranks
     mine = shares([job.nbytes + _TENSOR_COST for job in jobs], ranks.size)[ranks.rank]
     total = sum(jobs[n].elements for n in mine)
@@ -77,7 +89,14 @@ def divided(
         ranks.poll()
         progress(count, total)
 
-    def run(places: Sequence[int], compute: Compute, advance: Advance) -> Iterator[tuple[int, R]]:
+    def advance_until_relieved(count: int) -> None:
+        advance(count)
+        if relief and (other := relief(count, total)):
+            raise _RelievedError(other)
+
+    def run(
+        work: Work[T, R], places: Sequence[int], compute: Compute, advance: Advance
+    ) -> Iterator[tuple[int, R]]:
         extents = [[array.extent for array in jobs[n].arrays if array.extent] for n in places]
         with reading_ahead(extents) as step:
             for pair in zip(
@@ -93,11 +112,17 @@ def divided(
     costs = [jobs[n].elements + _TENSOR_COST for n in small]
     workers = min(compute.threads or default_threads(), len(small), sum(costs) // _FORK_COST)
     is_local = not any(checkpoint.label.startswith("hf://") for checkpoint in checkpoints)
-    if workers > 1 and is_local and forking.is_safe():
-        alone = replace(compute, threads=1)
-        tasks = [partial(run, [small[k] for k in share], alone) for share in shares(costs, workers)]
-        found.update(forking.in_children(tasks, advance))
-    found.update(run([n for n in mine if n not in found], compute, advance))
+    try:
+        if workers > 1 and is_local and forking.is_safe():
+            alone = replace(compute, threads=1)
+            own = ([small[k] for k in share] for share in shares(costs, workers))
+            tasks = [partial(run, work, places, alone) for places in own]
+            forking.in_children(tasks, advance_until_relieved, found.update)
+        found.update(
+            run(work, [n for n in mine if n not in found], compute, advance_until_relieved)
+        )
+    except _RelievedError as relieved:
+        found.update(run(relieved.work, [n for n in mine if n not in found], compute, advance))
     for theirs in ranks.gather(found, [job.key for job in jobs]):
         found |= theirs
     return [found[n] for n in range(len(items))]

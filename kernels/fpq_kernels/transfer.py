@@ -1,87 +1,95 @@
-"""Streams matrices from main memory to a device, one ahead of the work on them."""
+"""Sends matrices from files or main memory to a device, without waiting for them to arrive."""
 
-from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from fpq_kernels.geometry import Pair
 from fpq_kernels.host import HostMatrix
 
-Load = Callable[[], HostMatrix]
+#: On an H200, much smaller pieces did not fill the bus, and pinning takes 2 ms for each MiB.
+PIECE_BYTES = 1 << 22
+
+
+class Source(NamedTuple):
+    """A row-major matrix whose bytes can be read piece by piece."""
+
+    shape: Pair
+    dtype: str
+    #: Fills a buffer with the bytes from an offset on. Both are whole items.
+    read_into: Callable[[NDArray[np.uint8], int], None]
+
+    @classmethod
+    def of(cls, x: HostMatrix) -> "Source":
+        items = x.array.view(f"u{x.array.itemsize}")
+        cols = x.shape[1]
+
+        def read_into(buffer: NDArray[np.uint8], offset: int) -> None:
+            out, at = buffer.view(items.dtype), offset // items.itemsize
+            # The end of one row, whole rows, and the start of another.
+            while len(out):
+                row, col = divmod(at, cols)
+                rows = 1 if col else max(1, len(out) // cols)
+                piece = items[row : row + rows, col : col + len(out)]
+                np.copyto(out[: piece.size].reshape(piece.shape), piece)
+                out, at = out[piece.size :], at + piece.size
+
+        return cls(x.shape, x.dtype, read_into)
 
 
 class Uploader:
-    """Copies through two pinned buffers, so that filling one overlaps with sending the other."""
+    """Copies through two pinned buffers, so that filling one overlaps with sending the other.
 
-    def __init__(self, device: str, chunk_bytes: int = 1 << 24) -> None:
+    Small matrices follow each other in a buffer. The only wait is for a buffer that is still being
+    sent when its turn comes again. An uploader belongs to one thread and one stream.
+    """
+
+    def __init__(self, device: str, piece_bytes: int = PIECE_BYTES) -> None:
         self.device = torch.device(device)
-        on_gpu = self.device.type == "cuda"
-        self.stream = torch.cuda.Stream(self.device) if on_gpu else None  # type: ignore[no-untyped-call]
-        self.buffers = [
-            torch.empty(chunk_bytes, dtype=torch.uint8, pin_memory=on_gpu) for _ in range(2)
-        ]
-        self.sent: list[Any] = [None, None]
+        self.on_gpu = self.device.type == "cuda"
+        self._buffers = torch.empty((2, piece_bytes), dtype=torch.uint8, pin_memory=self.on_gpu)
+        self._current, self._used = 0, 0
+        #: For each buffer, an event that follows the last copy from it.
+        self._sent: list[Any] = [None, None]
 
-    def upload(self, x: HostMatrix) -> Tensor:
-        """Returns when the copy is complete. One thread at a time."""
-        rows, cols = x.shape
-        items = x.array.view(f"i{x.array.itemsize}")
-        capacity = len(self.buffers[0]) // items.itemsize
-        width = max(1, min(cols, capacity))
-        height = capacity // width
-        dtype = getattr(torch, x.dtype)
-        with torch.cuda.stream(self.stream) if self.stream else nullcontext():
-            out = torch.empty(x.shape, dtype=dtype, device=self.device)
-            # A piece is whole rows or part of one row, so it is contiguous on the device.
-            pieces = ((r, c) for r in range(0, rows, height) for c in range(0, cols, width))
-            for n, (r, c) in enumerate(pieces):
-                window = slice(r, r + height), slice(c, c + width)
-                piece = items[window]
-                if self.sent[n % 2] is not None:
-                    self.sent[n % 2].synchronize()
-                staged = self.buffers[n % 2][: piece.nbytes]
-                np.copyto(staged.numpy().view(items.dtype).reshape(piece.shape), piece)
-                out[window].copy_(staged.view(dtype).view(piece.shape), non_blocking=True)
-                self.sent[n % 2] = self.stream.record_event() if self.stream else None
-        if self.stream:
-            self.stream.synchronize()
+    def upload(self, source: Source) -> Tensor:
+        """The copy is queued on the current stream, so later kernels may read the result."""
+        out = torch.empty(source.shape, dtype=getattr(torch, source.dtype), device=self.device)
+        target, capacity = out.view(-1).view(torch.uint8), self._buffers.shape[1]
+        for offset in range(0, len(target), capacity):
+            piece = self._room_for(min(capacity, len(target) - offset))
+            source.read_into(piece.numpy(), offset)
+            target[offset : offset + len(piece)].copy_(piece, non_blocking=True)
         return out
 
-    def hand_over(self, x: Tensor) -> Tensor:
-        """Keeps its memory from being reused for an upload while the caller's stream reads it."""
-        if self.stream:
-            x.record_stream(torch.cuda.current_stream(self.device))
-        return x
+    def _room_for(self, count: int) -> Tensor:
+        if self._used + count > self._buffers.shape[1]:
+            self._sent[self._current] = self._mark()
+            self._current, self._used = 1 - self._current, 0
+            if (sent := self._sent[self._current]) is not None:
+                sent.synchronize()
+        start, self._used = self._used, self._used + count + -count % 64
+        return self._buffers[self._current, start : start + count]
+
+    def _mark(self) -> Any:
+        return torch.cuda.current_stream(self.device).record_event() if self.on_gpu else None
 
 
-class Pipeline:
-    """Uploads the next expected matrix in the background. It holds at most that one."""
+@contextmanager
+def own_stream(device: str) -> Iterator[None]:
+    """Gives the calling thread a stream of its own, so that its work overlaps with the others'."""
+    if torch.device(device).type != "cuda":
+        yield
+        return
+    with torch.cuda.stream(torch.cuda.Stream(device)):  # type: ignore[no-untyped-call]
+        yield
 
-    def __init__(self, uploader: Uploader, expected: Iterable[tuple[Hashable, Load]]) -> None:
-        self.uploader, self.expected = uploader, iter(expected)
-        self.worker = ThreadPoolExecutor(1, "fpq-upload")
-        self.ahead: tuple[Hashable, Future[Tensor]] | None = None
-        self._start_next()
 
-    def get(self, key: Hashable, load: Load) -> Tensor:
-        """A matrix that was not the next expected is uploaded now, and the queue stays as it is."""
-        if self.ahead is None or self.ahead[0] != key:
-            return self.uploader.hand_over(self._submit(load).result())
-        x = self.ahead[1].result()
-        self._start_next()
-        return self.uploader.hand_over(x)
-
-    def close(self) -> None:
-        self.ahead = None
-        self.worker.shutdown(cancel_futures=True)
-
-    def _start_next(self) -> None:
-        upcoming = next(self.expected, None)
-        self.ahead = None if upcoming is None else (upcoming[0], self._submit(upcoming[1]))
-
-    def _submit(self, load: Load) -> Future[Tensor]:
-        return self.worker.submit(lambda: self.uploader.upload(load()))
+def free_bytes(device: str) -> int | None:
+    """The memory that a GPU has left, or None for any other device."""
+    return torch.cuda.mem_get_info(device)[0] if torch.device(device).type == "cuda" else None

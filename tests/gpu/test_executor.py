@@ -80,7 +80,7 @@ def test_an_overrun_or_an_unknown_form_is_refused(executor, pattern, replacement
 
 
 @pytest.mark.parametrize(
-    "opcode", ["add.f32", "rcp.approx.f32", "cvt.rz.bf16.f32", "cvt.rn.e4m3x2.f32", "max.NaN.f32"]
+    "opcode", ["add.f32", "rcp.approx.f32", "cvt.rz.bf16.f32", "cvt.rn.e4m3x2.f32", "max.ftz.f32"]
 )
 def test_a_modifier_that_changes_the_result_is_not_overlooked(opcode):
     with pytest.raises(PtxError, match="unknown instruction"):

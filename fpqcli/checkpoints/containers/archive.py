@@ -116,6 +116,11 @@ def dense_array(dtype: str, shape: Shape, file: File, offset: int, size: int) ->
     return Array(dtype, shape, items, False, items)
 
 
+def dense_extent(array: Array | None) -> Extent | None:
+    """The range of a file that holds the array in row-major order, with no checksum to verify."""
+    return array.load if array is not None and isinstance(array.load, _DenseItems) else None
+
+
 def gathered(read: Callable[[slice], Items], rows: slice, cols: slice) -> Items:
     """`read(rows)[:, cols]`, in bounded memory, for a `read` that maps its file afresh each time.
 

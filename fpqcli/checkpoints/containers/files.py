@@ -45,6 +45,10 @@ class File(ABC):
     def map(self, offset: int, count: int) -> NDArray[np.uint8]:
         """For data. Pages are read when touched, and let go with the last view of the array."""
 
+    def read_into(self, buffer: NDArray[np.uint8], offset: int) -> None:
+        """For data that is wanted in a given place, such as pinned memory."""
+        np.copyto(buffer, self.map(offset, len(buffer)))
+
     def read_ahead(self, offset: int, count: int) -> None:  # noqa: B027
         """A hint that this range is about to be mapped."""
 
@@ -98,6 +102,14 @@ class LocalFile(File):
         except ValueError:  # mmap looks at the size again
             raise TruncatedError(self, _SHRANK) from None
         return np.frombuffer(pages, np.uint8, count, skip)
+
+    def read_into(self, buffer: NDArray[np.uint8], offset: int) -> None:
+        with reading(self):
+            held, rest = _descriptor(self), buffer.data
+            while rest:
+                if not (count := os.preadv(held.number, [rest], offset)):
+                    raise TruncatedError(self, _SHRANK)
+                rest, offset = rest[count:], offset + count
 
     def read_ahead(self, offset: int, count: int) -> None:
         # Linux sends a file's pages to the null device without copying them. Unlike fadvise, that
@@ -159,6 +171,9 @@ class Slice(File):
 
     def map(self, offset: int, count: int) -> NDArray[np.uint8]:
         return self.whole.map(self.offset + offset, count)
+
+    def read_into(self, buffer: NDArray[np.uint8], offset: int) -> None:
+        self.whole.read_into(buffer, self.offset + offset)
 
 
 def parse_json_object(file: File, text: bytes | str, what: str) -> dict[str, Any]:

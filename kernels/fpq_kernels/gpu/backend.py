@@ -1,28 +1,41 @@
 """Runs the Triton kernels on CUDA tensors, and the reference for what they do not cover."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
 from functools import lru_cache
+from itertools import groupby
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fpq_kernels.backend import Results, Simulation, Target
 from fpq_kernels.formats import Format
-from fpq_kernels.geometry import Geometry, Pair, Window, swap_if
-from fpq_kernels.gpu import plans, totals
-from fpq_kernels.gpu.launch import Job, architecture
-from fpq_kernels.gpu.plans import Memory
-from fpq_kernels.gpu.spec import VECTOR_BYTES
+from fpq_kernels.geometry import Geometry, Pair, Window, ceil_div, swap_if
+from fpq_kernels.gpu import operands, plans, support, totals
+from fpq_kernels.gpu.launch import Job, Launch, architecture
+from fpq_kernels.gpu.operands import (
+    NO_NOISE,
+    StoredOnDevice,
+    address,
+    geometry_for,
+    memory_of,
+    noise_of,
+)
+from fpq_kernels.gpu.parameters import Buffers
+from fpq_kernels.gpu.quantizing import quantize_squares, quantizer
+from fpq_kernels.gpu.queue import Queue, Request
+from fpq_kernels.gpu.spec import TILE_COLS, VECTOR_BYTES
+from fpq_kernels.groups import GroupedGeometry
+from fpq_kernels.measurement import Measurement, summarize
 from fpq_kernels.recipe import Recipe
+from fpq_kernels.reference import casts
 from fpq_kernels.reference.backend import ReferenceBackend
+from fpq_kernels.reference.metrics import finite
 from fpq_kernels.scan import bands
 from fpq_kernels.stored import StoredMatrix
 from fpq_kernels.sums import BlockSums, Sums, ValueSums
-
-Launch = Callable[..., None]
 
 
 class TritonBackend(ReferenceBackend):
@@ -34,17 +47,14 @@ class TritonBackend(ReferenceBackend):
 
     def has_kernels(self, fmt: Format) -> bool:
         """Whether the format runs as Triton kernels on this device, not through the reference."""
-        if not plans.has_kernels(fmt):
-            return False
-        return architecture(torch.empty(0, device=self.device).get_device()) is not None
+        return support.has_kernels(fmt) and self.queue() is not None
+
+    def queue(self) -> Queue | None:
+        """An empty queue for this device, or None if the kernels cannot run on it."""
+        return _queue_beside(torch.empty(0, device=self.device))
 
     def quantize(
-        self,
-        x: Tensor,
-        geometry: Geometry,
-        out: tuple[Tensor, Tensor, Tensor],
-        amax_given: bool,
-        seed: int,
+        self, x: Tensor, geometry: Geometry, out: Results, amax_given: bool, seed: int
     ) -> None:
         if x.is_contiguous():
             strides = None
@@ -54,73 +64,107 @@ class TritonBackend(ReferenceBackend):
         values, data = x.data_ptr(), out[0].data_ptr()
         scales, amax = out[1].data_ptr(), out[2].data_ptr()
         aligned = not (values | data) % VECTOR_BYTES
-        launch = _quantizer(geometry, x.dtype, strides, aligned, amax_given, x.get_device())
+        launch = quantizer(geometry, x.dtype, strides, aligned, amax_given, x.get_device())
         if launch is None:
-            super().quantize(x, geometry, out, amax_given, seed)
-        elif values and data and scales and amax:
-            launch(values, data, scales, amax)
-        else:
-            raise _no_memory()
+            return super().quantize(x, geometry, out, amax_given, seed)
+        if not (values and data and scales and amax):
+            for tensor in (x, *out):
+                address(tensor)
+        noise = noise_of(geometry, seed) if geometry.format.stochastic else NO_NOISE
+        return launch(values, (data, scales, amax, amax), noise)
+
+    def quantize_both(self, x: Tensor, targets: Sequence[Target[Geometry]], seed: int) -> None:
+        arch = _architecture_for(x, *(target.geometry.format for target in targets))
+        if arch is None or not x.numel():
+            return super().quantize_both(x, targets, seed)
+        return quantize_squares(_matrix(x, targets[0].geometry), targets, None, seed, arch)
+
+    def quantize_groups(
+        self, x: Tensor, ends: Tensor, targets: Sequence[Target[GroupedGeometry]], seed: int
+    ) -> None:
+        arch = _architecture_for(x, *(target.geometry.whole.format for target in targets))
+        if arch is None or not x.shape[-1]:
+            return super().quantize_groups(x, ends, targets, seed)
+        return quantize_squares(_matrix(x, targets[0].geometry.whole), targets, ends, seed, arch)
 
     def dequantize(
         self, stored: tuple[Tensor, Tensor, Tensor | None], geometry: Geometry, out: Tensor
     ) -> None:
-        data, scales, amax = stored
-        aligned = not (out.data_ptr() | data.data_ptr()) % VECTOR_BYTES
-        launch = _dequantizer(geometry, out.dtype, aligned, out.get_device())
-        if launch is None:
-            super().dequantize(stored, geometry, out)
-        else:
-            launch(*map(_address, (out, data, scales)), 0 if amax is None else _address(amax))
+        arch = _architecture_for(out, geometry.format)
+        if arch is None or not out.numel():
+            return super().dequantize(stored, geometry, out)
+        data, scales, amax = (0 if tensor is None else address(tensor) for tensor in stored)
+        memory = plans.Memory(out.dtype, (geometry.matrix[1], 1), not data % VECTOR_BYTES)
+        launch = _launch(plans.dequantize, out.get_device(), geometry, memory, arch)
+        return launch(address(out), Buffers(data, scales, amax, 0))
+
+    def fake_quantize(
+        self, x: Tensor, geometry: Geometry, out: Tensor, amax: Tensor | None, seed: int
+    ) -> None:
+        arch = _architecture_for(x, geometry.format)
+        if arch is None or not x.numel():
+            return super().fake_quantize(x, geometry, out, amax, seed)
+        x = _matrix(x, geometry)
+        amax = _find_amax(x, geometry, arch, finite_only=False) if amax is None else amax
+        launch = _launch(plans.fake_quantize, x.get_device(), geometry, memory_of(x, out), arch)
+        scaled_by = 0 if amax is None else address(amax)
+        return launch(address(x), address(out), scaled_by, noise_of(geometry, seed))
+
+    def measure_tensors(self, simulations: Sequence[Simulation]) -> list[Measurement]:
+        queue = _queue_beside(simulations[0].x)
+        queued: dict[int, Callable[[], Sums]] = {}
+        for _, group in groupby(enumerate(simulations), lambda pair: id(pair[1].x)):
+            taken = {n: s for n, s in group if support.has_kernels(s.geometry.format)}
+            first = next(iter(taken.values()), None)
+            if queue and first and first.x.numel():
+                requests = [
+                    Request(s.geometry, s.amax, noise_of(s.geometry, s.seed))
+                    for s in taken.values()
+                ]
+                results = queue.measure(_matrix(first.x, first.geometry), requests)
+                queued.update(zip(taken, results, strict=True))
+        if queue:
+            queue.wait()
+        unqueued = super().measure_tensors
+        return [
+            summarize(queued[n]()) if n in queued else unqueued([simulation])[0]
+            for n, simulation in enumerate(simulations)
+        ]
 
     def describe(self, x: Tensor) -> ValueSums:
-        arch = architecture(x.get_device())
-        if arch is None or x.numel() == 0:
+        queue = _queue_beside(x)
+        if queue is None or x.numel() == 0:
             parts = (x[window] for window in bands(_shape(x), ReferenceBackend.max_items))
             return sum(map(super().describe, parts), ValueSums())
-        job = plans.describe(_shape(x), _memory(x), arch)
-        partials = _partials(x, job, totals.VALUE_FIELD_COUNT)
-        job.on(x.get_device())(_address(x), partials.data_ptr())
-        return totals.value_sums(partials)
+        values = queue.describe(x)
+        queue.wait()
+        return values()
 
     def amax(self, x: Tensor, recipe: Recipe) -> NDArray[np.float32]:
-        fmt, device = recipe.format, x.get_device()
-        arch = architecture(device)
-        if arch is None or fmt.rht or fmt.row_scaled or x.numel() == 0:
-            find = super().amax
-            parts = np.concatenate([find(*part) for part in _parts(x, recipe)])
-            return parts if fmt.row_scaled else parts.max(keepdims=True)
-        found = x.new_zeros(1, dtype=torch.float32)
-        plans.find_amax(_shape(x), _memory(x), arch).on(device)(_address(x), found.data_ptr())
-        amax = found.item()
-        # The kernel serves `quantize` too, for which Inf is a magnitude like any other.
-        return np.array([amax if math.isfinite(amax) else self.describe(x).amax], np.float32)
+        arch = _architecture_of(x, recipe)
+        found = None if arch is None else _find_amax(x, geometry_for(x, recipe), arch)
+        if found is not None:
+            return found.cpu().numpy()
+        find = super().amax
+        parts = np.concatenate([find(*part) for part in _parts(x, recipe)])
+        return parts if recipe.format.row_scaled else parts.max(keepdims=True)
 
     def measure(self, x: Tensor, recipe: Recipe) -> Sums:
-        recipe = self._with_amax(x, recipe)
-        fmt, device = recipe.format, x.get_device()
-        arch = architecture(device)
-        covered = recipe.stored is None and plans.has_kernels(fmt) and x.numel() > 0
-        if arch is None or not covered:
+        arch = _architecture_of(x, recipe)
+        if arch is None:
             measure = super().measure
-            return sum((measure(*part) for part in _parts(x, recipe)), Sums())
-
-        geometry = Geometry(fmt, _shape(x), recipe.columnwise)
-        amax = recipe.amax if fmt.has_tensor_scale else None
-        tensor = (0.0, 0.0) if amax is None else (float(amax[0]), plans.to_full_range(fmt, amax))
-        codes = x.new_empty(math.prod(geometry.oriented_scales), dtype=torch.uint8)
-        # Called unaligned, the same memory gets the strided kernel, which is right for any input.
-        for memory in (_memory(x), replace(_memory(x), aligned=False)):
-            job = plans.measure(geometry, memory, arch)
-            partials = _partials(x, job, len(totals.ERROR_FIELDS))
-            addresses = _address(x), codes.data_ptr(), partials.data_ptr()
-            job.on(device)(*addresses, *tensor)
-            found = totals.error_totals(partials)
-            if not job.spec.aligned or totals.fp32_sufficed(found, geometry):
-                break
-        return totals.error_sums(found, codes, geometry, amax)
+            return sum((measure(*part) for part in _parts(x, self._with_amax(x, recipe))), Sums())
+        queue = Queue(x.device, arch)
+        (sums,) = queue.measure_recipes(x, [recipe])
+        queue.wait()
+        return sums()
 
     def block_sums(self, x: Tensor, recipe: Recipe) -> BlockSums:
+        if (arch := _architecture_of(x, recipe)) is not None:
+            found = _list_blocks(x, recipe, arch, errors_only=False)
+            narrow = {"error": torch.float64, "signal": torch.float64, "scale_code": torch.uint8}
+            arrays = {name: t.to(narrow.get(name, torch.float32)) for name, t in found.items()}
+            return BlockSums(**{name: t.contiguous().cpu().numpy() for name, t in arrays.items()})
         block_sums = super().block_sums
         parts = [block_sums(*part) for part in _parts(x, self._with_amax(x, recipe))]
         names = (field.name for field in fields(BlockSums))
@@ -129,66 +173,121 @@ class TritonBackend(ReferenceBackend):
     def round_trip(
         self, x: Tensor, recipe: Recipe
     ) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+        if recipe.stored is None and _architecture_of(x, recipe) is not None:
+            data, values = self._round_trip(x, recipe)
+            geometry = geometry_for(x, recipe)
+            width = x.shape[0] if geometry.transposed else x.shape[1]
+            unpacked = casts.unpack(recipe.format.element, data, width)
+            return (
+                unpacked.T if geometry.transposed else unpacked
+            ).cpu().numpy(), values.cpu().numpy()
         round_trip, axis = super().round_trip, int(recipe.columnwise)
         parts = [round_trip(*part) for part in _parts(x, self._with_amax(x, recipe))]
-        codes, values = zip(*parts, strict=True)
-        return np.concatenate(codes, axis), np.concatenate(values, axis)
+        codes, decoded = zip(*parts, strict=True)
+        return np.concatenate(codes, axis), np.concatenate(decoded, axis)
 
     def decode(self, recipe: Recipe) -> Tensor:
         assert isinstance(recipe.stored, StoredMatrix)
         shape = swap_if(recipe.columnwise, (len(recipe.stored.codes), recipe.stored.cols))
         values = torch.empty(shape, dtype=torch.float32, device=self.device)
-        for window, part in _bands(shape, recipe):
-            values[window] = super().decode(part)
+        if (arch := _architecture_of(values, recipe)) is None:
+            for window, part in _bands(shape, recipe):
+                values[window] = super().decode(part)
+        else:
+            stored = StoredOnDevice.of(recipe.stored, values.device)
+            how = geometry_for(values, recipe), memory_of(values), arch, stored.layout
+            _launch(plans.dequantize, values.get_device(), *how)(address(values), stored.buffers)
         return values
 
+    def _block_errors(self, x: Tensor, recipe: Recipe) -> Tensor:
+        if (arch := _architecture_of(x, recipe)) is not None:
+            return _list_blocks(x, recipe, arch, errors_only=True)["error"]
+        errors = super()._block_errors
+        return torch.cat([errors(*part) for part in _parts(x, self._with_amax(x, recipe))])
+
+    def _decoded(self, x: Tensor, recipe: Recipe) -> Tensor:
+        if recipe.stored is None and _architecture_of(x, recipe) is not None:
+            return self._round_trip(x, recipe)[1]
+        return super()._decoded(x, recipe)
+
+    def _round_trip(self, x: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
+        """The data as `quantize` lays it out, and its decoded values in fp32."""
+        x, fmt = finite(x).contiguous(), recipe.format
+        geometry, given, noise, _, _ = Request.of(x, recipe)
+        data = x.new_empty(geometry.data_shape, dtype=torch.uint8)
+        scales = x.new_empty(geometry.scale_shape, dtype=getattr(torch, fmt.scale_dtype))
+        amax = x.new_empty(geometry.amax_shape, dtype=torch.float32) if given is None else given
+        launch = quantizer(geometry, x.dtype, None, True, given is not None, x.get_device())
+        assert launch is not None
+        launch(address(x), (address(data), address(scales), address(amax), address(amax)), noise)
+        values = x.new_empty(x.shape, dtype=torch.float32)
+        self.dequantize((data, scales, amax), geometry, values)
+        return data, values
+
     def _with_amax(self, x: Tensor, recipe: Recipe) -> Recipe:
-        """Fixes the tensor scale, which neither a tile nor a part can find by itself."""
+        """Fixes the tensor scale, which no part can find by itself."""
         if recipe.format.has_one_amax and recipe.amax is None and recipe.stored is None:
             return replace(recipe, amax=self.amax(x, recipe))
         return recipe
 
 
 @lru_cache(maxsize=4096)
-def _quantizer(
-    geometry: Geometry,
-    dtype: torch.dtype,
-    strides: Pair | None,
-    aligned: bool,
-    amax_given: bool,
-    device: int,
-) -> Launch | None:
-    """A function of the four addresses. None if the reference must run."""
-    arch = architecture(device)
-    if arch is None or not plans.has_kernels(geometry.format) or 0 in geometry.matrix:
+def _launch(plan: Callable[..., Job], device: int, *arguments: object) -> Launch:
+    return plan(*arguments).on(device)
+
+
+def _queue_beside(x: Tensor) -> Queue | None:
+    arch = architecture(x.get_device())
+    return None if arch is None else Queue(x.device, arch)
+
+
+def _architecture_for(x: Tensor, *formats: Format) -> int | None:
+    """That of x's device, or None if the reference must take one of these formats there."""
+    return architecture(x.get_device()) if all(map(support.has_kernels, formats)) else None
+
+
+def _architecture_of(x: Tensor, recipe: Recipe) -> int | None:
+    """That of x's device, or None if the reference must take this matrix and recipe."""
+    return architecture(x.get_device()) if x.numel() and operands.has_kernels_for(recipe) else None
+
+
+def _matrix(x: Tensor, geometry: Geometry) -> Tensor:
+    return x if x.dim() == 2 else x.detach().reshape(geometry.matrix)
+
+
+def _find_amax(x: Tensor, geometry: Geometry, arch: int, finite_only: bool = True) -> Tensor | None:
+    """What the format's scales derive from besides their own blocks, if anything."""
+    fmt = geometry.format
+    if not (fmt.has_tensor_scale or fmt.needs_whole_rows):
         return None
-    memory = Memory(dtype, strides or (geometry.matrix[1], 1), aligned)
-    job, one_tile = plans.quantize(geometry, memory, arch, amax_given)
-    quantize = job.on(device)
-    if amax_given or one_tile:
-        return quantize
-
-    clear = plans.clear_amax(arch).on(device)
-    find = plans.find_amax(geometry.matrix, memory, arch).on(device) if job.spec.two_level else None
-
-    def launch(x: int, data: int, scales: int, amax: int) -> None:
-        clear(amax)
-        if find is not None:
-            find(x, amax)
-        quantize(x, data, scales, amax)
-
-    return launch
+    amax = x.new_zeros(geometry.oriented[0] if fmt.needs_whole_rows else 1, dtype=torch.float32)
+    how = geometry, memory_of(x), arch, finite_only
+    _launch(plans.find_amax, x.get_device(), *how)(address(x), address(amax))
+    return amax
 
 
-@lru_cache(maxsize=4096)
-def _dequantizer(
-    geometry: Geometry, dtype: torch.dtype, aligned: bool, device: int
-) -> Launch | None:
-    arch = architecture(device)
-    if arch is None or not plans.has_kernels(geometry.format) or 0 in geometry.matrix:
-        return None
-    memory = Memory(dtype, (geometry.matrix[1], 1), aligned)
-    return plans.dequantize(geometry, memory, arch).on(device)
+def _list_blocks(x: Tensor, recipe: Recipe, arch: int, errors_only: bool) -> dict[str, Tensor]:
+    """`totals.BLOCK_FIELDS` on the grid of the oriented matrix, on the device and in fp64."""
+    geometry, amax, noise, stored, _ = Request.of(x, recipe)
+    if amax is None and stored is None:
+        amax = _find_amax(x, geometry, arch)
+    buffers = stored.buffers if stored else Buffers(0, 0, 0 if amax is None else address(amax), 0)
+    fmt, (rows, cols) = recipe.format, geometry.oriented
+    names = totals.BLOCK_FIELDS[: 1 if errors_only else None]
+    grid = ceil_div(cols, fmt.block_cols or TILE_COLS), ceil_div(rows, fmt.block_rows or 1)
+    table = x.new_empty((len(names), *grid), dtype=torch.float64)
+    how = geometry, memory_of(x), arch, errors_only, stored and stored.layout
+    _launch(plans.list_blocks, x.get_device(), *how)(address(x), buffers, address(table), noise)
+    found = dict(zip(names, table.mT, strict=True))
+    if fmt.block_cols:
+        return found
+    # A whole row has an entry for each tile that it passes through.
+    joins: dict[str, Callable[..., Tensor]] = {
+        "error": torch.sum,
+        "signal": torch.sum,
+        "least": torch.amin,
+    }
+    return {name: joins.get(name, torch.amax)(t, 1, keepdim=True) for name, t in found.items()}
 
 
 def _parts(x: Tensor, recipe: Recipe) -> Iterator[tuple[Tensor, Recipe]]:
@@ -211,22 +310,3 @@ def _bands(shape: Pair, recipe: Recipe) -> Iterator[tuple[Window, Recipe]]:
 
 def _shape(x: Tensor) -> Pair:
     return x.shape[0], x.shape[1]
-
-
-def _memory(x: Tensor) -> Memory:
-    return Memory(x.dtype, (x.stride(0), x.stride(1)), x.data_ptr() % VECTOR_BYTES == 0)
-
-
-def _partials(x: Tensor, job: Job, width: int) -> Tensor:
-    return x.new_empty((job.programs, width), dtype=torch.float64)
-
-
-def _address(x: Tensor) -> int:
-    if address := x.data_ptr():
-        return address
-    raise _no_memory()
-
-
-def _no_memory() -> ValueError:
-    """On a GPU, a kernel that follows a null address ends every later call too."""
-    return ValueError("a tensor has a shape but no memory: its storage was freed")

@@ -35,6 +35,32 @@ def round_to(y: tl.tensor, E: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _fma_upward(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    text: tl.constexpr = "fma.rp.f32 $0, $1, $2, $3;"
+    return tl.inline_asm_elementwise(text, "=f,f,f,f", [a, b, c], tl.float32, True, 1)
+
+
+@triton.jit
+def round_at_random(y: tl.tensor, noise: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """The magnitude of one of y's two neighbours in the type, for `noise` in [0, 2^32).
+
+    Rounding up where the noise is below the fraction is the same as taking the noise off and
+    always rounding up. Both steps round upward, so the first cannot cross a value of the type.
+    """
+    size = tl.minimum(tl.abs(y), E.max)
+    power = tl.maximum(from_bits(bits(size) & 0x7F800000), 2.0 ** (1 - E.bias))
+    lowered = _fma_upward(noise, power * -(2.0 ** (-32 - E.mantissa_bits)), size)
+    MAGIC: tl.constexpr = 1.5 * 2.0 ** (23 - E.mantissa_bits)
+    above = _fma_upward(power, tl.full(power.shape, MAGIC, tl.float32), lowered)
+    return tl.fma(power, -MAGIC, above)
+
+
+@triton.jit
+def with_sign(size: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return from_bits(bits(size) | (bits(y) & -(2**31)))
+
+
+@triton.jit
 def code_of(size: tl.tensor, E: tl.constexpr) -> tl.tensor:
     """The code of a magnitude of the type. With fp32's bias, even its subnormals line up."""
     return bits(size * 2.0 ** (E.bias - 127)) >> (23 - E.mantissa_bits)
@@ -94,11 +120,23 @@ def _round_asm(element: Element) -> str:
 
 
 @triton.jit
+def _signed_code(size: tl.tensor, y: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """The code of a magnitude of the type, with the sign of y."""
+    return code_of(size, E) | (bits(y) >> (32 - E.bits) & (1 << (E.bits - 1)))
+
+
+@triton.jit
+def _pairs(x: tl.tensor) -> tl.tuple:
+    """The elements of a tile at even and at odd indices."""
+    return x.reshape(x.shape[0], x.shape[1], x.shape[2] // 2, 2).split()
+
+
+@triton.jit
 def encode(y: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """A tile of products as bytes. A product that is NaN has its sign clear on an NVIDIA GPU."""
     E: tl.constexpr = S.element
     if E.bits == 4:
-        even, odd = y.reshape(y.shape[0], S.depth, S.run // 2, 2).split()
+        even, odd = _pairs(y)
         if S.native_cast:
             data = tl.inline_asm_elementwise(
                 _encode_asm(E), "=r,r,r,r,r,r,r,r,r", [even, odd], tl.uint8, True, 4
@@ -108,8 +146,21 @@ def encode(y: tl.tensor, S: tl.constexpr) -> tl.tensor:
     elif S.native_cast:
         data = tl.inline_asm_elementwise(_encode_asm(E), "=r,r,r,r,r", [y], tl.uint8, True, 4)
     else:
-        code = code_of(round_to(tl.abs(y), E), E) | (bits(y) >> 24 & 0x80)
+        code = _signed_code(round_to(tl.abs(y), E), y, E)
         data = tl.where(y == y, code, E.nan_code).to(tl.uint8)
+    return data
+
+
+@triton.jit
+def encode_at_random(y: tl.tensor, noise: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """`encode` with stochastic rounding, for FP4."""
+    E: tl.constexpr = S.element
+    size = round_at_random(y, noise, E)
+    if S.native_cast:
+        data = encode(with_sign(size, y), S)
+    else:
+        even, odd = _pairs(_signed_code(size, y, E))
+        data = (odd * 16 + even).to(tl.uint8)
     return data
 
 
@@ -134,9 +185,9 @@ def decode(data: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def nearest(y: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """`round_to` the element type, of [threads, depth]. The chip converts two rows at a time."""
+    """`round_to` the element type. The chip converts two values of a thread at a time."""
     E: tl.constexpr = S.element
-    if S.native_cast and S.depth > 1:
+    if S.native_cast:
         value = tl.inline_asm_elementwise(_round_asm(E), "=r,r,r", [y], tl.float16, True, 2)
     else:
         value = round_to(y, E)

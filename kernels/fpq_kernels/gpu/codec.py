@@ -1,129 +1,169 @@
 # mypy: allow-untyped-decorators, disable-error-code="import-untyped"
-"""The kernels behind `quantize` and `dequantize`. Shapes and strides are of the oriented matrix."""
+"""The kernels behind `quantize`, `dequantize` and `fake_quantize`, with a program for each tile."""
 
 import triton
 import triton.language as tl
 
-from fpq_kernels.gpu import casts, tiles
-from fpq_kernels.gpu.scales import choose, multiplier, to_full_range
+from fpq_kernels.gpu import casts, hadamard, memory, scales, tiles
+from fpq_kernels.gpu.noise import uniform
+from fpq_kernels.gpu.parameters import Buffers, Layout, Matrix, Noise
+
+#: The bytes that one program of `clear` takes.
+CLEARED_BYTES = tl.constexpr(2048)
 
 
 @triton.jit
-def _raise_amax(amax: tl.tensor, to_bits: tl.tensor) -> None:
+def clear(scratch: tl.tensor, count: tl.int64, S: tl.constexpr) -> None:
+    """Sets `count` bytes to zero."""
+    at = tl.program_id(0).to(tl.int64) * CLEARED_BYTES + tl.arange(0, CLEARED_BYTES)
+    tl.store(scratch + at, 0, at < count)
+
+
+@triton.jit
+def _raise(amax: tl.tensor, to_bits: tl.tensor, mask: tl.tensor) -> None:
     """An integer maximum gives the same result in any order."""
-    tl.atomic_max(amax.to(tl.pointer_type(tl.int32)), to_bits, sem="relaxed")
+    tl.atomic_max(amax.to(tl.pointer_type(tl.int32)), to_bits, mask, sem="relaxed")
 
 
 @triton.jit
-def clear_amax(amax: tl.tensor, S: tl.constexpr) -> None:
-    tl.store(amax, 0.0)
+def raise_amax(values: tl.tensor, place: tl.tuple, amax: tl.tensor, S: tl.constexpr) -> None:
+    """Raises what the format's scales derive from, one value or one for each row, to a tile's."""
+    per_run = hadamard.rotated_amax(tiles.finite(values) if S.careful else values, place, S)
+    if S.format.needs_whole_rows:
+        per_row = tl.max(tiles.as_matrix(casts.bits(per_run)[:, :, None], S), 1)
+        row = place[0] + tl.arange(0, S.tile_rows)
+        _raise(amax + row, per_row, row < place[2])
+    else:
+        _raise(amax, tiles.tile_amax(per_run), None)
 
 
 @triton.jit
-def find_amax(
-    x: tl.tensor,
-    amax: tl.tensor,
-    tiles_in_line: tl.int32,
-    rows: tl.int64,
-    cols: tl.int64,
-    row_stride: tl.int64,
-    col_stride: tl.int64,
-    S: tl.constexpr,
-) -> None:
+def find_amax(x: tl.tensor, amax: tl.tensor, matrix: Matrix, S: tl.constexpr) -> None:
     """Raises a cleared `amax` to that of x."""
     # Backwards, so that the pass after this one starts with what is still in the L2 cache.
-    place = tiles.locate(tl.num_programs(0) - 1 - tl.program_id(0), tiles_in_line, rows, cols, S)
-    values = tiles.load_values((x, row_stride, col_stride), place, S)
-    _raise_amax(amax, tiles.tile_amax(tiles.run_amax(values)))
+    place = tiles.locate(tl.num_programs(0) - 1 - tl.program_id(0), matrix, S)
+    raise_amax(memory.load_values(x, matrix, place, S), place, amax, S)
+
+
+@triton.jit
+def _encode(
+    y: tl.tensor,
+    run_amax: tl.tensor,
+    amax: tl.tensor,
+    noise: tl.tuple,
+    place: tl.tuple,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """The codes of a tile that has been through any transform, and the scale of each run."""
+    scale = scales.choose(y, tiles.over_block(run_amax, "max", S), amax, S)
+    scaled = y * scale[1][:, :, None]
+    if S.format.stochastic:
+        codes = casts.encode_at_random(scaled, uniform(noise, place, S), S)
+    else:
+        codes = casts.encode(scaled, S)
+    return codes, scale
+
+
+@triton.jit
+def decode(codes: tl.tensor, multiplier: tl.tensor, place: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """The values of a tile of codes, given the whole multiplier of each run."""
+    values = casts.decode(codes, S) * multiplier[:, :, None]
+    return hadamard.unrotate(values, place, S)
+
+
+@triton.jit
+def quantize_tile(
+    values: tl.tensor,
+    place: tl.tuple,
+    data_place: tl.tuple,
+    buffers: tl.tuple,
+    layout: tl.tuple,
+    noise: tl.tuple,
+    alone: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Writes the codes and scales of a tile. Where the scales have padding, it gets zeros.
+
+    With `alone`, the first tile holds all of x and sets the amax itself, which saves the launches
+    before this one.
+    """
+    data, stored_scales, given, observed = buffers
+    y = hadamard.rotate(values, place, S)
+    run_amax = tiles.run_amax(y)
+    if S.format.has_one_amax:
+        if alone:
+            amax = casts.from_bits(tiles.tile_amax(run_amax))
+            tl.store(observed, amax, tl.program_id(0) == 0)
+        else:
+            amax = tl.load(given)
+    else:
+        amax = scales.load_amax(given, place, S)
+
+    codes, scale = _encode(y, run_amax, amax, noise, place, S)
+    memory.store_data(data, layout, data_place, codes, S)
+    code = scale[0]
+    if S.format.block_cols and (S.block_rows > 1 or S.fp32_scales):
+        code = tl.where(tiles.runs_inside(place, S), code, 0)
+    memory.store_scales(stored_scales, layout, place, code, S)
+
+    if not S.format.has_tensor_scale:
+        largest = tiles.tile_amax(run_amax)
+        if alone:
+            tl.store(observed, casts.from_bits(largest), tl.program_id(0) == 0)
+        else:
+            _raise(observed, largest, None)
 
 
 @triton.jit
 def quantize(
     x: tl.tensor,
-    data: tl.tensor,
-    scales: tl.tensor,
-    amax: tl.tensor,
+    buffers: Buffers,
+    noise: Noise,
     alone: tl.int32,
-    tiles_in_line: tl.int32,
-    rows: tl.int64,
-    cols: tl.int64,
-    row_stride: tl.int64,
-    col_stride: tl.int64,
-    data_row_stride: tl.int64,
-    data_col_stride: tl.int64,
-    scale_rows: tl.int64,
-    scale_blocks: tl.int64,
-    per_128_rows: tl.int64,
-    per_32_rows: tl.int64,
-    per_row: tl.int64,
-    per_4_blocks: tl.int64,
-    per_block: tl.int64,
-    factor: tl.float32,
-    carry: tl.int32,
-    emax: tl.int32,
+    matrix: Matrix,
+    layout: Layout,
     S: tl.constexpr,
 ) -> None:
-    """NVFP4 reads `amax`, and MX formats raise it from zero.
+    """The tiles reach to the end of the scales' padding."""
+    place = tiles.locate(tl.program_id(0), matrix, S)
+    values = memory.load_values(x, matrix, place, S)
+    quantize_tile(values, place, place, buffers, layout, noise, alone, S)
 
-    With `alone`, the first tile holds all of x and sets `amax` itself, which saves the launches
-    before this one. Tiles reach to the end of the scales' padding, where they write zeros.
-    """
-    place = tiles.locate(tl.program_id(0), tiles_in_line, rows, cols, S)
-    values = tiles.load_values((x, row_stride, col_stride), place, S)
-    run_amax = tiles.run_amax(values)
-    tensor_amax = 0.0
-    if S.two_level:
-        if alone:
-            tensor_amax = casts.from_bits(tiles.tile_amax(run_amax))
-            tl.store(amax, tensor_amax, tl.program_id(0) == 0)
-        else:
-            tensor_amax = tl.load(amax)
 
-    block_amax = tiles.over_block(run_amax, "max", S)
-    tensor = tensor_amax, to_full_range(tensor_amax)
-    code, encode, _ = choose(block_amax, tensor, (factor, carry, emax), S)
-    codes = casts.encode(values * encode[:, :, None], S)
-    tiles.store_data((data, data_row_stride, data_col_stride), place, codes, S)
-    if S.block_rows > 1:
-        code = tl.where(tiles.rows_inside(place, S), code, 0)
-    layout = scale_rows, scale_blocks, per_128_rows, per_32_rows, per_row, per_4_blocks, per_block
-    tiles.store_scales(scales, layout, place, code, S)
-
-    if not S.two_level:
-        observed = tiles.tile_amax(run_amax)
-        if alone:
-            tl.store(amax, casts.from_bits(observed), tl.program_id(0) == 0)
-        else:
-            _raise_amax(amax, observed)
+@triton.jit
+def load_quantized(
+    buffers: tl.tuple, layout: tl.tuple, place: tl.tuple, S: tl.constexpr
+) -> tl.tuple:
+    """The codes of a tile, and each run's stored scale and whole multiplier."""
+    codes = memory.load_data(buffers.data, layout, place, S)
+    code = memory.load_scales(buffers.scales, layout, place, S)
+    return codes, code, scales.multiplier(code, buffers.amax, place, S)
 
 
 @triton.jit
 def dequantize(
+    x: tl.tensor, buffers: Buffers, matrix: Matrix, layout: Layout, S: tl.constexpr
+) -> None:
+    """Writes x."""
+    place = tiles.locate(tl.program_id(0), matrix, S)
+    codes, _, multiplier = load_quantized(buffers, layout, place, S)
+    values = decode(codes, multiplier, place, S)
+    memory.store_values(x, matrix, place, values, tl.constexpr(S.values), S)
+
+
+@triton.jit
+def fake_quantize(
     x: tl.tensor,
-    data: tl.tensor,
-    scales: tl.tensor,
+    out: tl.tensor,
     amax: tl.tensor,
-    tiles_in_line: tl.int32,
-    rows: tl.int64,
-    cols: tl.int64,
-    row_stride: tl.int64,
-    col_stride: tl.int64,
-    data_row_stride: tl.int64,
-    data_col_stride: tl.int64,
-    scale_rows: tl.int64,
-    scale_blocks: tl.int64,
-    per_128_rows: tl.int64,
-    per_32_rows: tl.int64,
-    per_row: tl.int64,
-    per_4_blocks: tl.int64,
-    per_block: tl.int64,
+    noise: Noise,
+    matrix: Matrix,
+    result: Matrix,
     S: tl.constexpr,
 ) -> None:
-    """Writes x. Only NVFP4 reads `amax`."""
-    place = tiles.locate(tl.program_id(0), tiles_in_line, rows, cols, S)
-    codes = tiles.load_data((data, data_row_stride, data_col_stride), place, S)
-    layout = scale_rows, scale_blocks, per_128_rows, per_32_rows, per_row, per_4_blocks, per_block
-    code = tiles.load_scales(scales, layout, place, S)
-    tensor_amax = tl.load(amax) if S.two_level else 0.0
-    values = casts.decode(codes, S) * multiplier(code, tensor_amax, S)[:, :, None]
-    tiles.store_values((x, row_stride, col_stride), place, values, S)
+    """Writes the decoded values of x to `out`, whose access is the spec's `data`."""
+    place = tiles.locate(tl.program_id(0), matrix, S)
+    y = hadamard.rotate(memory.load_values(x, matrix, place, S), place, S)
+    codes, scale = _encode(y, tiles.run_amax(y), scales.load_amax(amax, place, S), noise, place, S)
+    values = decode(codes, scale[2], place, S)
+    memory.store_values(out, result, place, values, tl.constexpr(S.data), S)

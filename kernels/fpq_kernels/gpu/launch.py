@@ -6,6 +6,7 @@ sizes that are 1 or multiples of 16. Here the spec alone decides what is compile
 """
 
 import inspect
+import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,34 +20,108 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime import driver
 
-from fpq_kernels.gpu.spec import THREADS, VECTOR_BYTES, Spec
+from fpq_kernels.gpu.parameters import Buffers
+from fpq_kernels.gpu.spec import VECTOR_BYTES, Spec
+
+#: Queues a kernel. It takes the arguments that change from call to call.
+Launch = Callable[..., None]
 
 OLDEST_ARCH = 80
 MAX_PROGRAMS = 2**31 - 1
+#: Threads that need the same kernel at once would each compile it.
+_LOADING = threading.Lock()
 
 _VALUES = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32"}
-_POINTERS = {"data": "*u8", "scales": "*u8", "amax": "*fp32", "partials": "*fp64"}
-_SCALARS = {tl.int32: "i32", tl.int64: "i64", tl.float32: "fp32", tl.constexpr: "constexpr"}
+_SCALARS = {tl.int32: "i32", tl.int64: "i64", tl.constexpr: "constexpr"}
+#: The type of each pointer that is not to values, by its parameter's name.
+_POINTERS = {
+    "scratch": "*u8",
+    "amax": "*fp32",
+    "other_amax": "*fp32",
+    "ends": "*i32",
+    "flags": "*i32",
+    "bands": "*i64",
+    "histogram": "*i64",
+    "partials": "*fp64",
+    "table": "*fp64",
+    "totals": "*fp64",
+}
 
 
-def compile_kernel(kernel: Any, spec: Spec) -> Any:
-    """Needs no GPU. An aligned spec promises that `x` and `data` are aligned."""
-    pointers = {"x": _VALUES[spec.dtype], **_POINTERS}
-    signature = {
-        name: pointers.get(name) or _SCALARS[parameter.annotation]
-        for name, parameter in inspect.signature(kernel.fn).parameters.items()
-    }
-    hints = {
-        (n,): [["tt.divisibility", VECTOR_BYTES]]
-        for n, name in enumerate(signature)
-        if spec.aligned and name in ("x", "data")
-    }
+@dataclass(frozen=True)
+class Job:
+    """A kernel with all of its arguments but the first few, which change from call to call."""
+
+    kernel: Any
+    spec: Spec
+    programs: int
+    arguments: tuple[Any, ...] = ()
+    #: What it is compiled for, if that is more than the spec.
+    constants: tuple[Any, ...] = ()
+
+    def compile(self) -> Any:
+        """Needs no GPU."""
+        return _compile(self.kernel, self.spec, self.constants or (self.spec,))
+
+    def on(self, device: int) -> Launch:
+        """A function of the remaining arguments, with addresses for pointers.
+
+        It queues the kernel on the device's current stream, and so can be captured in a graph.
+        """
+        if self.programs > MAX_PROGRAMS:
+            raise ValueError("this shape has more tiles than one launch can take: split it")
+        constants = self.constants or (self.spec,)
+        with _LOADING:
+            compiled = _loaded(self.kernel, self.spec, constants, device)
+        run, programs, rest = compiled.run, self.programs, (*self.arguments, *constants)
+        # The last three are the metadata and the two hooks of Triton's own profiler.
+        about = compiled.packed_metadata, None, None, None
+        current_device, stream = driver.active.get_current_device, driver.active.get_current_stream
+
+        def launch(*first: object) -> None:
+            if current_device() == device:
+                # Holding `compiled`, not just its handle, keeps Triton from unloading the binary.
+                run(programs, 1, 1, stream(device), compiled.function, *about, *first, *rest)
+            else:
+                on_device(device, launch, *first)
+
+        return launch
+
+
+def _compile(kernel: Any, spec: Spec, constants: tuple[Any, ...]) -> Any:
+    """Values and codes that are moved in vectors are promised to be aligned."""
+    parameters = inspect.signature(kernel.fn).parameters
+    names = [name for name, p in parameters.items() if p.annotation is tl.constexpr]
+    given = dict(zip(names, constants, strict=True))
+    signature: dict[str, object] = {}
+    aligned: list[tuple[int, ...]] = []
+    specs = [constant for constant in constants if isinstance(constant, Spec)]
+    for index, (name, parameter) in enumerate(parameters.items()):
+        if name in ("x", "out"):
+            signature[name] = _VALUES[spec.dtype]
+            accesses = [own.values for own in specs] if name == "x" else [spec.data]
+            aligned += [(index,)] * any(access.width > 1 for access in accesses)
+        elif parameter.annotation is Buffers:
+            own = given["OTHER" if name == "other_buffers" else "S"] or spec
+            scales = "*fp32" if own.fp32_scales else "*u8"
+            signature[name] = Buffers._make(("*u8", scales, "*fp32", "*fp32"))
+            aligned += [(index, 0)] * (own.data.width > 1)
+        else:
+            signature[name] = _POINTERS.get(name) or _device_type(parameter.annotation)
+    hints = {path: [["tt.divisibility", VECTOR_BYTES]] for path in aligned}
     return triton.compile(
-        ASTSource(kernel, signature, {"S": spec}, hints),
+        ASTSource(kernel, signature, given, hints),
         target=GPUTarget("cuda", spec.arch, 32),
         # Fusing a product into a sum would skip a rounding that the reference makes.
-        options={"num_warps": THREADS // 32, "enable_fp_fusion": False},
+        options={"num_warps": spec.threads // 32, "enable_fp_fusion": False},
     )
+
+
+def _device_type(annotation: Any) -> Any:
+    """Of a parameter that is a scalar, or one of the records in `parameters`."""
+    if hasattr(annotation, "_fields"):
+        return annotation(*(field.__metadata__[0] for field in annotation.__annotations__.values()))
+    return _SCALARS[annotation]
 
 
 def on_device(device: int, action: Callable[..., Any], *arguments: Any) -> Any:
@@ -77,39 +152,7 @@ def architecture(device: int) -> int | None:
 
 
 @cache
-def _loaded(kernel: Any, spec: Spec, device: int) -> Any:
-    compiled = compile_kernel(kernel, spec)
+def _loaded(kernel: Any, spec: Spec, constants: tuple[Any, ...], device: int) -> Any:
+    compiled = _compile(kernel, spec, constants)
     on_device(device, lambda: compiled.run)  # Asking for the launcher loads the binary.
     return compiled
-
-
-@dataclass(frozen=True)
-class Job:
-    """A kernel with all of its arguments but the first few, which change from call to call."""
-
-    kernel: Any
-    spec: Spec
-    programs: int
-    arguments: tuple[int | float, ...] = ()
-
-    def on(self, device: int) -> Callable[..., None]:
-        """A function of the remaining arguments, with addresses for pointers.
-
-        It queues the kernel on the device's current stream, and so can be captured in a graph.
-        """
-        if self.programs > MAX_PROGRAMS:
-            raise ValueError("this shape has more tiles than one launch can take: split it")
-        compiled = _loaded(self.kernel, self.spec, device)
-        run, programs, rest = compiled.run, self.programs, (*self.arguments, self.spec)
-        # The last three are the metadata and the two hooks of Triton's own profiler.
-        about = compiled.packed_metadata, None, None, None
-        current_device, stream = driver.active.get_current_device, driver.active.get_current_stream
-
-        def launch(*first: int | float) -> None:
-            if current_device() == device:
-                # Holding `compiled`, not just its handle, keeps Triton from unloading the binary.
-                run(programs, 1, 1, stream(device), compiled.function, *about, *first, *rest)
-            else:
-                on_device(device, launch, *first)
-
-        return launch

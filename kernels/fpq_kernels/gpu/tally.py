@@ -1,222 +1,243 @@
-# mypy: allow-untyped-decorators, disable-error-code="import-untyped"
-"""The kernels behind `measure` and `describe`.
+# mypy: allow-untyped-decorators, disable-error-code="import-untyped,assignment,operator"
+# In Triton, a list comprehension makes a tuple.
+"""The kernels behind `measure` and the figures of single blocks.
 
-Each program writes its tile's sums to a row of `partials`. Nothing is added atomically, so no
-result depends on the order in which programs run. `totals` adds the rows up.
-
-Both kernels halve their runs down to single elements and finish one before starting the next.
-`tl.sum` of a product would cost two operations a term, and keep every product in a register.
+A program takes several tiles and leaves one column of partial sums, which `finish` adds up. No
+floating-point sum is atomic, so no result depends on the order in which programs run.
 """
 
 import triton
 import triton.language as tl
 
-from fpq_kernels.gpu import casts, tiles, totals
-from fpq_kernels.gpu.scales import choose
+from fpq_kernels import histogram
+from fpq_kernels.gpu import casts, counts, memory, tiles
+from fpq_kernels.gpu.comparison import compare, needs_care
+from fpq_kernels.gpu.parameters import Buffers, Layout, Matrix, Noise, Partials
+from fpq_kernels.gpu.tiles import INF
 
-FLUSHED = tl.constexpr(totals.FLUSHED)
-NO_DATA = tl.constexpr(totals.NO_DATA)
-FAINT = tl.constexpr(totals.FAINT)
-INF = tl.constexpr(float("inf"))
-
-
-@triton.jit
-def _halves(x: tl.tensor) -> tl.tuple:
-    return x.reshape(x.shape[0], x.shape[1], x.shape[2] // 2, 2).split()
+HISTOGRAM_SHIFT = tl.constexpr(histogram.HISTOGRAM_SHIFT)
 
 
 @triton.jit
-def _one_if(a: tl.tensor, RELATION: tl.constexpr, b: tl.constexpr) -> tl.tensor:
-    """1 or 0 in one instruction. With `tl.where`, ptxas gathers 64 predicates and spills them.
-
-    Counting in fp32 is exact: no tile has 2^24 elements.
-    """
-    text: tl.constexpr = "set." + RELATION + ".f32.f32 $0, $1, $2;"
-    operands = a, tl.full(a.shape, b, tl.float32)
-    return tl.inline_asm_elementwise(text, "=f,f,f", operands, tl.float32, True, 1)
-
-
-@triton.jit
-def _add_three(
-    a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, e: tl.tensor, f: tl.tensor
-) -> tl.tuple:
-    return a + d, b + e, c + f
-
-
-@triton.jit
-def _sum_three(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
-    """As `_sum` of each, but behind one barrier."""
-    return tl.reduce((tl.sum(a, 1), tl.sum(b, 1), tl.sum(c, 1)), 0, _add_three)
-
-
-@triton.jit
-def _sum(per_run: tl.tensor) -> tl.tensor:
-    """Of [threads, depth]. Going over the threads first would shuffle every row."""
-    return tl.sum(tl.sum(per_run, 1), 0)
-
-
-@triton.jit
-def _max(per_run: tl.tensor) -> tl.tensor:
-    return tl.max(tl.max(per_run, 1), 0)
-
-
-@triton.jit
-def _store_row(partials: tl.tensor, fields: tl.tuple) -> None:
-    row = partials + tl.program_id(0).to(tl.int64) * len(fields)
+def store_partials(partials: tl.tensor, where: tl.tuple, fields: tl.tuple) -> None:
+    column = partials + where.first + tl.program_id(0)
     for n in tl.static_range(len(fields)):
-        tl.store(row + n, fields[n].to(tl.float64))
+        tl.store(column + n * where.capacity, fields[n].to(tl.float64))
 
 
 @triton.jit
-def _compare(
-    x: tl.tensor, encode: tl.tensor, decode: tl.tensor, sums: tl.tuple, S: tl.constexpr
+def finish(
+    partials: tl.tensor, totals: tl.tensor, count: tl.int64, added: tl.int32, S: tl.constexpr
+) -> None:
+    """A program for each field. The first `added` are sums, and the others maxima."""
+    field = partials + tl.program_id(0) * count
+    total, largest = tl.zeros((1024,), tl.float64), tl.full((1024,), -INF, tl.float64)
+    for first in range(0, count, 1024):
+        at = first + tl.arange(0, 1024)
+        part = tl.load(field + at, at < count, other=0.0)
+        total, largest = total + part, tl.maximum(largest, tl.where(at < count, part, largest))
+    found = tl.where(tl.program_id(0) < added, tl.sum(total, 0), tl.max(largest, 0))
+    tl.store(totals + tl.program_id(0), found)
+
+
+@triton.jit
+def _log2(x: tl.tensor) -> tl.tensor:
+    """In fp64, good to about 1e-7, subnormals included."""
+    tiny = x < 2.0**-100
+    raised = casts.bits(tl.where(tiny, x * 2.0**64, x))
+    exponent = (raised - 0x3F3504F3) >> 23  # Less the bits of sqrt(1/2), so that m is near 1.
+    m = casts.from_bits(raised - (exponent << 23))
+    t = (m - 1.0) / (m + 1.0)  # log2(m) = 2 atanh(t) / ln 2, and |t| < 0.172.
+    u = t * t
+    series = tl.fma(tl.fma(tl.fma(tl.fma(u, 1 / 9, 1 / 7), u, 1 / 5), u, 1 / 3), u, 1.0)
+    whole = exponent - tl.where(tiny, 64, 0)
+    return whole.to(tl.float64) + (t * series * 2.88539008).to(tl.float64)
+
+
+@triton.jit
+def _no_blocks(S: tl.constexpr) -> tl.tuple:
+    zero = tl.full((S.threads,), 0, tl.float64)
+    return zero, zero, zero, zero, zero, zero, zero - INF
+
+
+@triton.jit
+def _count_blocks(
+    histogram: tl.tensor, sums: tl.tuple, counted: tl.tensor, blocks: tl.tuple, S: tl.constexpr
 ) -> tl.tuple:
-    """Adds to `sums` each run's comparison of its values x with their decoded values q."""
-    if x.shape[2] > 1:
-        even, odd = _halves(x)
-        sums = _compare(odd, encode, decode, _compare(even, encode, decode, sums, S), S)
+    """Adds the blocks that are `counted` to the histogram, and returns each thread's new `sums`.
+
+    A block that held data but decodes to zeros goes to the bin after the scales' own, and one with
+    no data to the spare bin.
+    """
+    held, live, code, scale = blocks
+    total, squares, log_total, log_squares, unheld, highest, negated_lowest = sums
+    live &= counted
+    if S.free_scales:
+        code = casts.bits(scale) >> HISTOGRAM_SHIFT
+        exact = tl.where(live, scale, 0.0).to(tl.float64)
+        log = _log2(tl.where(live, scale, 1.0))
+        total, squares = total + tl.sum(exact, 1), squares + tl.sum(exact * exact, 1)
+        log_total, log_squares = log_total + tl.sum(log, 1), log_squares + tl.sum(log * log, 1)
+        highest = tl.maximum(highest, tl.max(tl.where(live, scale, 0.0), 1).to(tl.float64))
+        lowest = tl.min(tl.where(live, scale, INF), 1)
+        negated_lowest = tl.maximum(negated_lowest, -lowest.to(tl.float64))
+    if S.is_stored:  # Only stored codes can give values to a block whose original has none.
+        unheld += tl.sum((live & ~held).to(tl.int32), 1).to(tl.float64)
+    counts.add(histogram, tl.where(live, code, tl.where(counted & held, S.bins, S.bins + 1)))
+    return total, squares, log_total, log_squares, unheld, highest, negated_lowest
+
+
+@triton.jit
+def _store_sums(
+    partials: tl.tensor,
+    where: tl.tuple,
+    added: tl.tuple,
+    largest: tl.tuple,
+    blocks: tl.tuple,
+    S: tl.constexpr,
+) -> None:
+    """Writes `totals.ERROR_FIELDS` from what each thread has."""
+    zero = tl.zeros((), tl.float64)
+    if S.free_scales or S.is_stored:
+        of_scales = [tl.sum(field, 0) for field in blocks[:5]]
+        extremes = tl.max(blocks[5], 0), tl.max(blocks[6], 0)
     else:
-        xx, xq, qq, error, underflow, overflow, max_error = sums
-        value = x.reshape(encode.shape)
-        scaled = value * encode
-        q = casts.nearest(scaled, S) * decode
-        underflow = tl.fma(_one_if(q, "eq", 0.0), _one_if(value, "ne", 0.0), underflow)
-        overflow += _one_if(tl.abs(scaled), "gt", S.element.overflow_threshold)
-        if not S.aligned:
-            # A q that overflowed fp32 was rounded up to 2^128, and is measured as that.
-            value, q = value.to(tl.float64), q.to(tl.float64)
-            q = tl.minimum(tl.maximum(q, -(2.0**128)), 2.0**128)
-        miss = q - value
-        xx = tl.fma(value, value, xx)
-        if S.aligned:  # The sum of x * miss gives both of the others, as long as q is near x.
-            xq = tl.fma(value, miss, xq)
-        else:
-            xq, qq = tl.fma(value, q, xq), tl.fma(q, q, qq)
-        error, max_error = tl.fma(miss, miss, error), tl.maximum(max_error, tl.abs(miss))
-        sums = xx, xq, qq, error, underflow, overflow, max_error
-    return sums
+        of_scales, extremes = (zero, zero, zero, zero, zero), (zero, zero)
+    sums, maxima = [tl.sum(field, 0) for field in added], [tl.max(field, 0) for field in largest]
+    store_partials(partials, where, sums + of_scales + maxima + extremes)
+
+
+@triton.jit
+def _store_blocks(table: tl.tensor, fields: tl.tuple, place: tl.tuple, S: tl.constexpr) -> None:
+    """Writes a value for each block to an fp64 table of [fields, blocks along, blocks down].
+
+    A block that is a whole row has an entry for each tile that it passes through.
+    """
+    row, col = tiles.own_firsts(place, S)
+    down = tiles.per(place[2] + (S.block_rows - 1), S.block_rows)
+    along = tiles.per(place[3] + (S.block_cols - 1), S.block_cols)
+    first = tiles.per(col, S.block_cols) * down + tiles.per(row, S.block_rows)
+    at = table + first[None, :] + tl.arange(0, S.depth)[:, None]
+    mask = (tiles.leads_block(place, S) & tiles.runs_inside(place, S)).permute(1, 0)
+    for n in tl.static_range(len(fields)):
+        memory.store_per_run(at + n * down * along, fields[n].to(tl.float64), mask)
 
 
 @triton.jit
 def measure(
     x: tl.tensor,
-    scales: tl.tensor,
+    buffers: Buffers,
     partials: tl.tensor,
-    tensor_amax: tl.float32,
-    to_range: tl.float32,
-    tiles_in_line: tl.int32,
-    rows: tl.int64,
-    cols: tl.int64,
-    row_stride: tl.int64,
-    col_stride: tl.int64,
-    blocks: tl.int64,
-    per_row: tl.int64,
-    per_block: tl.int64,
-    factor: tl.float32,
-    carry: tl.int32,
-    emax: tl.int32,
+    histogram: tl.tensor,
+    flags: tl.tensor,
+    table: tl.tensor,
+    noise: Noise,
+    alone: tl.int32,
+    where: Partials,
+    tile_count: tl.int32,
+    matrix: Matrix,
+    layout: Layout,
     S: tl.constexpr,
 ) -> None:
-    """Writes `totals.ERROR_FIELDS`, and each block's scale byte or what it has instead.
+    """Sums the error of every tile, and counts its scales.
 
-    The strided kernel is right for any input: it drops NaN and Inf, and sums in fp64. The aligned
-    ones do neither, and `totals.fp32_sufficed` tells from their sums whether that mattered.
+    It is launched twice. The first launch, in fp32, leaves out each tile that needs care and sets
+    its flag, and also the counter after the histogram. The careful launch does just those tiles. A
+    stored matrix has only the careful launch. `table` is for `close_rows`.
     """
-    place = tiles.locate(tl.program_id(0), tiles_in_line, rows, cols, S)
-    values = tiles.load_values((x, row_stride, col_stride), place, S)
-    none = tl.zeros(values.shape[:2], tl.float32)
-    if S.aligned:
-        zero, nonfinite = none, 0.0
-    else:
-        zero, nonfinite = none.to(tl.float64), _sum(tl.sum(_one_if(tl.abs(values), "geu", INF), 2))
-        values = tl.where(tl.abs(values) < INF, values, 0.0)
-
-    run_amax = tl.max(tl.abs(values), 2)
-    block_amax = tiles.over_block(run_amax, "max", S)
-    code, encode, decode = choose(block_amax, (tensor_amax, to_range), (factor, carry, emax), S)
-    held = block_amax > 0
-    live = casts.nearest(block_amax * encode, S) * decode > 0
-    code = tl.where(live, code, tl.where(held, FLUSHED, NO_DATA))
-    if S.block_rows > 1:  # Only a tile's first row counts as the block.
-        row = place[0].to(tl.int32)[:, None] + tl.arange(0, S.depth)[None, :]
-        code = tl.where(row & (S.block_rows - 1) == 0, code, NO_DATA)
-    layout = rows, blocks, 128 * per_row, 32 * per_row, per_row, 4 * per_block, per_block
-    tiles.store_scales(scales, layout, place, code, S)
-
-    sums = _compare(values, encode, decode, (zero, zero, zero, zero, none, none, zero), S)
-    xx, xq, qq, error, underflow, overflow, max_error = sums
-    overflow = tl.where(decode > 0, overflow, 0.0)
-    ratio = tiles.over_block(error, "sum", S) / tiles.over_block(xx, "sum", S)
-    if S.aligned:
-        ratio = tl.where(block_amax < FAINT, INF, ratio)
-    # Each of a block's runs adds its share of the block's ratio.
-    ratio = tl.where(held, ratio * (S.run / (S.block_rows * S.block_cols)), 0.0)
-    xx, xq, error = _sum_three(xx, xq, error)
-    ratio, underflow, overflow = _sum_three(ratio, underflow, overflow)
-    if S.aligned:
-        xq, qq = xx + xq, xx + (2 * xq + error)
-    else:
-        qq = _sum(qq)
-    max_error, amax = _max(max_error), casts.from_bits(tiles.tile_amax(run_amax))
-    _store_row(
-        partials, (xx, xq, qq, error, ratio, nonfinite, underflow, overflow, max_error, amax)
-    )
-
-
-@triton.jit
-def _survey(x: tl.tensor, inside: tl.tensor, centre: tl.tensor, sums: tl.tuple) -> tl.tuple:
-    """Adds to `sums` what `describe` needs of each run. What is not inside has loaded as zero."""
-    if x.shape[2] > 1:
-        even, odd = _halves(x)
-        even_inside, odd_inside = _halves(inside)
-        sums = _survey(odd, odd_inside, centre, _survey(even, even_inside, centre, sums))
-    else:
-        total, l1, s1, s2, s3, s4, nonfinite, high, low, least = sums
-        value = x.reshape(total.shape)
-        nonfinite += _one_if(tl.abs(value), "geu", INF)
-        value = tl.where(tl.abs(value) < INF, value, 0.0)
-        least = tl.minimum(least, tl.where(value != 0, tl.abs(value), INF))
-        total += value.to(tl.float64)
-        l1 += tl.abs(value.to(tl.float64))
-        # The centre is one of the tile's values, so standing in for nothing it changes nothing.
-        value = tl.where(inside.reshape(total.shape), value, centre)
-        high, low = tl.maximum(high, value), tl.minimum(low, value)
-        distance = value.to(tl.float64) - centre.to(tl.float64)
-        square = distance * distance
-        s3, s4 = tl.fma(square, distance, s3), tl.fma(square, square, s4)
-        sums = total, l1, s1 + distance, s2 + square, s3, s4, nonfinite, high, low, least
-    return sums
+    own = counts.begin(S.bins + 1, S)
+    any_flag = histogram + S.bins + 1
+    if S.careful and not S.is_stored:
+        tile_count = tl.where(tl.load(any_flag) != 0, tile_count, 0)
+    zero = tl.full((S.threads,), 0, tl.float64)
+    none = zero.to(tl.float32)
+    added, largest = (zero, zero, zero, zero, zero, zero, zero, zero, zero), (none, none)
+    blocks = _no_blocks(S)
+    for tile in range(tl.program_id(0), tile_count, tl.num_programs(0)):
+        if tl.load(flags + tile) != 0 if S.careful and not S.is_stored else True:
+            place = tiles.locate(tile, matrix, S)
+            values = memory.load_values(x, matrix, place, S)
+            runs = compare(values, buffers, (noise, layout, alone), place, S)
+            signal = tiles.over_block(runs.xx, "sum", S)
+            # Each run adds its own share of its block's ratio of error to signal.
+            ratio = tl.sum(tl.where(signal > 0, runs.error / signal, 0.0), 1)
+            leads = tiles.leads_block(place, S)
+            sums = [tl.sum(field, 1) for field in runs[:4] + runs[5:9]]
+            sums += (tl.zeros_like(ratio) if S.spans_tiles else ratio,)
+            maxima = tl.max(runs.max_error, 1), tl.max(runs.amax, 1)
+            if not S.careful:
+                left_out = needs_care(runs, ratio, S)
+                tl.store(flags + tile, left_out.to(tl.int32))
+                tl.store(any_flag, 1, left_out)
+                sums = [tl.where(left_out, 0.0, field) for field in sums]
+                maxima = [tl.where(left_out, 0.0, field) for field in maxima]
+                leads &= ~left_out
+            added = [added[n] + sums[n].to(tl.float64) for n in (0, 1, 2, 3, 4, 5, 6, 7, 8)]
+            largest = [tl.maximum(largest[n], maxima[n]) for n in (0, 1)]
+            if S.spans_tiles:
+                error = tiles.over_block(runs.error, "sum", S)
+                fields = error, signal, runs.block_amax, runs.live, runs.scale, runs.code
+                _store_blocks(table, fields[: 5 if S.free_scales else 6], place, S)
+            else:
+                found = runs.block_amax > 0, runs.live, runs.code, runs.scale
+                blocks = _count_blocks(own, blocks, leads, found, S)
+    scaled_by = none + (tl.load(buffers.amax) if S.reads_amax and S.format.has_one_amax else 0.0)
+    _store_sums(partials, where, added, (largest[0], largest[1], scaled_by), blocks, S)
+    counts.end(own, histogram, S.bins + 1, S)
 
 
 @triton.jit
-def describe(
+def close_rows(
+    table: tl.tensor,
+    partials: tl.tensor,
+    histogram: tl.tensor,
+    where: Partials,
+    rows: tl.int64,
+    pieces: tl.int64,
+    S: tl.constexpr,
+) -> None:
+    """Counts blocks that are whole rows, a thread for each, from the table that `measure` wrote."""
+    own = counts.begin(S.bins + 1, S)
+    row = tl.program_id(0).to(tl.int64) * S.threads + tl.arange(0, S.threads)
+    inside, field = row < rows, rows * pieces
+    zero = tl.full((S.threads,), 0, tl.float64)
+    found = zero, zero, zero, zero
+    for piece in range(pieces):
+        at = table + piece * rows + row
+        found = [found[n] + tl.load(at + n * field, inside, other=0.0) for n in (0, 1, 2, 3)]
+    error, signal, held, live = found
+    scale = tl.load(table + 4 * field + row, inside, other=0.0).to(tl.float32)[:, None]
+    code = 0 if S.free_scales else tl.load(table + 5 * field + row, inside).to(tl.int32)[:, None]
+    found = (held > 0)[:, None], (live > 0)[:, None], code, scale
+    blocks = _count_blocks(own, _no_blocks(S), inside[:, None], found, S)
+    ratio = tl.where(signal > 0, error / signal, 0.0)
+    added = zero, zero, zero, zero, zero, zero, zero, zero, ratio
+    _store_sums(partials, where, added, (zero, zero, zero), blocks, S)
+    counts.end(own, histogram, S.bins + 1, S)
+
+
+@triton.jit
+def list_blocks(
     x: tl.tensor,
-    partials: tl.tensor,
-    tiles_in_line: tl.int32,
-    rows: tl.int64,
-    cols: tl.int64,
-    row_stride: tl.int64,
-    col_stride: tl.int64,
+    buffers: Buffers,
+    table: tl.tensor,
+    noise: Noise,
+    errors_only: tl.int32,
+    matrix: Matrix,
+    layout: Layout,
     S: tl.constexpr,
 ) -> None:
-    """Writes the row that `totals.value_sums` reads, with powers about the tile's first value.
-
-    fp64 holds the fourth power of any fp32, and has digits to spare if that value is an outlier.
-    """
-    place = tiles.locate(tl.program_id(0), tiles_in_line, rows, cols, S)
-    values = tiles.load_values((x, row_stride, col_stride), place, S)
-    inside = tiles.inside(place, S)
-    row, col = tiles.corner(tl.program_id(0), tiles_in_line, S)
-    centre = tl.load(x + row * row_stride + col * col_stride).to(tl.float32)
-    centre = tl.where(tl.abs(centre) < INF, centre, 0.0)
-
-    none = tl.zeros(values.shape[:2], tl.float32)
-    zero, first = none.to(tl.float64), none + centre
-    sums = zero, zero, zero, zero, zero, zero, none, first, first, none + INF
-    total, l1, s1, s2, s3, s4, nonfinite, high, low, least = _survey(values, inside, centre, sums)
-    total, l1, s1 = _sum_three(total, l1, s1)
-    s2, s3, s4 = _sum_three(s2, s3, s4)
-    nonfinite = _sum(nonfinite)
-    count = tl.minimum(rows - row, S.tile_rows) * tl.minimum(cols - col, tiles.TILE_COLS)
-    high, low, least = _max(high), -_max(-low), -_max(-least)
-    _store_row(partials, (total, l1, s1, s2, s3, s4, nonfinite, count, high, low, least, centre))
+    """Writes `totals.BLOCK_FIELDS` of each block, or only the first. Its spec is careful."""
+    place = tiles.locate(tl.program_id(0), matrix, S)
+    values = memory.load_values(x, matrix, place, S)
+    runs = compare(values, buffers, (noise, layout, 0), place, S)
+    error = tiles.over_block(runs.error, "sum", S)
+    if errors_only:
+        _store_blocks(table, (error,), place, S)
+    else:
+        # The values are loaded again, which keeps them out of the registers until now.
+        sizes = tl.abs(tiles.finite(memory.load_values(x, matrix, place, S)))
+        least = -tiles.over_block(-tl.min(tl.where(sizes > 0, sizes, INF), 2), "max", S)
+        signal, amax = tiles.over_block(runs.xx, "sum", S), tiles.over_block(runs.amax, "max", S)
+        code = tl.zeros_like(amax) if S.fp32_scales else runs.code
+        _store_blocks(table, (error, signal, amax, least, runs.scale, code), place, S)

@@ -1,94 +1,110 @@
-"""From the rows that the kernels of `tally` write, one for each tile, to the sums of a matrix."""
+"""From the few numbers that the kernels leave on the device to the sums of a matrix."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from fpq_kernels.geometry import Geometry
+from fpq_kernels.histogram import HISTOGRAM_SHIFT, Histogram
 from fpq_kernels.scale_tables import scale_table, tensor_scale
+from fpq_kernels.stored import StoredMatrix
 from fpq_kernels.sums import ErrorSums, Moments, ScaleSums, Sums, ValueSums
 
-_ADDED = ("xx", "xq", "qq", "error", "block_ratio", "nonfinite", "underflow", "overflow")
-ERROR_FIELDS = (*_ADDED, "max_error", "amax")
-VALUE_FIELD_COUNT = 12
-
-#: What a block that decodes to zeros has instead of a scale byte. No finite block gets these.
-FLUSHED, NO_DATA = 254, 255
-#: The squares of a block whose amax is below this are too near the end of fp32's range.
-FAINT = 2.0**-50
-
-
-def error_totals(partials: Tensor) -> dict[str, float]:
-    added, largest = partials[:, : len(_ADDED)].sum(0), partials[:, len(_ADDED) :].amax(0)
-    return dict(zip(ERROR_FIELDS, torch.cat([added, largest]).tolist(), strict=True))
-
-
-def fp32_sufficed(found: dict[str, float], geometry: Geometry) -> bool:
-    """Whether sums taken in fp32, with no care for NaN or Inf, are right all the same.
-
-    NaN, Inf, overflow and a faint block all leave a sum that is not finite. A product that
-    underflows is off by at most 2^-150, which is nothing beside 2^-125 a term. It moves a block's
-    ratio of error to signal by at most 2^-50, which is nothing beside 2^-25 a term. With an error
-    of at most a sixteenth of the signal, deriving xq and qq from it cancels no digits.
-    """
-    if not all(map(math.isfinite, found.values())):
-        return False
-    if found["max_error"] == 0:
-        return True
-    count, error = math.prod(geometry.shape), found["error"]
-    return (
-        count * 2.0**-125 <= error <= found["xx"] / 16 and found["block_ratio"] >= count * 2.0**-25
-    )
+#: What `tally.measure` writes, in order. The first `ERRORS_ADDED` are sums, and the rest maxima.
+ERROR_FIELDS = (
+    *("xx", "xq", "qq", "error", "underflow", "overflow", "nonfinite", "nonfinite_decoded"),
+    *("block_ratio", "scale_sum", "scale_squares", "log_sum", "log_squares", "unheld_blocks"),
+    *("max_error", "amax", "scaled_by", "scale_max", "negated_scale_min"),
+)
+ERRORS_ADDED = ERROR_FIELDS.index("max_error")
+#: What `values.describe` writes. s1 to s4 are the sums of powers of the distance from the centre.
+VALUE_FIELDS = (
+    *("total", "l1", "s1", "s2", "s3", "s4", "nonfinite"),
+    *("max", "negated_min", "negated_least", "centre"),
+)
+VALUES_ADDED = VALUE_FIELDS.index("max")
+#: What `tally.list_blocks` writes.
+BLOCK_FIELDS = ("error", "signal", "amax", "least", "scale_inv", "scale_code")
 
 
 def error_sums(
-    found: dict[str, float], codes: Tensor, geometry: Geometry, amax: NDArray[np.float32] | None
+    fields: NDArray[np.float64],
+    histogram: NDArray[np.int64],
+    geometry: Geometry,
+    stored: StoredMatrix | None,
 ) -> Sums:
-    fmt = geometry.format
-    histogram = torch.bincount(codes, minlength=256).cpu().numpy()
-    (live,) = histogram[:FLUSHED].nonzero()
-    scales = ScaleSums.of(scale_table(fmt, amax)[live], histogram[live], binned=False)
+    """`histogram` has a count for each bin of scales, and then the count of flushed blocks."""
+    fmt, found = geometry.format, dict(zip(ERROR_FIELDS, fields.tolist(), strict=True))
+    if stored is None:
+        amax = np.array([found["scaled_by"]], np.float32) if fmt.has_one_amax else None
+        table = None if fmt.has_free_scales or fmt.is_one_block else scale_table(fmt, amax)
+        global_scale = tensor_scale(fmt, amax)
+    else:
+        table, global_scale = stored.table, stored.tensor_scale
+    (bins,) = histogram[:-1].nonzero()
+    counts, flushed = histogram[bins], int(histogram[-1])
+    if table is None:
+        scales = _free_scales(found, bins, counts)
+    else:
+        scales = ScaleSums.of(np.abs(table[bins]), counts, binned=False)
     errors = ErrorSums(
         count=math.prod(geometry.shape),
-        nonfinite=int(found["nonfinite"]),
+        nonfinite=int(max(found["nonfinite"], found["nonfinite_decoded"])),
         xx=found["xx"],
         xq=found["xq"],
         qq=found["qq"],
         error=found["error"],
         block_ratio=found["block_ratio"],
-        held_blocks=int(histogram[:NO_DATA].sum()),
+        held_blocks=scales.linear.count + flushed - int(found["unheld_blocks"]),
         underflow=int(found["underflow"]),
         overflow=int(found["overflow"]),
-        max_error=found["max_error"],
+        max_error=min(found["max_error"], float(np.finfo(np.float32).max)),
         amax=found["amax"],
     )
+    blocks = geometry.block_count
     return Sums(
         errors,
-        replace(
-            scales,
-            block_count=geometry.block_count,
-            flushed_blocks=int(histogram[FLUSHED]),
-            global_scale=tensor_scale(fmt, amax),
-        ),
+        replace(scales, block_count=blocks, flushed_blocks=flushed, global_scale=global_scale),
     )
 
 
-def value_sums(partials: Tensor) -> ValueSums:
-    """Moves each tile's powers from its own centre to the mean, by the binomial theorem."""
-    columns = partials.T.contiguous().cpu().numpy()
-    total, l1, s1, s2, s3, s4, nonfinite, count, highs, lows, least, centre = columns
-    low, high = float(lows.min()), float(highs.max())
-    mean = min(max(float(total.sum() / count.sum()), low), high)
+def _free_scales(
+    found: dict[str, float], bins: NDArray[np.intp], counts: NDArray[np.int64]
+) -> ScaleSums:
+    count = int(counts.sum())
+    if count == 0:
+        return ScaleSums(binned=True)
+    low, high = -found["negated_scale_min"], found["scale_max"]
+
+    def moments(total: float, squares: float) -> Moments:
+        # Equal scales have no spread, whatever rounding left in the sums.
+        spread = max(0.0, squares - total * total / count) if low < high else 0.0
+        return Moments(count, total / count, spread)
+
+    return ScaleSums(
+        min=low,
+        max=high,
+        linear=moments(found["scale_sum"], found["scale_squares"]),
+        log2=moments(found["log_sum"], found["log_squares"]),
+        histogram=Histogram.of(
+            (bins.astype(np.uint32) << HISTOGRAM_SHIFT).view(np.float32), counts
+        ),
+        binned=True,
+    )
+
+
+def value_sums(fields: NDArray[np.float64], count: int) -> ValueSums:
+    """Moves the powers from the centre to the mean, by the binomial theorem."""
+    total, l1, s1, s2, s3, s4, nonfinite, high, negated_low, negated_least, centre = fields.tolist()
+    mean = min(max(total / count, -negated_low), high)
     d = centre - mean
     moments = Moments(
-        int(count.sum()),
+        count,
         mean,
-        float((s2 + d * (2 * s1 + d * count)).sum()),
-        float((s3 + d * (3 * s2 + d * (3 * s1 + d * count))).sum()),
-        float((s4 + d * (4 * s3 + d * (6 * s2 + d * (4 * s1 + d * count)))).sum()),
+        max(0.0, s2 + d * (2 * s1 + d * count)),
+        s3 + d * (3 * s2 + d * (3 * s1 + d * count)),
+        max(0.0, s4 + d * (4 * s3 + d * (6 * s2 + d * (4 * s1 + d * count)))),
     )
-    return ValueSums(moments, int(nonfinite.sum()), float(l1.sum()), low, high, float(least.min()))
+    return ValueSums(moments, int(nonfinite), l1, -negated_low, high, -negated_least)

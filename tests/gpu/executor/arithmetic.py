@@ -63,6 +63,16 @@ def fma(a, b, c):
     return np.where(nudge, np.nextafter(total, np.copysign(np.inf, lost)), total).astype(np.float32)
 
 
+def fma_upward(a, b, c):
+    """fp32, rounded toward +Inf."""
+    product, nearest = a.astype(np.float64) * b, fma(a, b, c)
+    total = product + c
+    c_kept = total - product
+    lost = (product - (total - c_kept)) + (c - c_kept)
+    too_low = (total > nearest) | ((total == nearest) & (lost > 0))
+    return canonical(np.where(too_low, np.nextafter(nearest, np.float32(np.inf)), nearest))
+
+
 def extreme(name, a, b):
     """Skips NaN, and orders -0 below +0."""
     pick, zeros = (np.fmax, operator.and_) if name == "max" else (np.fmin, operator.or_)
@@ -166,6 +176,10 @@ def _extreme_of_all(name):
     return lambda *sources: reduce(lambda a, b: extreme(name, a, b), sources)
 
 
+def _keeping_nan(function):
+    return lambda a, b: canonical(np.where((a != a) | (b != b), np.float32(np.nan), function(a, b)))
+
+
 def _symmetric_clamp(a, b):
     size = extreme("min", np.abs(a), np.abs(b))
     return np.where(np.signbit(a) != np.signbit(b), -size, size)
@@ -205,15 +219,18 @@ _RULES = {
         *((t, t) if op == "fma" else (t,)),
         "f32",
     ),
+    r"fma\.rp\.f32": lambda: (fma_upward, "f32"),
     r"div\.full\.f32": lambda: (rough_quotient, "f32"),
     r"(abs|neg)\.(b?f16|f32|f64)": lambda op, t: (_OPERATORS[op], t),
     r"abs\.(b?f16)x2": lambda t: (by_halves(np.abs, TYPES[t]), "b32"),
     r"(min|max)\.(b?f16|f32|f64)": lambda op, t: (_extreme_of_all(op), t),
     r"(min|max)\.(b?f16)x2": lambda op, t: (by_halves(_extreme_of_all(op), TYPES[t]), "b32"),
+    r"(min|max)\.NaN\.f32": lambda op: (_keeping_nan(_extreme_of_all(op)), "f32"),
+    r"min\.NaN\.xorsign\.abs\.f32": lambda: (_keeping_nan(_symmetric_clamp), "f32"),
     r"min\.xorsign\.abs\.f32": lambda: (_symmetric_clamp, "f32"),
     r"cvt\.([su]\d+)\.([su]\d+)": lambda to, t: (lambda a: a.astype(TYPES[to]), t),
     r"cvt\.(f32|f64)\.(b?f16|f32)": lambda to, t: (lambda a: canonical(a.astype(TYPES[to])), t),
-    r"cvt\.rn\.(b?f16|f32|f64)\.(f32|[su]32|[su]64)": lambda to, t: (
+    r"cvt\.rn\.(b?f16|f32|f64)\.(f32|f64|[su]32|[su]64)": lambda to, t: (
         lambda a: canonical(a.astype(TYPES[to])),
         t,
     ),

@@ -1,7 +1,7 @@
 """Stands where Triton's CUDA driver does, so that the real launch code runs the PTX."""
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -10,12 +10,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.cache import get_cache_manager
 
 from fpq_kernels import arguments
-from fpq_kernels.gpu import backend, launch
+from fpq_kernels.gpu import backend, launch, quantizing, queue
 from gpu.executor.machine import WARP, Machine
 from gpu.executor.program import PtxError, parse
 
@@ -29,12 +30,14 @@ class Driver:
     def __init__(self, arch: int) -> None:
         self.arch, self.device, self.stream = arch, DEVICE, 0
         #: A kernel may touch the tensors whose addresses it was given, and nothing else.
-        self.extents: dict[int, int] = {}
+        self.extents: dict[int, tuple[int, StorageWeakRef]] = {}
         #: The name, spec and stream of each launch so far.
         self.launches: list[SimpleNamespace] = []
         #: Tests plant faults in the PTX, run a few programs of a large grid, or shuffle them.
         self.edit: Callable[[str], str] = lambda ptx: ptx
         self.schedule: Callable[[int], Sequence[int]] = range
+        #: Whether each launch keeps the addresses of its global stores and atomics.
+        self.noting_accesses = False
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": 48 << 10},
             load_binary=lambda name, cubin, shared, device: (None, device, 0, 0, 1024),
@@ -52,15 +55,16 @@ class Driver:
 
     def launcher_cls(self, source, metadata) -> Callable[..., None]:
         ptx = ptx_of(metadata)
-        kinds = list(source.signature.values())
+        kinds = flattened(source.signature.values())
 
         def run(x, y, z, stream, loaded_on, packed, about, on_enter, on_exit, *given) -> None:
             if loaded_on != self.device:
                 raise PtxError("launched on another device than it was loaded on")
             if not (0 < x < 2**31 and y == z == 1):
                 raise PtxError(f"a grid of {x, y, z}")
-            self.launches.append(SimpleNamespace(name=metadata.name, spec=given[-1], stream=stream))
-            pairs = [pair for pair in zip(kinds, given, strict=True) if pair[0] != "constexpr"]
+            record = SimpleNamespace(name=metadata.name, spec=given[-1], stream=stream, accesses=[])
+            self.launches.append(record)
+            pairs = [p for p in zip(kinds, flattened(given), strict=True) if p[0] != "constexpr"]
             values = [_SCALARS.get(kind, np.uint64)(value) for kind, value in pairs]
             Machine(
                 _parse(self.edit(ptx)),
@@ -69,19 +73,34 @@ class Driver:
                     np.uint64(0),
                     np.uint64(0),
                 ],  # Triton adds two pointers to scratch memory.
-                {at: self.bytes_at(at) for kind, at in pairs if kind[0] == "*" and at},
+                self.buffers(at for kind, at in pairs if kind[0] == "*"),
                 grid=x,
                 programs=self.schedule(x),
                 threads=metadata.num_warps * WARP,
                 shared_bytes=metadata.shared,
+                accesses=record.accesses if self.noting_accesses else None,
             ).run()
 
         return run
 
-    def bytes_at(self, address: int) -> np.ndarray:
-        return np.frombuffer(
-            (ctypes.c_uint8 * self.extents[address]).from_address(address), np.uint8
-        )
+    def buffers(self, addresses: Iterable[int]) -> dict[int, np.ndarray]:
+        """The bytes of the living tensor that each address is the start of, or else lies within."""
+        for start, (_, storage) in list(self.extents.items()):
+            if storage.expired():
+                self.extents.pop(start, None)
+        sizes = {start: size for start, (size, _) in list(self.extents.items())}
+        found = {}
+        for at in addresses:
+            around = (start for start, size in sizes.items() if start <= at < start + size)
+            if (start := at if at in sizes else next(around, 0)) and sizes[start]:
+                items = (ctypes.c_uint8 * sizes[start]).from_address(start)
+                found[start] = np.frombuffer(items, np.uint8)
+        return found
+
+
+def flattened(arguments: Iterable) -> list:
+    """Triton passes each field of a tuple as a parameter of its own."""
+    return [field for a in arguments for field in (a if isinstance(a, tuple) else (a,))]
 
 
 def ptx_of(metadata) -> str:
@@ -90,14 +109,10 @@ def ptx_of(metadata) -> str:
 
 def forget_launches() -> None:
     """The caches take a device to keep its architecture, which a test's does not."""
-    for cached in (
-        arguments.prepare,
-        backend._quantizer,
-        backend._dequantizer,
-        launch._loaded,
-        launch.architecture,
-    ):
-        cached.cache_clear()
+    arguments.prepare.cache_clear()
+    for module in (backend, launch, quantizing, queue):
+        for member in vars(module).values():
+            getattr(member, "cache_clear", lambda: None)()
 
 
 @contextmanager
@@ -108,7 +123,10 @@ def executing(arch: int) -> Iterator[Driver]:
 
     def noting_extent(x: torch.Tensor) -> int:
         last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        fake.extents[data_ptr(x)] = (last + 1) * x.itemsize
+        fake.extents[data_ptr(x)] = (
+            max(last + 1, 0) * x.itemsize,
+            StorageWeakRef(x.untyped_storage()),
+        )
         return data_ptr(x)
 
     def selecting(name, device, *more):

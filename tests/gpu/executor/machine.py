@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, reduce
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from gpu.executor.program import Address, Operand, Program, PtxError, Register
 WARP = 32
 #: What a register or shared memory holds before it is written.
 GARBAGE = 0xA5
+#: Two warps race if they make these accesses to one byte of shared memory with no barrier between.
+CONFLICTS = {"load": ("store", "atomic"), "store": ("load", "atomic"), "atomic": ("load", "store")}
+NOBODY, SEVERAL = -1, -2
 
 
 class Machine:
@@ -27,18 +31,29 @@ class Machine:
         programs: Sequence[int],
         threads: int,
         shared_bytes: int,
+        accesses: list | None = None,
     ) -> None:
         self.program, self.buffers, self.threads = program, buffers, threads
+        #: Gets the kind, warps, addresses and size of each access to global memory.
+        self.accesses = accesses
         self.count = len(programs) * threads
         self.thread = np.arange(self.count)
-        self.shared = np.full((len(programs), -(-shared_bytes // 16) * 16), GARBAGE, np.uint8)
+        # The arrays that a kernel declares lie before the memory that its launch asks for.
+        starts = [0, *accumulate(program.shared.values())]
+        size = starts[-1] + -(-shared_bytes // 16) * 16
+        self.shared = np.full((len(programs), size), GARBAGE, np.uint8)
+        #: For each kind of access and each shared byte: the warp that made one since a barrier.
+        self.touched = {kind: np.full(self.shared.shape, NOBODY, np.int8) for kind in CONFLICTS}
         self.registers: dict[Register, np.ndarray] = {}
         self.symbols = {
             "%tid.x": self.thread % threads,
             "%laneid": self.thread % WARP,
             "%ctaid.x": np.repeat(programs, threads),
             "%nctaid.x": np.full(self.count, grid),
-            "global_smem": np.zeros(self.count, int),
+            **{
+                name: np.full(self.count, start)
+                for name, start in zip((*program.shared, "global_smem"), starts, strict=True)
+            },
         }
         self.parameters = dict(zip(program.parameters, arguments, strict=True))
         self.active, self.everyone = np.ones(self.count, bool), True
@@ -114,7 +129,9 @@ class Machine:
         size = register.bits // 8
         return np.full(self.count * size, GARBAGE, np.uint8).view(f"u{size}")
 
-    def locate(self, space: str, address: Address, size: int) -> tuple[np.ndarray, np.ndarray]:
+    def locate(
+        self, space: str, address: Address, size: int, kind: str
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Bytes, and the index in them of each active thread's `size` bytes."""
         base = self.read(address.base, "s64" if space == "global" else "s32")
         start = base[self.active].astype(np.int64) + address.offset
@@ -124,12 +141,34 @@ class Machine:
             memory, limit = self.shared.reshape(-1), self.shared.shape[1]
             origin = self.thread[self.active] // self.threads * limit
         else:
+            if self.accesses is not None:
+                self.accesses.append((kind, self.thread[self.active] // WARP, start, size))
             first = max((at for at in self.buffers if at <= start[0]), default=min(self.buffers))
             memory, start, origin = self.buffers[first], start - first, 0
             limit = len(memory)
         if start.min() < 0 or start.max() + size > limit:
             raise PtxError(f"access outside {space} memory in {self.program.name}")
-        return memory, (start + origin)[:, None] + np.arange(size)
+        index = (start + origin)[:, None] + np.arange(size)
+        if space == "shared":
+            self._refuse_races(kind, index)
+        return memory, index
+
+    def _refuse_races(self, kind: str, index: np.ndarray) -> None:
+        """Lock step would hide a missing barrier."""
+        warp = (self.thread[self.active] % self.threads // WARP).astype(np.int8)[:, None]
+        for other in CONFLICTS[kind]:
+            before = self.touched[other].reshape(-1)[index]
+            if ((before != NOBODY) & (before != warp)).any():
+                raise PtxError(f"warps race in {self.program.name}: {other}, and then {kind}")
+        own = self.touched[kind].reshape(-1)
+        before = own[index]
+        own[index] = warp
+        own[index[(own[index] != warp) | ((before != NOBODY) & (before != warp))]] = SEVERAL
+
+    def barrier(self) -> None:
+        self.together(self.threads)
+        for warps in self.touched.values():
+            warps[self.active[:: self.threads]] = NOBODY
 
     def together(self, width: int) -> None:
         """An exchange needs all of a warp, and a barrier all of a program."""
@@ -162,7 +201,7 @@ def _parameter(m: Machine, kind: str, target: Register, address: Address) -> Non
 def _load(m: Machine, space: str, kind: str, targets: Operand, address: Address) -> None:
     if m.active.any():
         targets, dtype = _as_tuple(targets), TYPES[kind]
-        memory, index = m.locate(space, address, len(targets) * dtype.itemsize)
+        memory, index = m.locate(space, address, len(targets) * dtype.itemsize, "load")
         values = np.zeros((m.count, len(targets)), dtype)
         values[m.active] = memory[index].view(dtype)
         for target, value in zip(targets, values.T.copy(), strict=True):
@@ -173,20 +212,55 @@ def _store(m: Machine, space: str, kind: str, address: Address, sources: Operand
     if m.active.any():
         values = np.stack([m.read(source, kind) for source in _as_tuple(sources)], axis=1)
         raw = values[m.active].view(np.uint8)
-        memory, index = m.locate(space, address, raw.shape[1])
+        memory, index = m.locate(space, address, raw.shape[1], "store")
         memory[index] = raw
         if space == "global" and (memory[index] != raw).any():
             raise PtxError(f"threads of {m.program.name} store different values to one address")
 
 
-def _atomic_max(m: Machine, *operands: Operand) -> None:
+def _atomic(m: Machine, space: str, name: str, kind: str, *operands: Operand) -> None:
     """What the address held before depends on the order of threads, so it reads as garbage."""
     *unused, address, source = operands
     if m.active.any():
-        memory, index = m.locate("global", address, 4)
-        np.maximum.at(memory.view(np.int32), index[:, 0] // 4, m.read(source, "s32")[m.active])
+        values = m.read(source, kind)[m.active]
+        memory, index = m.locate(space, address, values.itemsize, "atomic")
+        combine = {"max": np.maximum, "add": np.add}[name]
+        combine.at(memory.view(values.dtype), index[:, 0] // values.itemsize, values)
     for register in unused:
         m.registers.pop(register, None)
+
+
+def _matrix_index(
+    m: Machine, transposed: str | None, address: Address, count: int, kind: str
+) -> np.ndarray:
+    """Where in shared memory the four bytes of each of `count` registers of each thread lie.
+
+    Thread 8 * n + r of a warp gives the address of row r of 8x8 matrix n, and thread t holds items
+    2 * (t % 4) and the next of row t // 4, or if `transposed` of that column.
+    """
+    m.together(WARP)
+    running, lane = m.active, m.thread % WARP
+    m.active = running & (lane < 8 * count)
+    rows = np.zeros(m.count, np.int64)
+    rows[m.active] = m.locate("shared", address, 16, kind)[1][:, 0]
+    m.active = running
+    line, items = (lane // 4)[:, None, None], (2 * (lane % 4))[:, None, None] + np.arange(2)
+    row, item = (items, line) if transposed else (line, items)
+    givers = (m.thread - lane)[:, None, None] + 8 * np.arange(count)[:, None] + row
+    return ((rows[givers] + 2 * item)[..., None] + np.arange(2)).reshape(m.count, count, 4)
+
+
+def _load_matrices(m: Machine, transposed: str | None, targets: Operand, address: Address) -> None:
+    index = _matrix_index(m, transposed, address, len(targets := _as_tuple(targets)), "load")
+    for n, target in enumerate(targets):
+        m.write(target, m.shared.reshape(-1)[index[:, n]].view(np.uint32)[:, 0])
+
+
+def _store_matrices(m: Machine, transposed: str | None, address: Address, sources: Operand) -> None:
+    index = _matrix_index(m, transposed, address, len(sources := _as_tuple(sources)), "store")
+    for n, source in enumerate(sources):
+        raw = np.ascontiguousarray(m.read(source, "b32")).view(np.uint8).reshape(-1, 4)
+        m.shared.reshape(-1)[index[m.active, n]] = raw[m.active]
 
 
 def _shuffle(m: Machine, mode: str, target: Register, *sources: Operand) -> None:
@@ -222,10 +296,13 @@ _RULES = {
     rf"ld\.param(?:::entry)?\.{_KIND}": _parameter,
     rf"ld\.(global|shared)(?:::cta)?(?:\.v[24])?\.{_KIND}": _load,
     rf"st\.(global|shared)(?:::cta)?(?:\.v[24])?\.{_KIND}": _store,
-    r"(?:atom|red)\.global\.gpu\.relaxed\.max\.s32": _atomic_max,
+    r"(?:atom|red)\.(global)\.gpu\.relaxed\.(max|add)\.(s32|u64)": _atomic,
+    r"red\.(shared)\.(add)\.(u32)": _atomic,
+    r"ldmatrix\.sync\.aligned\.m8n8\.x[124](\.trans)?\.shared\.b16": _load_matrices,
+    r"stmatrix\.sync\.aligned\.m8n8\.x[124](\.trans)?\.shared\.b16": _store_matrices,
     r"shfl\.sync\.(bfly|idx)\.b32": _shuffle,
     r"redux\.sync\.(min|max|add)\.([suf]32)": _reduce,
-    r"bar\.sync": lambda m, barrier: m.together(m.threads),
+    r"bar\.sync": lambda m, barrier: m.barrier(),
     r"bar\.warp\.sync": lambda m, members: m.together(WARP),
 }
 

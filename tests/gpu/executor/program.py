@@ -45,6 +45,8 @@ class Program:
     parameters: dict[str, str]
     instructions: list[Instruction] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
+    #: The bytes of each array that it declares in shared memory, besides Triton's own.
+    shared: dict[str, int] = field(default_factory=dict)
 
 
 def parse(ptx: str) -> Program:
@@ -64,6 +66,8 @@ def parse(ptx: str) -> Program:
             # %r<9> declares %r0 to %r8. Inline assembly reuses plain names, at any width.
             for register in declared[2].split(","):
                 widths[register.strip().split("<")[0]] = int(declared[1] or 1)
+        elif array := re.fullmatch(r"\.shared \.align 4 \.b32 (\w+)\[(\d+)\]", statement):
+            program.shared[array[1]] = 4 * int(array[2])
         elif statement:
             program.instructions.append(_instruction(statement, widths))
     return program
