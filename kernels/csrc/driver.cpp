@@ -179,10 +179,19 @@ void Driver::quantize_both(const Job& rowwise, const Job& columnwise, bool rowwi
   const bool rows_first = !along_rows(rowwise.values);
   const Job &first = (rows_first ? rows : columns).job, &second = (rows_first ? columns : rows).job;
   const Cut cut(first, false, true);
+  // A strip of a task fits a smaller cache, but a transposed result needs the whole task to fill
+  // its cache lines.
+  const bool transposes = along_rows(first.codes) || !along_rows(second.codes);
+  const i64 step = transposes ? kCrossTaskCols
+                              : std::max({64, first.format.block_cols, second.format.block_rows});
   const auto part = [&](i64 i, void* scratch) {
     const Rect task = cut[i];
-    const float observed = kernels.quantize(first, task, scratch);
-    kernels.quantize(second, transposed(task), scratch);
+    float observed = 0;
+    for (i64 done = 0; done < task.cols; done += step) {
+      const Rect strip{task.row, task.col + done, task.rows, std::min(step, task.cols - done)};
+      keep_larger(observed, kernels.quantize(first, strip, scratch));
+      kernels.quantize(second, transposed(strip), scratch);
+    }
     return observed;
   };
   const float observed = reduce(cut.count(), threads, 0.0f, part, keep_larger);

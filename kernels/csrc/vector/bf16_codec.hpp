@@ -1,7 +1,7 @@
 // Turns a span of consecutive bf16 values into codes, or into the values that those decode to.
 //
 // Each *writer* here is called as write(in, out, count, scales, ahead). `count` is a multiple of
-// 4 * V, and the bytes at `in + ahead` are fetched meanwhile. No value is NaN or Inf.
+// 4 * V, and later input and output are fetched meanwhile. No value is NaN or Inf.
 #pragma once
 
 #include "bf16_words.hpp"
@@ -50,10 +50,17 @@ struct ScalesByValue {
   }
 };
 
-FPQ_INLINE void prefetch_pair(const char* at, i64 ahead) {
-  prefetch(at, ahead);
-  if constexpr (V == 16) prefetch(at, ahead + 64);
-}
+// How many bytes past the current input and output to fetch.
+struct Ahead {
+  i64 in, out;
+
+  // For one step of a writer, which reads InBytes and writes OutBytes.
+  template <int InBytes, int OutBytes>
+  FPQ_INLINE void fetch(const char* from, const char* to) const {
+    for (int at = 0; at < InBytes; at += 64) prefetch(from, in + at);
+    for (int at = 0; at < OutBytes; at += 64) prefetch(to, out + at);
+  }
+};
 
 // Writes a byte for each value: the elements of MXFP8 and MXFP6.
 class ByteCodes {
@@ -74,7 +81,7 @@ class ByteCodes {
 
   template <class Scales>
   FPQ_INLINE void operator()(const char* in, char* out, unsigned count, Scales scales,
-                             i64 ahead) const {
+                             Ahead ahead) const {
     const Cast cast = cast_;
     const int mantissa_bits = element_.mantissa_bits, shift = 7 - mantissa_bits;
     const int spare_bits = 8 - element_.bits;
@@ -86,7 +93,7 @@ class ByteCodes {
     const bool subtracts = spare_bits == 0 && !scales.arrays.has_tiny;
 
     for (unsigned item = 0; item < count; item += 4 * V, in += 8 * V, out += 4 * V) {
-      prefetch_pair(in, ahead);
+      ahead.fetch<8 * V, 4 * V>(in, out);
       const vu a = load<vu>(in), b = load<vu>(in + 4 * V);
       const auto by_subtraction = [&](vu word, unsigned at) {
         const vs size = sizes_of(word);
@@ -138,9 +145,9 @@ struct NibbleCodes {
 
   template <class Scales>
   FPQ_INLINE void operator()(const char* in, char* out, unsigned count, Scales scales,
-                             i64 ahead) const {
+                             Ahead ahead) const {
     for (unsigned item = 0; item < count; item += 4 * V, in += 8 * V, out += 2 * V) {
-      prefetch_pair(in, ahead);
+      ahead.fetch<8 * V, 2 * V>(in, out);
       const float* encode = scales.arrays.encode;
       const vu a = codes(load<vu>(in), scales.from(encode, item));
       const vu b = codes(load<vu>(in + 4 * V), scales.from(encode, item + 2 * V));
@@ -161,10 +168,10 @@ class DecodedValues {
 
   template <class Scales>
   FPQ_INLINE void operator()(const char* in, char* out, unsigned count, Scales scales,
-                             i64 ahead) const {
+                             Ahead ahead) const {
     const Cast cast = cast_;
     for (unsigned item = 0; item < count; item += 2 * V, in += 4 * V, out += 2 * V * T::bytes) {
-      prefetch(in, ahead);
+      ahead.fetch<4 * V, 2 * V * T::bytes>(in, out);
       const vu word = load<vu>(in), size = vu(sizes_of(word));
       const Multipliers encode = scales.from(scales.arrays.encode, item);
       const Multipliers decode = scales.from(scales.arrays.decode, item);

@@ -21,12 +21,13 @@ class Bf16Measure {
     const Plane in = job_.values;
     const BlockErrors errors = job_.block_errors;
     const Spans spans(job_, task, !errors.data || errors.row_stride == task.cols / N);
+    const i64 ahead_bytes = spans.ahead(in, 16);
     for (i64 row = task.row; row < task.row + task.rows; row += spans.rows) {
       const char* span = in.data + row * in.row_stride + task.col * 2;
       for (i64 first = 0; first < spans.items; first += kBatchItems) {
         const int items = int(lesser<i64>(kBatchItems, spans.items - first));
         read_along(span + first * 2, items);
-        StripAhead ahead(span + first * 2, 0, items * 2, spans.ahead);
+        StripAhead ahead(span + first * 2, 0, items * 2, ahead_bytes);
         if (!add_groups(ceil_div(items, V * N), ahead)) return false;
         if (errors.data)
           std::memcpy(errors.data + row * errors.row_stride + (task.col + first) / N, errors_,

@@ -32,10 +32,11 @@ class Bf16Task {
   __attribute__((noinline)) bool run_along(Rect task) {
     const Plane in = job_.values;
     const Spans spans(job_, task, out_.row_stride == task.cols * Writer::bits / 8);
+    const Ahead ahead{spans.ahead(in, 16), spans.ahead(out_, Writer::bits)};
     const i64 blocks = ceil_div<i64>(task.cols, N);
     for (i64 row = task.row; row < task.row + task.rows; row += spans.rows) {
       char* out = out_.data + row * out_.row_stride + task.col * Writer::bits / 8;
-      if (!run_span(in.data + row * in.row_stride + task.col * 2, out, spans.items, spans.ahead))
+      if (!run_span(in.data + row * in.row_stride + task.col * 2, out, spans.items, ahead))
         return false;
       if constexpr (kWritesCodes)
         write_scale_rows(job_.scales, {row, task.col / N, spans.rows, blocks}, memory_.scale_bytes);
@@ -57,7 +58,7 @@ class Bf16Task {
         char* out = out_.data + task.row * Writer::bits / 8 + col * out_.col_stride;
         for (int k = 0; k < N; ++k)
           write_(in + k * stride, out + k * out_.col_stride, unsigned(width),
-                 ScalesByValue{memory_.arrays}, N * stride);
+                 ScalesByValue{memory_.arrays}, {N * stride, 4 * out_.col_stride});
       }
     }
     if constexpr (Writer::bits == 4) write_nibbles(task);
@@ -69,7 +70,7 @@ class Bf16Task {
   static constexpr bool kWritesCodes = Writer::bits <= 8;
   static constexpr int kGroupItems = V * N;
 
-  bool run_span(const char* in, char* out, i64 count, i64 ahead) {
+  bool run_span(const char* in, char* out, i64 count, Ahead ahead) {
     std::uint8_t* scale_bytes = memory_.scale_bytes;
     while (count > 0) {
       // What is left after the last whole group of V blocks goes through a zero-padded copy.

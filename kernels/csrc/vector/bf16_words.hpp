@@ -49,17 +49,23 @@ FPQ_INLINE auto scale_rule(const Job& job) {
 // a row, or the whole task if its rows follow one another with no gap and no short block.
 struct Spans {
   i64 rows, items;  // in one span
-  i64 ahead;        // bytes from a value to one that is read about two batches later
 
-  Spans(const Job& job, Rect task, bool results_have_no_gap) {
-    const i64 stride = job.values.row_stride;
-    const bool joined =
-        results_have_no_gap && task.cols % job.format.block_cols == 0 && stride == task.cols * 2;
+  Spans(const Job& job, Rect task, bool results_have_no_gap) : cols_(task.cols) {
+    const bool joined = results_have_no_gap && task.cols % job.format.block_cols == 0 &&
+                        job.values.row_stride == task.cols * 2;
     rows = joined ? task.rows : 1;
     items = rows * task.cols;
-    ahead = stride == task.cols * 2 || items > 2 * kBatchItems ? 2 * kBatchItems * 2
-                                                               : 2 * kBatchItems / items * stride;
   }
+
+  // The bytes from an item of `bits` to the one that is reached about two batches later.
+  i64 ahead(const Plane& plane, int bits) const {
+    constexpr int later = 2 * kBatchItems;
+    const bool in_line = plane.row_stride == cols_ * bits / 8 || cols_ > later;
+    return in_line ? later * bits / 8 : later / cols_ * plane.row_stride;
+  }
+
+ private:
+  i64 cols_;
 };
 
 // Where a job's blocks run across memory, splits a task into the part that fills whole vectors and
