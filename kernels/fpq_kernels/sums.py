@@ -14,6 +14,8 @@ from fpq_kernels.histogram import Histogram, bin_scales
 
 #: A histogram with more distinct scales than this is binned.
 MAX_EXACT_SCALES = 256
+#: Pooling passes over its parts once for each field, so it takes as many as stay in the cache.
+_POOLED_AT_ONCE = 128
 
 
 class Summable:
@@ -23,7 +25,12 @@ class Summable:
 
     @classmethod
     def total(cls, parts: Sequence[Self]) -> Self:
-        return parts[0] if len(parts) == 1 else cls._pooled(parts) if parts else cls()
+        if len(parts) == 1:
+            return parts[0]
+        if len(parts) > _POOLED_AT_ONCE:
+            starts = range(0, len(parts), _POOLED_AT_ONCE)
+            return cls.total([cls.total(parts[at : at + _POOLED_AT_ONCE]) for at in starts])
+        return cls._pooled(parts) if parts else cls()
 
     @classmethod
     def _pooled(cls, parts: Sequence[Self]) -> Self:

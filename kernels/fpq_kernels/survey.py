@@ -59,6 +59,9 @@ class Ranking:
 
     def add(self, survey: BlockSurvey, first: int = 0) -> None:
         """Takes surveys in the order of their blocks. `first` is added to this one's indices."""
+        is_full = len(self.errors) == self.count
+        if not len(survey.errors) or (is_full and survey.errors[0] <= self.errors[-1]):
+            return
         errors = np.concatenate([self.errors, survey.errors])
         order = np.argsort(-errors, kind="stable")[: self.count]
         self.indices = np.concatenate([self.indices, survey.indices + first])[order]

@@ -74,6 +74,18 @@ def exercise(kernels, x, fmt, columnwise, layout):
     return [a.tobytes() for a in arrays] if x.array.size else None, counts, kernels.describe(x).max
 
 
+def exercise_both(kernels, x, fmt):
+    plans, arrays = [], []
+    for columnwise in (False, True):
+        geometry = Geometry(fmt, x.shape, columnwise)
+        plans.append(make_plan(kernels.isa, geometry, x.dtype, x.array.strides))
+        shapes = geometry.data_shape, geometry.scale_shape, 4
+        arrays.append([np.zeros(shape, np.uint8) for shape in shapes])
+    targets = [(*map(address, results), False) for results in arrays]
+    plans[0].quantize_both(plans[1], address(x.array), *targets, (0, 0, 0), 2)
+    return [array.tobytes() for results in arrays for array in results]
+
+
 def exercise_stored(kernels, x, recipe):
     survey(kernels, x, recipe)
     decoded = np.nan_to_num(kernels.decode(recipe).array).tobytes()
@@ -100,6 +112,9 @@ for name, shape, columnwise in itertools.product(
     x, layout = common_values(shape), ("compact", "padded", "swizzled")[count // 2 % 3]
     results = [exercise(kernels, x, parse_format(name), columnwise, layout) for kernels in BACKENDS]
     assert_all_equal(results, (name, shape, columnwise, layout))
+    if columnwise:
+        both = [exercise_both(kernels, x, parse_format(name)) for kernels in BACKENDS]
+        assert_all_equal(both, (name, shape))
 for fmt, shape, columnwise in itertools.product(STORED_FORMATS, SHAPES[3:], (False, True)):
     count += 1
     x, recipe = values(shape, count), random_stored(fmt, shape, columnwise, count // 2)

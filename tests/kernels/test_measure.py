@@ -12,6 +12,7 @@ from fpq_kernels.host import HostMatrix
 from fpq_kernels.measurement import summarize
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.scan import Scan
+from fpq_kernels.sums import Sums
 from support import oracle
 from support.tensors import FORMATS, assert_same_measurement, gaussian, hard_tensor, raw
 
@@ -213,3 +214,10 @@ def test_moments_hold_at_any_size_and_offset(backend, count, centre, spread):
     assert sums.l1 == pytest.approx(abs(exact).sum(), rel=1e-6, abs=0)
     for power, moment in ((2, sums.moments.m2), (4, sums.moments.m4)):
         assert moment == pytest.approx(((exact - exact.mean()) ** power).sum(), rel=1e-6, abs=0)
+
+
+def test_hundreds_of_parts_pool_to_the_figures_of_the_whole():
+    x, kernels = gaussian(300, 64) * torch.logspace(-3, 3, 300)[:, None], select_backend("cpu")
+    recipe = Recipe(parse_format("mxfp8"))
+    parts = [kernels.measure(kernels.from_tensor(row[None]), recipe) for row in x]
+    assert_same_measurement(summarize(Sums.total(parts)), measure(x, "mxfp8", backend="reference"))
