@@ -142,8 +142,7 @@ struct LinePiece {
   float *row_amax, *col_amax;
 };
 constexpr int kLinePieceCols = 1024;
-// The items from one row of LinePiece::decoded to the next. It is uneven, to spread over cache
-// sets.
+// The items from one row of LinePiece::decoded to the next. The extra spreads rows over cache sets.
 constexpr int kDecodedPitch = kLinePieceCols + 16;
 // After a task's scratch memory there is room for the decoded values of one row of any blocks.
 constexpr std::size_t kDecodedBytes = 128 * kDecodedPitch * sizeof(float);

@@ -110,8 +110,7 @@ class Bf16Task {
     return finish_scales(top, tiny);
   }
 
-  // Finds the scales of `width` blocks that lie side by side. They are number `block` of their
-  // rows.
+  // Finds the scales of `width` blocks that lie side by side, each number `block` of its row.
   FPQ_INLINE bool scale_across(const char* in, i64 stride, int width, int block, int blocks) {
     const auto rule = rule_;
     vi top{}, tiny{};

@@ -116,8 +116,7 @@ FPQ_INLINE vf amax_of_blocks(const char* from) {
   return larger_half(max(max(vs(quads[0]), vs(quads[1])), max(vs(quads[2]), vs(quads[3]))));
 }
 
-// Fetches memory in order while a strip is worked on: `bytes` of each line, starting `ahead` bytes
-// on.
+// Fetches `bytes` of each line in turn, from `ahead` bytes past a strip that is being worked on.
 class StripAhead {
  public:
   StripAhead(const char* strip, i64 stride, i64 bytes, i64 ahead)
