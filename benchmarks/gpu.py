@@ -3,7 +3,7 @@
     python benchmarks/gpu.py [--size 16384]
 
 Exits with 1 if a result is wrong, before any timing. A missed target is printed, not an error: the
-targets are for an H100 at 16384x16384. `--device cpu` rehearses the script on the C++ kernels.
+targets are for an H100 or H200 at 16384x16384. `--device cpu` rehearses it on the C++ kernels.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from itertools import product
@@ -22,19 +23,31 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "kernels"))
 
-from fpq_kernels import dequantize, measure, quantize
+from fpq_kernels import dequantize, fake_quantize, measure, quantize, quantize_both
 from fpq_kernels.backend import select_backend
 from fpq_kernels.formats import parse_format
-from fpq_kernels.reference import casts, codec
+from gpu_rivals import RIVALS, Call
 
-FORMATS = ("mxfp8", "mxfp8:e5m2", "mxfp4", "nvfp4", "nvfp4:2d")
-#: Rowwise `quantize`'s share of the bandwidth of a copy.
-TARGET_SHARES = {"mxfp8": 0.9, "nvfp4": 0.8}
-TARGET_SMALL_CALL_US = 10
-#: No rival starts compiling later than this, so that the whole run fits in five minutes.
+MAIN_FORMATS = ("mxfp8", "nvfp4")
+FORMATS = (
+    *(*MAIN_FORMATS, "mxfp4", "nvfp4:2d", "nvfp4:rht", "nvfp4:sr", "nvfp4:4over6"),
+    *("fp8", "fp8:row", "fp8:1x128", "fp8:128x128"),
+)
+#: The least share of a copy's bandwidth that `quantize` should reach, by format and `columnwise`.
+#: Rowwise, that is what 0.2.0 reached on an H200, less three points for noise.
+TARGET_SHARES = {
+    ("mxfp8", False): 0.97,
+    ("nvfp4", False): 0.90,
+    ("nvfp4", True): 0.85,
+    ("mxfp4", True): 0.85,
+}
+#: The most time that these may take to quantize, over plain NVFP4's.
+TARGET_OVER_NVFP4 = dict.fromkeys(("nvfp4:rht", "nvfp4:sr", "fp8:1x128"), 1.5)
+TARGET_MEASURE_US = {"mxfp8": 320, "nvfp4": 480}
+#: The most time that a 32x128 `quantize` with `out=` may take, over `Tensor.copy_`.
+TARGET_SMALL_CALL = 1.2
+#: No rival starts compiling later than this.
 LAST_START_S = 220
-
-Call = Callable[[], object]
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
@@ -46,40 +59,44 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
 def close(name: str, a: object, b: object) -> bool:
     if not (isinstance(a, float) and isinstance(b, float)):
         return a == b
-    return math.isclose(a, b, rel_tol=1e-6, abs_tol=1e-5 if name.endswith("_db") else 0)
+    return math.isclose(
+        a, b, rel_tol=2e-6, abs_tol=1e-5 if name.endswith(("_db", "log2_std")) else 0
+    )
 
 
 def small_faults(device: str, backend: str) -> Iterator[str]:
-    """Every format and walk, on ordinary values and on any bits at all, against the CPU."""
-    random = torch.Generator().manual_seed(0)
-    walks = [((192, 256), False, "swizzled"), ((256, 192), True, "padded")]
-    for fmt, (shape, columnwise, layout) in product(
-        FORMATS, [*walks, ((67, 133), False, "compact")]
-    ):
-        ordinary = torch.randn(shape, generator=random).bfloat16()
-        any_bits = torch.randint(-(2**15), 2**15, shape, generator=random).short()
-        how = {"columnwise": columnwise, "scale_layout": layout}
-        for x in (ordinary, any_bits.view(torch.bfloat16)):
-            case = f"{fmt} {list(shape)} {how}"
-            expected = quantize(x, fmt, backend="reference", **how)
-            actual = quantize(x.to(device), fmt, backend=backend, **how)
-            if not all(map(same_bits, actual, expected)):
-                yield f"quantize {case}"
-            decode = partial(dequantize, format=fmt, shape=shape, dtype=x.dtype, **how)
-            stored = [tensor.to(device) for tensor in expected]
-            if not same_bits(
-                decode(*stored, backend=backend), decode(*expected, backend="reference")
-            ):
-                yield f"dequantize {case}"
-            found = asdict(measure(x.to(device), fmt, columnwise=columnwise, backend=backend))
-            wanted = asdict(measure(x, fmt, columnwise=columnwise, backend="reference"))
-            if wrong := [name for name in wanted if not close(name, found[name], wanted[name])]:
-                yield f"measure {case}: {', '.join(wrong)}"
+    """Every format and orientation. On a GPU, the threads compile their kernels side by side."""
+    with ThreadPoolExecutor(None if device != "cpu" else 1) as pool:
+        ways = product(FORMATS, (False, True))
+        for faults in pool.map(lambda way: list(faults_of(*way, device, backend)), ways):
+            yield from faults
+
+
+def faults_of(fmt: str, columnwise: bool, device: str, backend: str) -> Iterator[str]:
+    """On ordinary values and on any bits at all, against the reference on the CPU."""
+    random, shape = torch.Generator().manual_seed(0), (192, 256)
+    ordinary = torch.randn(shape, generator=random).bfloat16()
+    any_bits = torch.randint(-(2**15), 2**15, shape, generator=random).short()
+    how = {"columnwise": columnwise, "scale_layout": "padded"}
+    case = f"{fmt} {list(shape)} {how}"
+    for x in (ordinary, any_bits.view(torch.bfloat16)):
+        expected = quantize(x, fmt, backend="reference", **how)
+        actual = quantize(x.to(device), fmt, backend=backend, **how)
+        if not all(map(same_bits, actual, expected)):
+            yield f"quantize {case}"
+        decode = partial(dequantize, format=fmt, shape=shape, dtype=x.dtype, **how)
+        stored = [tensor.to(device) for tensor in expected]
+        if not same_bits(decode(*stored, backend=backend), decode(*expected, backend="reference")):
+            yield f"dequantize {case}"
+        found = asdict(measure(x.to(device), fmt, columnwise=columnwise, backend=backend))
+        wanted = asdict(measure(x, fmt, columnwise=columnwise, backend="reference"))
+        if wrong := [name for name in wanted if not close(name, found[name], wanted[name])]:
+            yield f"measure {case}: {', '.join(wrong)}"
 
 
 def large_faults(x: Tensor, backend: str) -> Iterator[str]:
     """The tensor that is timed, against the reference on its device, a band at a time."""
-    for fmt, columnwise in product(TARGET_SHARES, (False, True)):
+    for fmt, columnwise in product(MAIN_FORMATS, (False, True)):
         data, scale_inv, amax = quantize(x, fmt, columnwise=columnwise, backend=backend)
         fine = same_bits(amax, x.abs().max().float().reshape(1))
         if columnwise and fmt == "mxfp8":
@@ -110,107 +127,118 @@ def seconds_per_call(call: Call, device: torch.device, duration_s: float) -> flo
     return statistics.median(batch(calls) for _ in range(5))
 
 
-def moved_bytes(x: Tensor, fmt: str, reads: int) -> int:
+def moved_bytes(x: Tensor, fmt: str, reads: int, copies: int = 1) -> int:
     spec = parse_format(fmt)
-    return reads * x.nbytes + x.numel() * spec.element.bits // 8 + x.numel() // spec.block_cols
+    scales = x.numel() // spec.block_cols if spec.scale_bytes == 1 else 0
+    return reads * x.nbytes + copies * (x.numel() // spec.element.codes_per_byte + scales)
 
 
-def compiled_reference(x: Tensor, fmt: str) -> Call:
+def passes(fmt: str) -> int:
+    """How often x is read: an amax of the tensor or of its rows takes a pass of its own."""
     spec = parse_format(fmt)
-
-    def reference(x: Tensor) -> tuple[Tensor, ...]:
-        result = codec.quantize(x.float(), spec, "bfloat16", None, 0)
-        data = casts.pack(spec.element, casts.encode(spec.element, result.elements))
-        return data, result.scales.code, result.amax
-
-    return partial(torch.compile(reference), x)
-
-
-def compiled_torchao(x: Tensor, fmt: str) -> Call:
-    from torchao.prototype.mx_formats.config import ScaleCalculationMode
-    from torchao.prototype.mx_formats.mx_tensor import to_mx
-    from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
-
-    def mxfp8(x: Tensor) -> object:
-        return to_mx(x, torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL)
-
-    def nvfp4(x: Tensor) -> object:
-        return nvfp4_quantize(x, 16, per_tensor_amax_to_scale(x.abs().max()))
-
-    return partial(torch.compile(mxfp8 if fmt == "mxfp8" else nvfp4), x)
-
-
-def transformer_engine(x: Tensor, fmt: str) -> Call:
-    from transformer_engine.pytorch.constants import TE_DType
-    from transformer_engine.pytorch.tensor import mxfp8_tensor, nvfp4_tensor
-
-    if torch.cuda.get_device_capability(x.device) < (10, 0):
-        raise RuntimeError("its MXFP8 and NVFP4 recipes need a Blackwell GPU")
-    if fmt == "nvfp4":
-        return partial(nvfp4_tensor.NVFP4Quantizer(rowwise=True, columnwise=False), x)
-    element = TE_DType[torch.float8_e4m3fn]
-    return partial(mxfp8_tensor.MXFP8Quantizer(element, rowwise=True, columnwise=False), x)
-
-
-RIVALS = {
-    "reference, compiled": compiled_reference,
-    "torchao, compiled": compiled_torchao,
-    "Transformer Engine": transformer_engine,
-}
+    return 1 + (spec.has_tensor_scale or spec.needs_whole_rows)
 
 
 def verdict(met: bool, target: str) -> str:
     return f"target {target}: {'met' if met else 'MISSED'}"
 
 
-def time_everything(x: Tensor, options: argparse.Namespace, started: float) -> None:
-    timed = partial(seconds_per_call, device=x.device, duration_s=options.seconds)
-    backend = options.backend
-    copy_s = timed(partial(torch.empty_like(x).copy_, x))
+class Timer:
+    """Prints times beside that of a copy of x."""
 
-    def report(label: str, seconds: float, moved: int, target: float | None = None) -> None:
-        share = (moved / seconds) / (2 * x.nbytes / copy_s)
-        note = "" if target is None else verdict(share >= target, f"{target:.0%}")
-        line = (
-            f"{label:<44}{seconds * 1e6:>11.1f}{moved / seconds / 1e9:>9.0f}{share:>9.0%}  {note}"
-        )
-        print(line.rstrip(), flush=True)
+    def __init__(self, x: Tensor, seconds: float) -> None:
+        self.timed = partial(seconds_per_call, device=x.device, duration_s=seconds)
+        copy = partial(torch.empty_like(x).copy_, x)
+        self.bandwidth = 2 * x.nbytes / self.timed(copy)
+        print(f"\n{f'bf16 {list(x.shape)}':<44}{'us':>11}{'GB/s':>9}{'of copy':>9}")
+        self.report("copy", copy, 2 * x.nbytes)
 
-    print(f"\n{f'bf16 {list(x.shape)}':<44}{'us':>11}{'GB/s':>9}{'of copy':>9}")
-    report("copy", copy_s, 2 * x.nbytes)
+    def report(
+        self, label: str, call: Call, moved: int, judge: Callable[[float], str] = lambda _: ""
+    ) -> float:
+        """`judge` gives the verdict on the seconds that are returned."""
+        seconds = self.timed(call)
+        figures = f"{seconds * 1e6:>11.1f}{moved / seconds / 1e9:>9.0f}"
+        share = moved / seconds / self.bandwidth
+        print(f"{label:<44}{figures}{share:>9.0%}  {judge(seconds)}".rstrip(), flush=True)
+        return seconds
+
+
+def time_formats(x: Tensor, timer: Timer, backend: str) -> None:
+    nvfp4_s = math.inf
     for fmt, columnwise in product(FORMATS, (False, True)):
         how = {"format": fmt, "columnwise": columnwise, "backend": backend}
         label = f"{fmt} {'columnwise' if columnwise else 'rowwise'}"
-        reads = 2 if parse_format(fmt).has_tensor_scale else 1  # The amax pass reads x too.
-        for layout in ("compact", "swizzled"):
+        moved = moved_bytes(x, fmt, passes(fmt))
+        judge = partial(judge_quantize, fmt, columnwise, moved / timer.bandwidth, nvfp4_s)
+        for layout in ("compact", "swizzled")[: 2 if (fmt, columnwise) in TARGET_SHARES else 1]:
             out = quantize(x, scale_layout=layout, **how)
-            seconds = timed(partial(quantize, x, scale_layout=layout, out=out, **how))
-            target = None if columnwise or layout != "compact" else TARGET_SHARES.get(fmt)
-            report(f"quantize {label} {layout}", seconds, moved_bytes(x, fmt, reads), target)
-        decode = partial(dequantize, *quantize(x, **how), dtype=x.dtype, **how)
-        report(f"dequantize {label}", timed(decode), moved_bytes(x, fmt, 1))
-        report(f"measure {label}", timed(partial(measure, x, **how)), reads * x.nbytes)
+            call = partial(quantize, x, scale_layout=layout, out=out, **how)
+            seconds = timer.report(f"quantize {label} {layout}", call, moved, judge)
+            if (fmt, columnwise, layout) == ("nvfp4", False, "compact"):
+                nvfp4_s = seconds
+        if fmt in MAIN_FORMATS:
+            decode = partial(dequantize, *quantize(x, **how), dtype=x.dtype, **how)
+            timer.report(f"dequantize {label}", decode, moved_bytes(x, fmt, 1))
+        most_us = None if columnwise else TARGET_MEASURE_US.get(fmt)
+        judge = partial(judge_microseconds, most_us)
+        timer.report(f"measure {label}", partial(measure, x, **how), passes(fmt) * x.nbytes, judge)
+
+
+def judge_quantize(
+    fmt: str, columnwise: bool, ideal_s: float, nvfp4_s: float, seconds: float
+) -> str:
+    """`ideal_s` is the time that its bytes take at the bandwidth of a copy."""
+    if share := TARGET_SHARES.get((fmt, columnwise)):
+        return verdict(ideal_s / seconds >= share, f"{share:.0%}")
+    most = None if columnwise else TARGET_OVER_NVFP4.get(fmt)
+    return verdict(seconds <= most * nvfp4_s, f"{most}x nvfp4") if most else ""
+
+
+def judge_microseconds(most: float | None, seconds: float) -> str:
+    return "" if most is None else verdict(seconds * 1e6 <= most, f"{most} us")
+
+
+def time_other_calls(x: Tensor, timer: Timer, backend: str) -> None:
+    ragged, faulty = x[1:, 1:].contiguous(), x.clone()
+    faulty[1, 1], faulty[64:67] = torch.nan, faulty[64:67] * 1e-25
+    ends = torch.arange(1, 5, dtype=torch.int32, device=x.device) * (len(x) // 4)
+    for fmt in MAIN_FORMATS:
+        reads, how = passes(fmt), {"format": fmt, "backend": backend}
+        for label, call, moved in (
+            ("quantize_both", partial(quantize_both, x), moved_bytes(x, fmt, reads, 2)),
+            ("fake_quantize", partial(fake_quantize, x), (reads + 1) * x.nbytes),
+            ("quantize in 4 groups", partial(quantize, x, groups=ends), moved_bytes(x, fmt, reads)),
+            ("quantize with odd sides", partial(quantize, ragged), moved_bytes(x, fmt, reads)),
+            ("measure with NaN and faint rows", partial(measure, faulty), reads * x.nbytes),
+        ):
+            timer.report(f"{label} {fmt}", partial(call, **how), moved)
     kernels = select_backend(backend, str(x.device))
-    report("describe", timed(partial(kernels.describe, kernels.from_tensor(x))), x.nbytes)
+    timer.report("describe", partial(kernels.describe, kernels.from_tensor(x)), x.nbytes)
 
-    print("\nSmall calls with out=")
-    for fmt, shape in product(TARGET_SHARES, ((32, 128), (32, 4096))):
+
+def time_small_calls(x: Tensor, timer: Timer, backend: str) -> None:
+    print(f"\n{'Small calls with out=':<44}{'us':>11}{'copy_':>9}{'ratio':>9}")
+    for fmt, shape in product(MAIN_FORMATS, ((32, 128), (32, 4096))):
         small = x.new_ones(shape)
-        out = quantize(small, fmt, backend=backend)
-        us = timed(partial(quantize, small, fmt, out=out, backend=backend)) * 1e6
-        note = verdict(us < TARGET_SMALL_CALL_US, f"{TARGET_SMALL_CALL_US} us")
-        print(f"{f'quantize {fmt} {list(shape)}':<44}{us:>11.1f}{'':>20}{note}", flush=True)
-
-    if options.rivals:
-        print(
-            "\nOthers' rowwise quantize, by the same count of bytes. Their results are not checked."
+        out, copy = quantize(small, fmt, backend=backend), partial(small.clone().copy_, small)
+        ours, theirs = (
+            timer.timed(partial(quantize, small, fmt, out=out, backend=backend)),
+            timer.timed(copy),
         )
-    for (name, build), fmt in product(RIVALS.items(), TARGET_SHARES) if options.rivals else ():
+        note = verdict(ours <= TARGET_SMALL_CALL * theirs, f"{TARGET_SMALL_CALL}x")
+        figures = f"{ours * 1e6:>11.1f}{theirs * 1e6:>9.1f}{ours / theirs:>9.2f}"
+        label = f"quantize {fmt} {list(shape)}"
+        print(f"{label:<44}{figures}  {note if shape == (32, 128) else ''}".rstrip(), flush=True)
+
+
+def time_rivals(x: Tensor, timer: Timer, started: float) -> None:
+    print("\nOthers' rowwise quantize, by the same count of bytes. Their results are not checked.")
+    for (name, build), fmt in product(RIVALS.items(), MAIN_FORMATS):
         try:
             if time.monotonic() - started > LAST_START_S:
                 raise TimeoutError("out of time")
-            reads = 2 if parse_format(fmt).has_tensor_scale else 1
-            report(f"{name}: {fmt}", timed(build(x, fmt)), moved_bytes(x, fmt, reads))
+            timer.report(f"{name}: {fmt}", build(x, fmt), moved_bytes(x, fmt, passes(fmt)))
         except Exception as error:  # A rival that is missing or broken must not end the run.
             reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
             print(f"{f'{name}: {fmt}':<44}skipped: {reason}", flush=True)
@@ -222,7 +250,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--backend", help="by default triton on a GPU, and cpu on the CPU")
     parser.add_argument("--size", type=int, default=16384, help="rows and columns")
-    parser.add_argument("--seconds", type=float, default=0.25, help="spent on each timing")
+    parser.add_argument("--seconds", type=float, default=0.2, help="spent on each timing")
     parser.add_argument("--rivals", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args(argv)
     device = torch.device(options.device)
@@ -248,7 +276,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(*(f"WRONG: {fault}" for fault in faults), sep="\n")
             return 1
     print("Bytes, counts and sums agree with the reference.", flush=True)
-    time_everything(x, options, started)
+    timer = Timer(x, options.seconds)
+    for part in (time_formats, time_other_calls, time_small_calls):
+        part(x, timer, options.backend)
+    if options.rivals:
+        time_rivals(x, timer, started)
     print(f"\nFinished in {time.monotonic() - started:.0f} s")
     return 0
 

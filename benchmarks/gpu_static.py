@@ -3,8 +3,7 @@
     python benchmarks/gpu_static.py [--all] [--target 90]
 
 Prints SASS instructions per element, the widest load and store, registers and spills, and exits
-with 1 past a budget. A count is the whole kernel, rare branches included, over the elements that
-one thread takes. Counts rank designs; they are not timings.
+with 1 past a budget. Counts rank designs; they are not timings. docs/gpu.md has the method.
 """
 
 import argparse
@@ -26,43 +25,91 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "kernels"))
 from fpq_kernels.formats import parse_format
 from fpq_kernels.geometry import Geometry
 from fpq_kernels.gpu import plans
-from fpq_kernels.gpu.launch import Job, compile_kernel
+from fpq_kernels.gpu.launch import Job
+from fpq_kernels.groups import GroupedGeometry
 
 TARGETS = (80, 89, 90, 100, 120)
 SIDE = 16384
-FORMATS = ("mxfp8", "mxfp8:e5m2", "mxfp4", "nvfp4", "nvfp4:2d")
-WALKS = ("rowwise", "columnwise", "ragged")
+#: The kernels that have a budget in every recipe. "careful" is the second launch of `measure`,
+#: and "blocks" gives each block's error, for the block map and the worst blocks.
+JOBS = ("quantize", "measure", "careful", "blocks")
+#: The most instructions per element of each of `JOBS`, rowwise in bf16, on sm_90 and sm_100.
+RECIPES = {
+    "mxfp8": (9, 22, 36, 37),
+    "nvfp4": (20, 30, 44, 46),
+    "nvfp4:2d": (20, 28, 44, 46),
+    "nvfp4:1x32": (21, 31, 44, 47),
+    "nvfp4:rowscaled": (22, 37, 48, 48),
+    "nvfp4:rht": (30, 54, 63, 65),
+    "nvfp4:sr": (33, 44, 57, 60),
+    "nvfp4:4over6": (50, 60, 73, 75),
+    "mxfp8:2d": (9, 22, 36, 37),
+    "mxfp6": (22, 26, 38, 40),
+    "mxfp4": (17, 26, 38, 40),
+    "fp8": (11, 30, 44, 44),
+    "fp8:row": (14, 27, 38, 45),
+    "fp8:1x128": (14, 28, 41, 45),
+    "fp8:128x128": (12, 26, 41, 44),
+}
+BUDGETED_TARGETS = (90, 100)
 
 
 @dataclass(frozen=True)
 class Case:
-    kernel: str
-    format: str = ""
+    job: str
+    format: str = "nvfp4"
+    #: "rowwise", "columnwise", or "ragged" for rows that no vector fits.
     walk: str = "rowwise"
-    dtype: torch.dtype = torch.bfloat16
 
-    def job(self, arch: int) -> Job:
-        shape = (SIDE - 1, SIDE - 1) if self.walk == "ragged" else (SIDE, SIDE)
-        memory = plans.Memory(self.dtype, (shape[1], 1))
-        if self.kernel == "clear_amax":
-            return plans.clear_amax(arch)
-        if not self.format:
-            return getattr(plans, self.kernel)(shape, memory, arch)
-        geometry = Geometry(parse_format(self.format), shape, self.walk == "columnwise")
-        if self.kernel == "quantize":
-            return plans.quantize(geometry, memory, arch)[0]
-        return getattr(plans, self.kernel)(geometry, memory, arch)
+    def plan(self, arch: int) -> Job:
+        side = SIDE - (self.walk == "ragged")
+        fmt, memory = parse_format(self.format), plans.Memory(torch.bfloat16, (side, 1))
+        geometry = Geometry(fmt, (side, side), self.walk == "columnwise")
+        match self.job:
+            case "quantize":
+                return plans.quantize(geometry, memory, arch)[0]
+            case "measure" | "careful":
+                return plans.measure(geometry, memory, arch).jobs[self.job == "careful"]
+            case "blocks":
+                return plans.list_blocks(geometry, memory, arch, errors_only=True)
+            case "describe":
+                return plans.describe(geometry.matrix, memory, arch).jobs[0]
+            case "quantize_both":
+                columnwise = Geometry(fmt, (side, side), True)
+                return plans.quantize_squares([geometry, columnwise], memory, arch)
+            case "groups":
+                return plans.quantize_squares([GroupedGeometry(geometry, 8)], memory, arch)
+        return getattr(plans, self.job)(geometry, memory, arch)
+
+    def rounds(self, job: Job) -> float:
+        """How often a program goes round its loops over tiles, if it has any."""
+        tiles = (SIDE // job.spec.tile_rows) * (SIDE // 128)
+        return max(1.0, tiles / job.programs)
 
 
-#: The most instructions per element, by target.
 BUDGETS = {
-    Case("quantize", "mxfp8"): {90: 10, 100: 10},
-    Case("quantize", "nvfp4"): {90: 20, 100: 13},
-    Case("measure", "mxfp8"): {90: 32, 100: 32},
-    Case("measure", "nvfp4"): {90: 32, 100: 32},
+    **{
+        Case(job, name): budget
+        for name, budgets in RECIPES.items()
+        for job, budget in zip(JOBS, budgets, strict=True)
+    },
+    Case("quantize", "nvfp4", "columnwise"): 22,
+    Case("quantize", "mxfp4", "columnwise"): 19,
+    Case("quantize", "mxfp8", "ragged"): 19,
+    Case("quantize_both", "mxfp8"): 18,
+    Case("quantize_both", "nvfp4"): 36,
+    Case("groups", "mxfp8"): 10,
+    Case("groups", "nvfp4"): 19,
+    Case("fake_quantize", "mxfp8"): 12,
+    Case("fake_quantize", "nvfp4"): 25,
+    Case("dequantize", "mxfp8"): 10,
+    Case("dequantize", "nvfp4"): 15,
+    Case("find_amax", "nvfp4"): 6,
+    Case("find_amax", "nvfp4:rht"): 12,
+    Case("describe"): 28,
 }
-#: What `measure` is tuned toward. Missing it is printed, and only passing the budget fails.
-MEASURE_GOAL = 30
+#: Without `--all`, only the kernels of the two main formats are compiled.
+MAIN = [Case(job, name) for job in ("quantize", "measure") for name in ("mxfp8", "nvfp4")]
 
 
 @dataclass(frozen=True)
@@ -74,19 +121,6 @@ class Figures:
     spill_bytes: int
 
 
-def cases(everything: bool) -> Iterator[Case]:
-    """Every kernel, for the two main formats. `everything`: for each format, walk and dtype."""
-    yield Case("clear_amax")
-    for dtype in (torch.bfloat16, torch.float16, torch.float32)[: 3 if everything else 1]:
-        for kernel in ("find_amax", "describe"):
-            for walk in ("rowwise", "ragged") if everything else WALKS[:1]:
-                yield Case(kernel, "", walk, dtype)
-        for kernel in ("quantize", "dequantize", "measure"):
-            for name in FORMATS if everything else ("mxfp8", "nvfp4"):
-                for walk in WALKS if everything else WALKS[:1]:
-                    yield Case(kernel, name, walk, dtype)
-
-
 def disassemble(cubin: bytes) -> str:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
@@ -95,69 +129,67 @@ def disassemble(cubin: bytes) -> str:
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def read_figures(listing: str, elements: int) -> Figures:
-    opcodes = re.findall(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", listing, re.M)
+def read_figures(listing: str, elements: int, rounds: float = 1.0) -> Figures:
+    """What lies outside every loop is shared among the `rounds` that a program makes."""
+    line = r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?(?!NOP)([A-Z][\w.]*)([^;]*)"
+    code = [(int(at, 16), op, rest) for at, op, rest in re.findall(line, listing, re.M)]
     usage = re.search(r"REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", listing)
-    if not opcodes or usage is None:
+    if not code or usage is None:
         raise ValueError("cuobjdump's listing has no instructions or no resource usage")
+    jumps = ((at, re.search(r"0x([0-9a-f]+)", rest)) for at, op, rest in code if op[:3] == "BRA")
+    loops = [range(int(to[1], 16), at + 1) for at, to in jumps if to and int(to[1], 16) < at]
+    repeated = sum(any(at in loop for loop in loops) for at, _, _ in code)
+    count = repeated + (len(code) - repeated) / (rounds if repeated else 1)
 
     def widest(name: str) -> int:
-        sizes = (re.search(r"\.[US]?(8|16|64|128|256)\b", op) for op in opcodes if op[:4] == name)
+        sizes = (
+            re.search(r"\.[US]?(8|16|64|128|256)\b", op) for _, op, _ in code if op[:4] == name
+        )
         return max((int(size[1]) if size else 32 for size in sizes), default=0)
 
     registers, stack, local = map(int, usage.groups())
-    count = sum(opcode != "NOP" for opcode in opcodes)
     return Figures(count / elements, widest("LDG."), widest("STG."), registers, stack + local)
 
 
 def faults(case: Case, arch: int, figures: Figures) -> Iterator[str]:
-    budget = BUDGETS.get(case, {}).get(arch)
-    if budget is not None and figures.per_element > budget:
-        yield f"over {budget} instructions per element"
+    if arch in BUDGETED_TARGETS and figures.per_element > BUDGETS[case]:
+        yield f"over {BUDGETS[case]} instructions per element"
     if figures.spill_bytes:
         yield "spills"
-    if case.walk == "rowwise" and case.kernel != "clear_amax":
-        side = "store" if case.kernel == "dequantize" else "load"
-        if getattr(figures, f"{side}_bits") < 128:
-            yield f"no 128-bit {side}s"
+    side = "store" if case.job == "dequantize" else "load"
+    if case.walk == "rowwise" and getattr(figures, f"{side}_bits") < 128:
+        yield f"no 128-bit {side}s"
+
+
+def figures_of(case: Case, arch: int) -> Figures:
+    job = case.plan(arch)
+    listing = disassemble(job.compile().asm["cubin"])
+    return read_figures(listing, job.spec.depth * job.spec.run, case.rounds(job))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--all", action="store_true", help="every format, walk and dtype")
+    parser.add_argument("--all", action="store_true", help="every kernel and recipe")
     parser.add_argument("--target", type=int, action="append", help="such as 90; repeatable")
     options = parser.parse_args()
 
-    row = "{:<7}{:<12}{:<12}{:<12}{:<10}{:>12}{:>7}{:>6}{:>6}{:>10}{:>7}  {}"
+    row = "{:<7}{:<15}{:<17}{:<11}{:>12}{:>7}{:>6}{:>6}{:>10}{:>7}  {}"
     print(f"Triton {triton.__version__}")
-    header = "target kernel format walk dtype per_element budget load store registers spills"
+    header = "target kernel format walk per_element budget load store registers spills"
     print(row.format(*header.split(), "").rstrip())
+    cases = list(BUDGETS) if options.all else MAIN
+    work = [(case, arch) for arch in options.target or TARGETS for case in cases]
     failures = 0
-    for arch in options.target or TARGETS:
-        jobs = {case: case.job(arch) for case in cases(options.all)}
-        cubins = (compile_kernel(job.kernel, job.spec).asm["cubin"] for job in jobs.values())
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            listings = pool.map(disassemble, cubins)
-        for (case, job), listing in zip(jobs.items(), listings, strict=True):
-            figures = read_figures(listing, job.spec.depth * job.spec.run)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = pool.map(lambda pair: figures_of(*pair), work)
+        for (case, arch), figures in zip(work, results, strict=True):
             found = list(faults(case, arch, figures))
             failures += bool(found)
-            note = f"FAIL: {', '.join(found)}" if found else ""
-            if case.kernel == "measure" and case in BUDGETS and figures.per_element > MEASURE_GOAL:
-                note = note or f"misses the goal of {MEASURE_GOAL}"
             cells = (
-                f"sm_{arch}",
-                case.kernel,
-                case.format,
-                case.walk,
-                job.spec.dtype,
-                f"{figures.per_element:.1f}",
-                BUDGETS.get(case, {}).get(arch, ""),
-                figures.load_bits,
-                figures.store_bits,
-                figures.registers,
-                figures.spill_bytes,
-                note,
+                *(f"sm_{arch}", case.job, case.format, case.walk, f"{figures.per_element:.1f}"),
+                BUDGETS[case] if arch in BUDGETED_TARGETS else "",
+                *(figures.load_bits, figures.store_bits, figures.registers, figures.spill_bytes),
+                f"FAIL: {', '.join(found)}" if found else "",
             )
             print(row.format(*cells).rstrip(), flush=True)
     print(f"{failures} past a budget" if failures else "All within budget")

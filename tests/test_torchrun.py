@@ -149,5 +149,5 @@ def test_each_rank_takes_its_own_gpu(monkeypatch, device, expected):
     for n in range(3):
         ranks = Ranks()
         ranks.size, ranks.local_rank = 3, n
-        chosen.append(engine._gpu_to_try(engine.Compute(device, ranks=ranks), []))
+        chosen.append(engine._first_device(engine.Compute(device, ranks=ranks), device == "auto"))
     assert chosen == expected

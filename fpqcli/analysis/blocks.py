@@ -78,13 +78,16 @@ def parse_blocks(text: str) -> BlockChoice:
 
 
 def choose_blocks(
-    choice: BlockChoice, results: Sequence[Result], backend: Backend[Any]
+    choice: BlockChoice,
+    results: Sequence[Result],
+    backend: Backend[Any],
+    surveyor: Callable[[Case], Backend[Any]],
 ) -> tuple[int, Callable[[], Iterator[BlockBatch]]]:
-    """How many blocks there are, and a function that reads them."""
+    """How many blocks there are, and a function that reads them. `surveyor` ranks them."""
     if choice.worst:
         ranked = [r for r in results if r.case.has_error and r.case.has_blocks]
         groups = grouped(ranked, lambda r: format_and_orientation(r.row)).values()
-        picks = [pick for group in groups for pick in _worst(group, choice.worst, backend)]
+        picks = [pick for group in groups for pick in _worst(group, choice.worst, surveyor)]
     else:
         picks = [(r, indices) for r in results if (indices := choice.indices(r.case))]
 
@@ -99,14 +102,14 @@ def choose_blocks(
 
 
 def _worst(
-    results: Sequence[Result], count: int, backend: Backend[Any]
+    results: Sequence[Result], count: int, surveyor: Callable[[Case], Backend[Any]]
 ) -> list[tuple[Result, range]]:
     """Worst first; of equals, the earlier. Only `count` are held between bands."""
     # Blocks are numbered on from one result to the next.
     sizes = (result.case.geometry.block_count * result.case.tensor.view.parts for result in results)
     starts, ranking = [0, *accumulate(sizes)], Ranking(count)
     for result, start in zip(results, starts, strict=False):
-        for first, _, found in BlockReader(result, backend).survey(count):
+        for first, _, found in BlockReader(result, surveyor(result.case)).survey(count):
             ranking.add(found, start + first)
     picks = []
     for index in ranking.indices.tolist():

@@ -3,14 +3,17 @@
 import ctypes
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fpq_kernels.backend import Backend, select_backend
+from fpq_kernels.cpu.threads import default_threads
 from fpq_kernels.formats import Format
+from fpq_kernels.geometry import Pair
 from fpq_kernels.gpu.support import has_kernels
 from fpqcli.analysis.cases import Case
 from fpqcli.analysis.ranks import ALONE, Ranks
@@ -50,24 +53,53 @@ def host_backend(compute: Compute, findings: list[Finding]) -> Backend[Any]:
 
 
 class Gpu(NamedTuple):
-    """A back end on a device, which has passed its self-check."""
+    """A back end, and the device that it runs on."""
 
     backend: Backend[Any]
     device: str
+
+    def problems(
+        self, job: Literal["measuring", "surveying"], host: Backend[Any], cases: Sequence[Case]
+    ) -> list[str]:
+        """How the kernels that these plain simulations need differ from the host's."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        from fpq_kernels.selfcheck import SelfCheck, shape_like
+
+        def check(kernel: tuple[Format, bool, str, Pair]) -> list[str]:
+            own = SelfCheck(self.backend, self.device, host, [kernel[3]])
+            return list(getattr(own, job)(*kernel[:3]))
+
+        kernels = dict.fromkeys(
+            (
+                c.format,
+                c.columnwise,
+                c.basis.dtype.replace("64", "32"),
+                shape_like(c.tensor.view.matrix),
+            )
+            for c in cases
+            if isinstance(c.basis, Original)
+        )
+        # The first run on a machine compiles each kernel, which takes seconds.
+        with ThreadPoolExecutor(default_threads()) as pool:
+            return [problem for found in pool.map(check, kernels) for problem in found]
 
 
 def first_gpu(
     compute: Compute, host: Backend[Any], cases: Sequence[Case], findings: list[Finding]
 ) -> Gpu | None:
     """The GPU that does all of the work: one that was asked for, or a rank's own."""
-    ranks, device = compute.ranks, compute.required_gpu
-    if not cases:
-        return None
-    if device == "cuda" and ranks.size > 1:
-        device = f"cuda:{ranks.local_rank % gpu_count()}"
-    elif ranks.size > 1 and may_choose_gpu(compute, cases) and ranks.local_rank < gpu_count():
-        device = f"cuda:{ranks.local_rank}"
+    device = _first_device(compute, may_choose_gpu(compute, cases)) if cases else None
     return _checked_gpu(compute, device, host, cases, findings) if device else None
+
+
+def _first_device(compute: Compute, may_choose: bool) -> str | None:
+    ranks, device = compute.ranks, compute.required_gpu
+    if device == "cuda" and ranks.size > 1:
+        return f"cuda:{ranks.local_rank % gpu_count()}"
+    if may_choose and ranks.size > 1 and ranks.local_rank < gpu_count():
+        return f"cuda:{ranks.local_rank}"
+    return device
 
 
 def may_choose_gpu(compute: Compute, cases: Sequence[Case]) -> bool:
@@ -92,16 +124,12 @@ def _checked_gpu(
 ) -> Gpu | None:
     """None to stay on the CPU. A GPU that was asked for and fails its check is an error."""
     try:
-        from fpq_kernels.selfcheck import SelfCheck
-
         backend = _selected(compute.backend, device, compute.threads, findings)
-        check = SelfCheck(backend, device, host)
-        kernels = dict.fromkeys(kernel_of(case) for case in cases)
-        problems = [problem for kernel in kernels for problem in check.measuring(*kernel)]
+        problems = Gpu(backend, device).problems("measuring", host, cases)
     except (ImportError, RuntimeError, AssertionError) as error:
         problems = [str(error).strip().partition("\n")[0]]
     if not problems:
-        slow = sorted({fmt.name for fmt, _, _ in kernels if not backend.has_kernels(fmt)})
+        slow = sorted(fmt.name for fmt in {c.format for c in cases} if not backend.has_kernels(fmt))
         if slow and compute.required_gpu:
             message = (
                 f"no Triton kernel here takes {', '.join(slow)}: the reference runs on {device}."
@@ -116,10 +144,22 @@ def _checked_gpu(
     return None
 
 
-def kernel_of(case: Case) -> tuple[Format, bool, str]:
-    """The format, orientation and dtype that a plain simulation's kernels are compiled for."""
-    assert isinstance(case.basis, Original)
-    return case.format, case.columnwise, case.basis.dtype.replace("64", "32")
+def surveyor(
+    gpu: Gpu | None, host: Backend[Any], cases: Sequence[Case]
+) -> Callable[[Case], Backend[Any]]:
+    """Gives the back end that maps and ranks a case's blocks: the GPU's for these `cases`.
+
+    Those kernels are checked when they are first asked for, since few runs need them.
+    """
+    on_gpu = set(cases)
+
+    @cache
+    def checked(gpu: Gpu) -> Backend[Any]:
+        if problems := gpu.problems("surveying", host, cases):
+            raise FpqError(f"{_failed_check(gpu.device, problems)} Or use --device cpu.")
+        return gpu.backend
+
+    return lambda case: checked(gpu) if gpu and case in on_gpu else host
 
 
 def _failed_check(device: str, problems: Sequence[str]) -> str:

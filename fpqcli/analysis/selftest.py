@@ -2,9 +2,10 @@
 
 import platform
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
+from itertools import count, product
 from typing import Any
 
 from fpq_kernels.backend import Backend, BackendError, select_backend
@@ -13,6 +14,7 @@ from fpq_kernels.elements import INPUT_DTYPES
 from fpq_kernels.formats import parse_format
 from fpqcli.analysis.catalogue import format_catalogue
 from fpqcli.analysis.engine import Compute, gpu_count, require_gpu
+from fpqcli.analysis.report import Row
 
 
 @dataclass(frozen=True)
@@ -66,15 +68,19 @@ def _checks(backend: Backend[Any], device: str, trusted: Backend[Any]) -> Iterat
     from fpq_kernels.selfcheck import SelfCheck
 
     check = SelfCheck(backend, device, trusted)
-    for row in format_catalogue():
+    ways = list(product((False, True), INPUT_DTYPES))
+
+    def outcome(index: int, row: Row) -> Outcome:
         fmt = parse_format(row["format"])
-        problems = [
-            problem
-            for job, columnwise, dtype in product(
-                (check.quantizing, check.measuring), (False, True), INPUT_DTYPES
-            )
-            for problem in job(fmt, columnwise, dtype)
-        ]
-        yield Outcome(
-            backend.name if backend.has_kernels(fmt) else "reference", device, fmt.name, problems
-        )
+        # Each orientation and dtype is a kernel to compile on a GPU, so formats take turns at them.
+        own = ways if device == "cpu" else [ways[index % len(ways)]]
+        jobs = product((check.quantizing, check.measuring, check.surveying), own)
+        problems = [problem for job, way in jobs for problem in job(fmt, *way)]
+        name = backend.name if backend.has_kernels(fmt) else "reference"
+        return Outcome(name, device, fmt.name, problems)
+
+    pool = ThreadPoolExecutor(1 if device == "cpu" else default_threads())
+    try:
+        yield from pool.map(outcome, count(), format_catalogue())
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,7 +1,7 @@
 """`fpq stats`: scale statistics, errors and blocks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +11,15 @@ from fpq_kernels.backend import Backend
 from fpq_kernels.cpu.threads import default_threads
 from fpqcli.analysis.blocks import BlockChoice, choose_blocks
 from fpqcli.analysis.cases import Case
-from fpqcli.analysis.engine import Compute, Gpu, any_gpu, first_gpu, host_backend, may_choose_gpu
+from fpqcli.analysis.engine import (
+    Compute,
+    Gpu,
+    any_gpu,
+    first_gpu,
+    host_backend,
+    may_choose_gpu,
+    surveyor,
+)
 from fpqcli.analysis.figures import Figures, Result, pooled, result_of
 from fpqcli.analysis.hotspots import MAX_LINES, Hotspots, find_hotspots
 from fpqcli.analysis.late_gpu import LateGpu
@@ -64,6 +72,8 @@ class StatsReport(Report):
     wanted: Wanted
     #: For reading the tensors again.
     host: Backend[Any]
+    #: Gives the back end that maps and ranks a case's blocks.
+    surveyor: Callable[[Case], Backend[Any]]
     #: Only for a single tensor.
     hotspots: list[Hotspots] = field(default_factory=list)
     skipped_nonfinite: dict[str, int] = field(default_factory=dict)
@@ -83,30 +93,19 @@ def stats_report(
         wanted.blocks.check(cases, findings)
     movable = [group for group in plan.cases if is_plain_simulation(group)]
     moved = [case for group in movable for case in group]
-    gpu = first_gpu(compute, host, moved, findings)
-    if gpu is None and host.name == "reference":
-        gpu = Gpu(host, "cpu")
     asked = {*wanted.metrics, *wanted.also, wanted.sort}
     ranged = "max_blockwise_dynamic_range" in asked
 
     unmeasured = plan.unmeasured if wanted.skipped_nonfinite else []
     items = [*((group[0].tensor, group) for group in plan.cases), *((t, []) for t in unmeasured)]
-    jobs = [Job.reading(*item) for item in items]
+    gpu = first_gpu(compute, host, moved, findings)
     late = None
-    if gpu is None and compute.ranks.size == 1 and may_choose_gpu(compute, moved):
+    if gpu is None and host.name == "reference":
+        gpu = Gpu(host, "cpu")
+    elif gpu is None and compute.ranks.size == 1 and may_choose_gpu(compute, moved):
         start = partial(any_gpu, compute, host, moved, findings)
         late = LateGpu(movable, compute.threads or default_threads(), start)
-
-    def relief(count: int, total: int) -> Work[Any, Any] | None:
-        nonlocal gpu
-        if late is None or (gpu := late.advance(count, total)) is None:
-            return None
-        return partial(_work, gpu, ranged)
-
-    with late or nullcontext():
-        found = divided(
-            request, compute, partial(_work, gpu, ranged), items, jobs, progress, relief
-        )
+    found, used = _measure(request, compute, items, ranged, gpu, late, progress)
     extra_keys = dump_keys(case.tensor for case in cases)
     results = [
         result_of(case, figures, ranged, extra_keys)
@@ -119,7 +118,7 @@ def stats_report(
     report = StatsReport(
         command="stats",
         source=request.checkpoint.label,
-        backend=_backend_name(gpu.backend, movable) if gpu and movable else host.name,
+        backend=_backend_name(used.backend, movable) if used else host.name,
         rows=sorted_rows((result.row for result in results), wanted.sort),
         totals=[
             pooled(group)
@@ -131,13 +130,16 @@ def stats_report(
         results=results,
         wanted=wanted,
         host=host,
+        surveyor=surveyor(gpu if compute.required_gpu else None, host, moved),
     )
     if overall := _overall(results):
         report.extra["overall"] = overall
     counts = (count for _, count in found[len(plan.cases) :])
     report.skipped_nonfinite = {t.name: n for t, n in zip(unmeasured, counts, strict=True)}
     if wanted.blocks:
-        report.block_count, report.blocks = choose_blocks(wanted.blocks, results, host)
+        report.block_count, report.blocks = choose_blocks(
+            wanted.blocks, results, host, report.surveyor
+        )
     return report
 
 
@@ -156,20 +158,47 @@ def add_hotspots(report: StatsReport, threads: int | None, progress: Progress) -
     report.extra["hotspots"] = [row for found in report.hotspots for row in found.rows()]
 
 
+def _measure(
+    request: Request,
+    compute: Compute,
+    items: Sequence[tuple[Tensor, list[Case]]],
+    ranged: bool,
+    gpu: Gpu | None,
+    late: LateGpu[Gpu] | None,
+    progress: Progress,
+) -> tuple[list[tuple[list[Figures], int]], Gpu | None]:
+    """What `_work` gives for each item, and the GPU if it measured any of them."""
+    used: list[Gpu] = []
+
+    def relief(count: int, total: int) -> Work[Any, Any] | None:
+        ready = late.advance(count, total) if late else None
+        return partial(_work, ready, ranged, used) if ready else None
+
+    work, jobs = partial(_work, gpu, ranged, used), [Job.reading(*item) for item in items]
+    with late or nullcontext():
+        found = divided(request, compute, work, items, jobs, progress, relief)
+    return found, next(iter(used), None)
+
+
 def _work(
     gpu: Gpu | None,
     ranged: bool,
+    used: list[Gpu],
     share: Sequence[tuple[Tensor, list[Case]]],
     compute: Compute,
     advance: Advance,
 ) -> Iterator[tuple[list[Figures], int]]:
-    """For each tensor, the figures of its cases. Or if it has none, its count of NaN and Inf."""
+    """For each tensor, the figures of its cases. Or if it has none, its count of NaN and Inf.
+
+    It adds the GPU to `used` if that takes any tensor.
+    """
     host = host_backend(compute, [])
     with ExitStack() as stack:
-        if gpu:
+        movable = [cases for _, cases in share if gpu and cases and is_plain_simulation(cases)]
+        if gpu and movable:
             from fpqcli.analysis.streaming import measure_streamed  # It imports torch.
 
-            movable = [cases for _, cases in share if cases and is_plain_simulation(cases)]
+            used.append(gpu)
             # The reference on the CPU has torch's threads.
             threads = 1 if gpu.device == "cpu" else compute.threads
             stream = measure_streamed(movable, *gpu, advance, threads)

@@ -1,7 +1,7 @@
 """Checks one back end against another on a small, hard input."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -14,13 +14,19 @@ from fpq_kernels.geometry import SCALE_LAYOUTS, Geometry, Pair
 from fpq_kernels.measurement import summarize
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.scan import Scan
+from fpq_kernels.survey import Cells
 
 #: Kernels are compiled apart for aligned and for ragged shapes.
 SHAPES = ((256, 256), (131, 203))
 
-
 #: Finite values of ordinary size take a faster path than the rest, so each needs an input.
 KINDS = ("ordinary", "nonfinite", "wide")
+
+
+def shape_like(matrix: Pair) -> Pair:
+    """A small shape that is as aligned as this one, and so runs the same kernels."""
+    rows, cols = matrix
+    return 128 + 3 * (rows % 16 != 0), 256 + math.gcd(cols, 16) % 16
 
 
 def hard_input(shape: Pair, dtype: str, kind: str) -> Tensor:
@@ -42,19 +48,32 @@ def hard_input(shape: Pair, dtype: str, kind: str) -> Tensor:
 class SelfCheck:
     """Each method yields a line for each difference. An exception counts as one."""
 
-    def __init__(self, backend: Backend[Any], device: str, trusted: Backend[Any]) -> None:
-        self.sides = ((backend, device), (trusted, "cpu"))
+    def __init__(
+        self,
+        backend: Backend[Any],
+        device: str,
+        trusted: Backend[Any],
+        shapes: Sequence[Pair] = SHAPES,
+    ) -> None:
+        self.sides, self.shapes = ((backend, device), (trusted, "cpu")), shapes
 
     def measuring(self, fmt: Format, columnwise: bool, dtype: str) -> Iterator[str]:
         def run(backend: Backend[Any], x: Tensor) -> dict[str, Any]:
-            shape = x.shape[0], x.shape[1]
-            scan = Scan(backend, shape, lambda w: backend.from_tensor(x[w]), backend.max_items)
+            scan = _scan(backend, x)
             found = asdict(summarize(scan.measure([Recipe(fmt, columnwise)])[0]))
             values = scan.describe()
             spread = {"m2": values.moments.m2, "m4": values.moments.m4}
             return found | spread | {k: getattr(values, k) for k in ("min", "max", "least", "l1")}
 
         return self._compare("measure", fmt, columnwise, dtype, run)
+
+    def surveying(self, fmt: Format, columnwise: bool, dtype: str) -> Iterator[str]:
+        def run(backend: Backend[Any], x: Tensor) -> dict[str, Any]:
+            ((_, found),) = _scan(backend, x).survey(Recipe(fmt, columnwise), Cells((64, 8)), 3)
+            cells, worst = found.largest.ravel().tolist(), found.errors.tolist()
+            return {f"error {n}": error for n, error in enumerate((*cells, *worst))}
+
+        return self._compare("survey", fmt, columnwise, dtype, run)
 
     def quantizing(self, fmt: Format, columnwise: bool, dtype: str) -> Iterator[str]:
         def run(backend: Backend[Any], x: Tensor) -> dict[str, Any]:
@@ -83,7 +102,7 @@ class SelfCheck:
         dtype: str,
         run: Callable[[Backend[Any], Tensor], dict[str, Any]],
     ) -> Iterator[str]:
-        for shape in SHAPES:
+        for shape in self.shapes:
             for kind in KINDS:
                 orientation = "columnwise" if columnwise else "rowwise"
                 case = f"{job} {fmt} {orientation} {dtype} {shape[0]}x{shape[1]} {kind}"
@@ -101,6 +120,11 @@ class SelfCheck:
                             else f" ({found[key]}, not {value})"
                         )
                         yield f"{case}: {key} differs{shown}"
+
+
+def _scan(backend: Backend[Any], x: Tensor) -> Scan[Any]:
+    shape = x.shape[0], x.shape[1]
+    return Scan(backend, shape, lambda w: backend.from_tensor(x[w]), backend.max_items)
 
 
 def _agree(key: str, found: object, expected: object) -> bool:

@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 
+from fpq_kernels import fake_quantize, measure_blocks, quantize_both
 from fpq_kernels.gpu.backend import TritonBackend
 from gpu.agreement import assert_same_bytes, assert_same_decoding, assert_same_sums
 from gpu.executor.arithmetic import TYPES
 from gpu.executor.driver import executing, ptx_of
 from gpu.executor.machine import Machine
 from gpu.executor.program import parse
-from support.tensors import gaussian
+from support.tensors import assert_same_bits, gaussian
 
 STREAM = 0x1234_5678_9ABC
 UNSIGNED, POINTER = ctypes.c_uint, ctypes.c_void_p
@@ -33,8 +34,14 @@ def main() -> None:
     programs, launched = {}, []
 
     def launcher(source, metadata):
-        programs[metadata.name] = parse(ptx_of(metadata))
-        return CudaLauncher(source, metadata)
+        programs[metadata.hash] = parse(ptx_of(metadata))
+        real = CudaLauncher(source, metadata)
+
+        def run(*arguments):
+            programs[metadata.name] = programs[metadata.hash]  # Two kernels may share a name.
+            real(*arguments)
+
+        return run
 
     @Callback
     def on_launch(name, grid, threads, shared_bytes, stream, parameters):
@@ -43,7 +50,7 @@ def main() -> None:
             np.frombuffer(ctypes.string_at(parameters[n], TYPES[kind].itemsize), TYPES[kind])[0]
             for n, kind in enumerate(program.parameters.values())
         ]
-        buffers = {int(at): driver.bytes_at(int(at)) for at in values if at in driver.extents}
+        buffers = driver.buffers(int(value) for value in values if value.itemsize == 8)
         sizes = {"grid": grid, "threads": threads, "shared_bytes": shared_bytes}
         Machine(program, values, buffers, programs=range(grid), **sizes).run()
         launched.append((program.name, stream))
@@ -54,7 +61,15 @@ def main() -> None:
         x = gaussian(70, 160, dtype=torch.bfloat16)
         stored = assert_same_bytes(x, "nvfp4", scale_layout="swizzled")
         assert_same_decoding(stored, "nvfp4", "cpu", scale_layout="swizzled", dtype=x.dtype)
-        assert_same_sums(x, "nvfp4")
+        assert_same_bytes(x, "nvfp4:sr", seed=3)
+        assert_same_sums(x, "fp8:row")
+        ends = torch.tensor([32, 70], dtype=torch.int32)
+        for call in (
+            lambda backend: fake_quantize(x, "mxfp8", backend=backend),
+            lambda backend: quantize_both(x, "mxfp8", groups=ends, backend=backend)[1][1],
+            lambda backend: measure_blocks(x, "fp8:row", backend=backend).scale_inv,
+        ):
+            assert_same_bits(call("triton"), call("reference"))
         assert TritonBackend("cpu").describe(x).max == x.max()
     assert {stream for _, stream in launched} == {STREAM}
     print(*sorted({name for name, _ in launched}))

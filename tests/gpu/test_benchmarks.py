@@ -1,11 +1,13 @@
 """The GPU benchmarks work as far as they can without a GPU, and fail when they should."""
 
 import importlib.util
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 REHEARSAL = ["--device", "cpu", "--size", "128", "--seconds", "0", "--no-rivals"]
 LISTING = """
   REG:40 STACK:16 SHARED:0 LOCAL:0 CONSTANT[0]:680
@@ -18,23 +20,52 @@ LISTING = """
 """
 
 
+@pytest.fixture(autouse=True)
+def _beside_the_scripts(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, str(BENCHMARKS)])
+
+
 def script(name):
-    path = Path(__file__).parents[2] / "benchmarks" / f"{name}.py"
+    path = BENCHMARKS / f"{name}.py"
     spec = importlib.util.spec_from_file_location(f"benchmarks_{name}", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-def test_a_rehearsal_checks_and_then_times_everything(capsys):
-    assert script("gpu").main(REHEARSAL) == 0
-    output = capsys.readouterr().out
-    assert output.index("agree with the reference") < output.index("copy")
-    for line in ("quantize nvfp4:2d columnwise swizzled", "measure mxfp4", "target 90%", "10 us"):
-        assert line in output
+def test_a_rehearsal_of_the_report_judges_every_target(tmp_path):
+    output = tmp_path / "report.md"
+    assert script("gpu_report").main(["--rehearse", "--output", str(output)]) == 0
+    text = output.read_text()
+    assert "no GPU was used" in text
+    assert text.index("agree with the reference") < text.index("\ncopy")
+    summary = text[: text.index("## Tests")]
+    for target in (
+        "97%",
+        "90%",
+        "85%",
+        "1.5x nvfp4",
+        "320 us",
+        "480 us",
+        "1.2x",
+        "25 GB/s",
+        "10 GB/s",
+    ):
+        assert f"| {target} |" in summary
+    assert "1 passed" in text
 
 
-@pytest.mark.parametrize("wrong_shape", [(67, 133), (128, 128)])
+def test_a_part_that_fails_or_hangs_fails_the_report_and_keeps_its_output(tmp_path):
+    report, output = script("gpu_report"), tmp_path / "report.md"
+    hang = "import time; print('so far', flush=True); time.sleep(60)"
+    parts = [report.Part("One", ["-c", "exit('broken')"], 60), report.Part("Two", ["-c", hang], 2)]
+    report.parts = lambda _: parts
+    assert report.main(["--rehearse", "--output", str(output)]) == 1
+    for words in ("| One | FAILED", "broken", "| Two | STOPPED", "so far"):
+        assert words in output.read_text()
+
+
+@pytest.mark.parametrize("wrong_shape", [(192, 256), (128, 128)])
 def test_one_wrong_bit_ends_the_run_before_any_timing(capsys, wrong_shape):
     benchmark = script("gpu")
     right = benchmark.quantize
@@ -59,6 +90,9 @@ def test_static_figures_are_read_from_a_listing_and_held_to_the_budget():
     assert figures == static.Figures(2.0, load_bits=64, store_bits=8, registers=40, spill_bytes=16)
     case = static.Case("quantize", "mxfp8")
     assert list(static.faults(case, 90, figures)) == ["spills", "no 128-bit loads"]
-    assert list(static.faults(case, 90, static.Figures(10.0, 128, 8, 40, 0))) == []
-    (fault,) = static.faults(case, 90, static.Figures(10.1, 128, 8, 40, 0))
-    assert fault == "over 10 instructions per element"
+    assert list(static.faults(case, 90, static.Figures(9.0, 128, 8, 40, 0))) == []
+    (fault,) = static.faults(case, 90, static.Figures(9.1, 128, 8, 40, 0))
+    assert fault == "over 9 instructions per element"
+    # Three instructions in a loop, and two that its four rounds share.
+    looped = LISTING.replace("EXIT ;", "BRA 0x10 ;").replace("NOP;", "EXIT ;")
+    assert static.read_figures(looped, elements=1, rounds=4).per_element == 3.5

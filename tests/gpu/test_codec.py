@@ -2,15 +2,17 @@
 
 from itertools import cycle
 
+import numpy as np
 import pytest
 import torch
 
 pytest.importorskip("triton", reason="triton is not installed")
 
 from fpq_kernels import quantize
+from fpq_kernels.formats import parse_format
 from fpq_kernels.geometry import SCALE_LAYOUTS
 from gpu.agreement import assert_same_bytes, assert_same_decoding, restrided
-from gpu.chips import TARGETS, on
+from gpu.chips import LISTED, TARGETS, on
 from support.tensors import KINDS, gaussian, hard_tensor
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -18,7 +20,9 @@ MAIN = [(target, fmt) for target in TARGETS for fmt in ("mxfp8", "nvfp4")]
 
 
 def assert_round_trip_agrees(x, fmt, **how):
-    stored = assert_same_bytes(x, fmt, **how)
+    if how.get("scale_layout") == "swizzled" and parse_format(fmt).scale_bytes > 1:
+        how["scale_layout"] = "padded"
+    stored = assert_same_bytes(x, fmt, seed=2**63 + 11, **how)
     how.pop("amax", None)
     assert_same_decoding(stored, fmt, x.device, shape=x.shape, dtype=x.dtype, **how)
 
@@ -56,6 +60,18 @@ def test_every_bf16_value_beside_its_neighbours_and_beside_strangers(device, fmt
         (100, "mxfp4", FP16, True, "offset", (160, 32)),
         (90, "nvfp4:2d", FP32, False, "dense", (21, 133)),
         (120, "nvfp4", BF16, True, "transposed", (133, 21)),
+        (90, "nvfp4:2d:rht:sr", BF16, True, "dense", (139, 68)),
+        (90, "fp8:pow2:128x128", BF16, False, "dense", (131, 264)),
+    ],
+    exhaustive=[
+        (100, "nvfp4:1x32:rht:sr", FP32, False, "dense", (70, 152)),
+        (80, "nvfp4:4over6:mse:448:2d", BF16, True, "dense", (147, 68)),
+        (90, "nvfp4:4over6:2d", FP16, False, "window", (70, 144)),
+        (120, "nvfp4:4over6:1x32:rowscaled", FP32, True, "dense", (170, 66)),
+        (89, "fp8:e5m2:row", FP16, True, "gaps", (131, 70)),
+        (80, "fp8:1x128", FP32, True, "dense", (260, 70)),
+        (100, "mxfp8:e5m2:even:2d", FP16, True, "offset", (150, 70)),
+        (89, "mxfp6:e3m2:ceil", FP32, True, "dense", (150, 70)),
     ],
 )
 def test_any_orientation_strides_and_edges(device, fmt, dtype, columnwise, strides, shape):
@@ -120,6 +136,18 @@ def test_data_that_starts_at_an_odd_address(device):
     assert_same_decoding(tuple(t.cpu() for t in out), "mxfp8", device)
 
 
-@on("fmt", [(90, fmt) for fmt in ("mxfp6", "mxfp8:2d", "nvfp4:rht:sr", "nvfp4:4over6", "fp8:row")])
-def test_formats_without_kernels_run_through_the_reference(device, fmt):
-    assert_round_trip_agrees(hard_tensor("outliers", (40, 150), BF16, 4).to(device), fmt)
+@on("fmt columnwise", LISTED)
+def test_every_listed_format(device, fmt, columnwise):
+    for kind, layout in zip(KINDS, cycle(SCALE_LAYOUTS), strict=False):
+        x = hard_tensor(kind, (144, 160), BF16, 4).to(device)
+        assert_round_trip_agrees(x, fmt, columnwise=columnwise, scale_layout=layout)
+
+
+@pytest.mark.parametrize("full_range", [6 * 256, 6 * 448])
+def test_4over6_may_divide_by_multiplying_in_fp64(full_range):
+    """Every mantissa, where quotients are normal, and at each size where they are subnormal."""
+    for exponent in (127, *range(13)):
+        patterns = np.arange(exponent << 23, (exponent + 1) << 23, 1 if exponent > 12 else 3)
+        x = patterns.astype(np.uint32).view(np.float32)
+        product = (x.astype(np.float64) * (1 / full_range)).astype(np.float32)
+        assert np.array_equal(product, x / np.float32(full_range))

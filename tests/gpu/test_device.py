@@ -1,11 +1,13 @@
 """What only a CUDA device can show. The bodies of the other test files run on it too."""
 
+import warnings
+
 import pytest
 import torch
 
 pytest.importorskip("triton", reason="triton is not installed")
 
-from fpq_kernels import dequantize, measure, quantize
+from fpq_kernels import dequantize, fake_quantize, measure, measure_many, quantize, quantize_both
 from support.tensors import assert_same_bits, assert_same_measurement, gaussian
 
 pytestmark = pytest.mark.gpu
@@ -28,6 +30,25 @@ def test_quantize_and_dequantize_never_wait_for_the_device(cuda, fmt):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_same_bits(values, dequantize(*quantize(x, fmt), fmt))
+
+
+def test_of_the_training_calls_only_measure_many_waits_and_only_once(cuda):
+    x, ends = gaussian(256, 512).to(cuda), torch.tensor([32, 256], dtype=torch.int32, device=cuda)
+
+    def step():
+        quantize_both(x, "nvfp4", columnwise_format="nvfp4:rht", groups=ends)
+        fake_quantize(x, "nvfp4", amax=3.0)
+        measure_many([x, x * 2] * 10, FORMATS)
+
+    step()
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as waits:
+            warnings.simplefilter("always")
+            step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("synchronizing" in str(wait.message) for wait in waits) == 1
 
 
 @pytest.mark.parametrize("fmt", FORMATS)
@@ -73,9 +94,10 @@ def test_a_device_that_is_not_the_current_one(cuda):
     assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4:2d"])
+@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4:2d", "nvfp4:rht:sr", "fp8:row"])
 def test_thousands_of_tiles_at_once_agree_with_the_cpu_and_with_themselves(cuda, fmt):
-    x = gaussian(4096, 4096, dtype=torch.bfloat16)
+    x = gaussian(8192, 8192, dtype=torch.bfloat16)
+    x[7, 7], x[4000:4003] = torch.nan, x[4000:4003] * 1e-25
     on_device = x.to(cuda)
     assert_same(quantize(on_device, fmt), quantize(x, fmt))
     first = measure(on_device, fmt)

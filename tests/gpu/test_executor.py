@@ -9,17 +9,17 @@ import torch
 
 pytest.importorskip("triton", reason="triton is not installed")
 
-from gpu.agreement import assert_same_bytes
-from gpu.executor.arithmetic import fma, meaning
+from gpu.agreement import assert_same_bytes, assert_same_sums
+from gpu.executor.arithmetic import fma, fma_upward, meaning
 from gpu.executor.program import PtxError
 from support.tensors import gaussian, hard_tensor
 
 X = hard_tensor("ties", (40, 160), torch.bfloat16, 0)
 
 
-def plant(driver, pattern, replacement):
+def plant(driver, pattern, replacement, kernel="quantize"):
     def edit(ptx):
-        if ".entry quantize(" not in ptx:
+        if f".entry {kernel}(" not in ptx:
             return ptx
         edited, count = re.subn(pattern, replacement, ptx)
         if count == 0:
@@ -100,3 +100,20 @@ def test_fma_rounds_once():
     expected = [round(total * 2**23) / 2**23 for total in exact]
     assert fma(a, b, c).tolist() == expected
     assert (a.astype(np.float64) * b + c).astype(np.float32).tolist() != expected
+
+
+def test_an_upward_fma_never_falls_below_the_exact_result():
+    random = np.random.default_rng(0)
+    a, b, c = (random.standard_normal(600) * 2.0 ** random.integers(-40, 9, 600) for _ in range(3))
+    a, b, c = a.astype(np.float32), b.astype(np.float32), c.astype(np.float32)
+    b[::3], c[::6] = 1, 0
+    found = fma_upward(a, b, c)
+    below = np.nextafter(found, np.float32(-np.inf))
+    for p, q, r, low, high in zip(*(t.tolist() for t in (a, b, c, below, found)), strict=True):
+        assert Fraction(low) < Fraction(p) * Fraction(q) + Fraction(r) <= Fraction(high)
+
+
+def test_a_missing_barrier_is_caught(executor):
+    plant(executor(90), r"bar\.sync\s+0;", "", "measure")
+    with pytest.raises(PtxError, match="warps race"):
+        assert_same_sums(X, "mxfp8")

@@ -6,40 +6,37 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 pytest.importorskip("triton", reason="triton is not installed")
 
 from fpq_kernels import dequantize, measure, quantize
-from fpq_kernels.formats import parse_format
+from fpq_kernels.elements import E2M1
+from fpq_kernels.formats import Format, parse_format
 from fpq_kernels.gpu.backend import TritonBackend
+from fpq_kernels.gpu.support import has_kernels
 from gpu.agreement import assert_same_bytes, assert_same_sums
 from gpu.executor.driver import DEVICE
+from gpu.watching import Recording
 from support.tensors import FORMATS, assert_same_bits, every_format, gaussian, hard_tensor
 
 BF16 = torch.bfloat16
+KERNELS = {
+    *("clear", "find_amax", "quantize", "dequantize", "fake_quantize", "quantize_squares"),
+    *("list_bands", "measure", "close_rows", "list_blocks", "describe", "finish"),
+}
 X = gaussian(128, 256, dtype=BF16)
-
-
-class Recording(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.operators = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.operators.append(operator)
-        return operator(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize(
     ("fmt", "rows", "amax", "kernels"),
     [
-        ("mxfp8", 128, None, ["clear_amax", "quantize"]),
-        ("nvfp4", 128, None, ["clear_amax", "find_amax", "quantize"]),
+        ("mxfp8", 128, None, ["clear", "quantize"]),
+        ("nvfp4", 128, None, ["clear", "find_amax", "quantize"]),
         ("nvfp4", 128, 1.0, ["quantize"]),
         ("mxfp8", 32, None, ["quantize"]),
         ("nvfp4", 32, None, ["quantize"]),
@@ -117,26 +114,48 @@ def test_without_a_c_compiler_the_reference_runs_after_one_warning(executor, mon
     driver = executor(90)
     monkeypatch.setattr("triton.runtime.driver.__class__.active", property(fail))
     with pytest.warns(RuntimeWarning, match="Failed to find C compiler") as warned:
-        assert_same_sums(X, "nvfp4")  # An amax, and then a measurement.
+        assert_same_sums(X, "nvfp4")
     assert (len(warned), driver.launches) == (1, [])
 
 
 def test_importing_the_package_imports_neither_torch_nor_triton():
     script = (
-        "import sys, fpq_kernels, fpq_kernels.backend, fpq_kernels.gpu\n"
+        "import sys, fpq_kernels, fpq_kernels.backend, fpq_kernels.gpu.support\n"
         "assert not {'torch', 'triton'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_the_formats_with_kernels_are_those_of_the_manual(executor):
+def test_every_combination_of_options_has_kernels(executor):
     executor(90)
-    found = {
-        name for name in every_format() if TritonBackend("cpu").has_kernels(parse_format(name))
-    }
-    rules = ("", ":floor", ":ceil", ":even")
-    mx = {name + rule for name in ("mxfp8", "mxfp8:e5m2", "mxfp4") for rule in rules}
-    assert found == {*mx, "nvfp4", "nvfp4:2d"}
+    backend = TritonBackend("cpu")
+    assert [name for name in every_format() if not backend.has_kernels(parse_format(name))] == []
+
+
+@dataclass(frozen=True)
+class Searching(Format):
+    """What a later release might make of Format."""
+
+    search: bool = False
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("mxfp4", {"stochastic": True}),
+        ("mxfp8", {"rht": True}),
+        ("mxfp8", {"block_cols": 64}),
+        ("mxfp8", {"rule": "best"}),
+        ("fp8", {"element": E2M1}),
+        ("nvfp4", {"scale_max": 300.0}),
+        ("nvfp4:4over6", {"rht": True}),
+        ("nvfp4", {"search": True}),
+    ],
+)
+def test_an_option_that_the_kernels_do_not_know_is_left_to_the_reference(name, change):
+    known = Searching(**vars(parse_format(name)))
+    assert has_kernels(known)
+    assert not has_kernels(replace(known, **change))
 
 
 def test_a_tensor_whose_storage_was_freed_is_refused_before_any_launch(executor):
@@ -185,7 +204,7 @@ def test_the_last_tile_of_2_to_the_38_elements(executor, fmt, arch, dtype, colum
     how = {"columnwise": columnwise, "amax": 5.0 if fmt == "nvfp4" else None}
     # These scales need no padding. Asking for it keeps the tiles from being refolded into lines.
     whole = {"scale_layout": "padded", **how}
-    corner = gaussian(*((128, 64) if columnwise else (16, width)), dtype=dtype)
+    corner = gaussian(*((128, 64) if columnwise else (64, width)), dtype=dtype)
     x = untouched((rows, cols), dtype)
     x[-corner.shape[0] :, -corner.shape[1] :] = corner
     expected = quantize(corner, fmt, backend="reference", **how)
@@ -210,4 +229,4 @@ def test_tritons_own_launcher_delivers_the_arguments_of_every_kernel(tmp_path):
     command = [sys.executable, here / "real_launcher.py"]
     run = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert run.stdout == "clear_amax dequantize describe find_amax measure quantize\n"
+    assert run.stdout == " ".join(sorted(KERNELS)) + "\n"

@@ -10,10 +10,11 @@ from fpq_kernels.gpu.backend import TritonBackend
 from fpq_kernels.selfcheck import SelfCheck
 
 
-@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4"])
+@pytest.mark.parametrize("fmt", [pytest.param("mxfp8", marks=pytest.mark.exhaustive), "nvfp4"])
 def test_the_compiled_kernels_pass(executor, fmt):
     executor(90)
     backend = TritonBackend("cpu")
     assert backend.has_kernels(parse_format(fmt))
     check = SelfCheck(backend, "cpu", select_backend("cpu"))
-    assert list(check.measuring(parse_format(fmt), False, "bfloat16")) == []
+    for job in (check.measuring, check.surveying):
+        assert list(job(parse_format(fmt), False, "bfloat16")) == []

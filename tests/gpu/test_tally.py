@@ -1,6 +1,7 @@
 """`measure`, `describe` and `amax` give the reference's counts, and its sums to 1e-6."""
 
 from dataclasses import asdict
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -8,16 +9,20 @@ import torch
 
 pytest.importorskip("triton", reason="triton is not installed")
 
-from fpq_kernels import measure, measure_blocks, quantize
+from fpq_kernels import measure, measure_blocks, measure_many, quantize
 from fpq_kernels.formats import parse_format
+from fpq_kernels.gpu import plans
 from fpq_kernels.gpu.backend import TritonBackend
 from fpq_kernels.measurement import summarize
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.reference import codec
 from fpq_kernels.reference.backend import ReferenceBackend
 from fpq_kernels.stored import StoredMatrix
+from fpq_kernels.survey import Cells
 from gpu.agreement import assert_same_sums, restrided
-from gpu.chips import TARGETS, on
+from gpu.chips import LISTED, TARGETS, on
+from support.quantized import TRANSFORMER_ENGINE
+from support.stored import STORED_FORMATS, random_stored
 from support.tensors import KINDS, assert_same_bits, assert_same_measurement, gaussian, hard_tensor
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -81,11 +86,36 @@ def test_zeros_and_empty_shapes(device):
         assert_same_sums(torch.zeros(shape, dtype=BF16, device=device), "mxfp8")
 
 
-def test_ordinary_values_take_one_pass_and_nan_a_second(executor):
-    driver = executor(90)
-    for kind in (*ORDINARY, "nonfinite"):
-        measure(hard_tensor(kind, (64, 128), BF16, 5), "mxfp8", backend="triton")
-    assert [launch.spec.walk for launch in driver.launches] == [*["along"] * 5, "strided"]
+@on(
+    "fmt columnwise",
+    [(90, "nvfp4:2d:rht:sr", True), (100, "nvfp4:rowscaled", False), (89, "fp8:row", True)],
+    exhaustive=[*LISTED, (90, "nvfp4:4over6:1x32", True), (90, "nvfp4:4over6:2d", False)],
+)
+def test_every_listed_format(device, fmt, columnwise):
+    for kind in KINDS:
+        x = hard_tensor(kind, (144, 160), BF16, 8).to(device)
+        assert_same_sums(x, fmt, columnwise=columnwise, seed=5)
+
+
+@on("", [(90,)])
+def test_programs_that_take_several_tiles_of_which_some_need_care(device, monkeypatch):
+    monkeypatch.setattr(plans, "SUMMING_PROGRAMS", 3)
+    monkeypatch.setattr(plans, "CAREFUL_PROGRAMS", 2)
+    x = hard_tensor("outliers", (328, 272), BF16, 9)
+    x[5, 5], x[200:203] = torch.nan, x[200:203] * 1e-25
+    for fmt in ("mxfp8", "nvfp4"):
+        assert_same_sums(x.to(device), fmt)
+    assert_same_values(x.to(device))
+
+
+@on("", [(90,)])
+def test_measure_many_mixes_shapes_and_formats(device):
+    tensors = [gaussian(*shape, dtype=BF16) for shape in ((8, 64), (0, 32), (2, 3, 128))] * 4
+    formats = ["mxfp8", "nvfp4"]
+    found = measure_many([x.to(device) for x in tensors], formats, backend="triton")
+    expected = measure_many(tensors, formats, backend="reference")
+    for actual, wanted in zip(chain(*found), chain(*expected), strict=True):
+        assert_same_measurement(actual, wanted)
 
 
 def assert_same_values(x):
@@ -129,9 +159,68 @@ def test_describe_loses_nothing_to_an_offset_or_a_leading_outlier(device):
         assert_same_values(x)
 
 
-@on("fmt", [(90, fmt) for fmt in ("nvfp4:rht:sr", "nvfp4:rowscaled", "fp8", "fp8:128x128")])
+@on(
+    "fmt columnwise",
+    [(90, "nvfp4:2d:rht:sr", True), (89, "fp8:row", True)],
+    exhaustive=[
+        (90, "mxfp8", True),
+        (100, "nvfp4", False),
+        (80, "fp8", False),
+        (90, "fp8:128x128", False),
+    ],
+)
+def test_single_blocks_their_map_and_the_worst(device, fmt, columnwise, monkeypatch):
+    x, how = hard_tensor("nonfinite", (144, 160), BF16, 7), {"columnwise": columnwise, "seed": 3}
+    monkeypatch.setattr(TritonBackend, "max_items", 128 * 160)  # Two bands.
+    actual = measure_blocks(x.to(device), fmt, backend="triton", **how)
+    assert_same_blocks(actual, measure_blocks(x, fmt, backend="reference", **how))
+    asked = Recipe(parse_format(fmt), **how), Cells((5, 3), (2, 1)), 4
+    found = TritonBackend(device).survey_blocks(x.to(device), *asked)
+    expected = ReferenceBackend().survey_blocks(x, *asked)
+    assert found.indices.tolist() == expected.indices.tolist()
+    np.testing.assert_allclose(found.largest, expected.largest, rtol=1e-9)
+
+
+def assert_same_blocks(actual, expected):
+    for name in ("scale_inv", "scale_code", "amax", "codes", "dequantized"):
+        if getattr(expected, name) is not None:
+            assert_same_bits(getattr(actual, name), getattr(expected, name), name)
+    torch.testing.assert_close(actual.mse, expected.mse, rtol=1e-9, atol=0)
+
+
+@on(
+    "index",
+    [(90, 0), (100, 5)],
+    exhaustive=[(TARGETS[n % 5], n) for n in range(len(STORED_FORMATS))],
+)
+def test_any_stored_codes_and_scales(device, index):
+    fmt, shape = STORED_FORMATS[index], (70, 147)
+    backend, reference = TritonBackend(device), ReferenceBackend()
+    for seed, columnwise in ((4, False), (2, False), (3, True)):
+        recipe = random_stored(fmt, shape, columnwise, seed)
+        decoded = reference.decode(recipe).contiguous()
+        assert_same_bits(backend.decode(recipe), decoded)
+        x = decoded if recipe.alone else hard_tensor("sparse", shape, FP32, seed)
+        found, expected = backend.measure(x.to(device), recipe), reference.measure(x, recipe)
+        if fmt.is_one_block:
+            expected = expected.as_one_block()
+        assert_same_measurement(summarize(found), summarize(expected))
+
+
+@on("kind", [(90, "nvfp4")], exhaustive=[(90, kind) for kind in TRANSFORMER_ENGINE])
+def test_a_tensor_of_transformer_engine_stays_on_its_device(device, kind):
+    x, values, _ = TRANSFORMER_ENGINE[kind]()
+    original = torch.from_numpy(values * 1.1).float()
+    expected = measure(x, backend="cpu"), measure(x, original=original, backend="cpu")
+    vars(x).update({k: v.to(device) for k, v in vars(x).items() if isinstance(v, torch.Tensor)})
+    assert_same_measurement(measure(x, backend="triton"), expected[0])
+    assert_same_measurement(measure(x, original=original.to(device), backend="triton"), expected[1])
+
+
+@pytest.mark.parametrize("fmt", ["nvfp4:rht:sr", "nvfp4:rowscaled", "fp8", "fp8:128x128"])
 @pytest.mark.parametrize("columnwise", [False, True])
-def test_the_reference_takes_a_large_band_in_parts(device, fmt, columnwise, monkeypatch):
+def test_the_reference_takes_a_large_band_in_parts(executor, fmt, columnwise, monkeypatch):
+    executor(75)
     x = hard_tensor("outliers", (272, 288), BF16, 7)
     how = {"columnwise": columnwise, "seed": 3}
     expected = measure_blocks(x, fmt, backend="reference", **how)
@@ -143,19 +232,17 @@ def test_the_reference_takes_a_large_band_in_parts(device, fmt, columnwise, monk
         "quantize",
         lambda part, *more: sizes.append(part.numel()) or quantize_part(part, *more),
     )
-    assert_same_measurement(measure(x.to(device), fmt, backend="triton", **how), whole)
-    actual = measure_blocks(x.to(device), fmt, backend="triton", **how)
-    for name in ("scale_inv", "amax", "codes", "dequantized"):
-        assert_same_bits(getattr(actual, name), getattr(expected, name), name)
-    torch.testing.assert_close(actual.mse, expected.mse, rtol=1e-9, atol=0)
+    assert_same_measurement(measure(x, fmt, backend="triton", **how), whole)
+    actual = measure_blocks(x, fmt, backend="triton", **how)
+    assert_same_blocks(actual, expected)
     assert 0 < max(sizes) <= 128 * 288
 
 
-@on("", [(90,)])
 @pytest.mark.parametrize("columnwise", [False, True])
 def test_a_stored_tensor_is_read_in_parts_from_its_place_in_the_whole(
-    device, columnwise, monkeypatch
+    executor, columnwise, monkeypatch
 ):
+    executor(75)
     x = gaussian(640, 640)
     data, scale_inv, _ = quantize(x * 1.1, "fp8:1x128", columnwise=columnwise, backend="reference")
     codes, scales = data.view(torch.uint8).numpy(), scale_inv.numpy()
@@ -167,8 +254,8 @@ def test_a_stored_tensor_is_read_in_parts_from_its_place_in_the_whole(
 
     window = slice(128, 512), slice(256, 640)
     recipe = Recipe(parse_format("fp8:1x128"), columnwise, source=source).for_window(*window)
-    reference, backend = ReferenceBackend(), TritonBackend(device)
+    reference, backend = ReferenceBackend(), TritonBackend("cpu")
     expected = reference.decode(recipe), summarize(reference.measure(x[window], recipe))
     monkeypatch.setattr(ReferenceBackend, "max_items", 128 * 384)
     assert_same_bits(backend.decode(recipe), expected[0])
-    assert_same_measurement(summarize(backend.measure(x[window].to(device), recipe)), expected[1])
+    assert_same_measurement(summarize(backend.measure(x[window], recipe)), expected[1])

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 
-from fpq_kernels.backend import Backend
 from fpqcli.analysis.block_map import BlockMap, map_blocks
 from fpqcli.analysis.block_reader import BATCH_ITEMS, BlockReader
 from fpqcli.analysis.figures import Result
@@ -67,7 +66,7 @@ def details_of(report: StatsReport, listing: Listing, room: int, stream: TextIO)
         for batch in batches:
             pack = {}
             for n in (n for group in batch for n in group):
-                detail = _detail(results[n], report.host, cells, blocks)
+                detail = _detail(results[n], report, cells, blocks)
                 detail["figures"] = {c.key: c.text(listing.rows[n]) for c in left_out}
                 pack[listing.position(n)] = detail
                 progress(results[n].case.tensor.numel, max(total, 1))
@@ -96,7 +95,7 @@ def _batches(listing: Listing, results: dict[int, Result]) -> Iterator[list[list
         yield batch
 
 
-def _detail(result: Result, backend: Backend[Any], cells: int, blocks: int) -> Row:
+def _detail(result: Result, report: StatsReport, cells: int, blocks: int) -> Row:
     """`why` says why there is no map."""
     case, row = result.case, result.row
     if not case.has_blocks:
@@ -113,8 +112,8 @@ def _detail(result: Result, backend: Backend[Any], cells: int, blocks: int) -> R
         return detail | {"why": "Every block is exact."}
     if row["block_count"] == 1 and case.tensor.numel > BATCH_ITEMS:
         return detail | {"why": "One scale covers the whole tensor, so there is no block to map."}
-    reader = BlockReader(result, backend)
-    found = map_blocks(reader, cells, blocks)
+    reader = BlockReader(result, report.host)
+    found = map_blocks(BlockReader(result, report.surveyor(case)), cells, blocks)
     readable = math.prod(reader.geometry.block) <= BATCH_ITEMS
     return detail | {
         "map": _map(found),

@@ -10,6 +10,14 @@ import triton.language as tl
 
 from fpq_kernels.elements import Element
 
+#: A sum with this many steps of a spacing has that spacing as its last place. The 68 makes its low
+#: byte an E2M1 code once twice the exponent field of 2^-32 spacings, which is from 188, is added.
+STEPS = tl.constexpr(1.5 * 2**23 + 68)
+#: (size - noise * unit) + unit * steps, with both sums rounded upward.
+_UPWARD = tl.constexpr(
+    "{ .reg .f32 a; neg.f32 a, $1; fma.rp.f32 a, a, $2, $3; fma.rp.f32 $0, $2, $4, a; }"
+)
+
 
 @triton.jit
 def bits(x: tl.tensor) -> tl.tensor:
@@ -35,29 +43,24 @@ def round_to(y: tl.tensor, E: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _fma_upward(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    text: tl.constexpr = "fma.rp.f32 $0, $1, $2, $3;"
-    return tl.inline_asm_elementwise(text, "=f,f,f,f", [a, b, c], tl.float32, True, 1)
-
-
-@triton.jit
-def round_at_random(y: tl.tensor, noise: tl.tensor, E: tl.constexpr) -> tl.tensor:
-    """The magnitude of one of y's two neighbours in the type, for `noise` in [0, 2^32).
+def _step_up_at_random(y: tl.tensor, noise: tl.tensor) -> tl.tuple:
+    """Stochastic rounding of |y| to E2M1, for `noise` in [0, 2^32).
 
     Rounding up where the noise is below the fraction is the same as taking the noise off and
-    always rounding up. Both steps round upward, so the first cannot cross a value of the type.
+    always rounding up. Both steps round upward, so the first cannot cross a value of the type. It
+    returns 2^-32 of the type's spacing at y, and the result plus `STEPS` of that spacing.
     """
-    size = tl.minimum(tl.abs(y), E.max)
-    power = tl.maximum(from_bits(bits(size) & 0x7F800000), 2.0 ** (1 - E.bias))
-    lowered = _fma_upward(noise, power * -(2.0 ** (-32 - E.mantissa_bits)), size)
-    MAGIC: tl.constexpr = 1.5 * 2.0 ** (23 - E.mantissa_bits)
-    above = _fma_upward(power, tl.full(power.shape, MAGIC, tl.float32), lowered)
-    return tl.fma(power, -MAGIC, above)
+    size = tl.minimum(tl.abs(y), 6.0)
+    unit = from_bits(tl.maximum((bits(size) & 0x7F800000) - (33 << 23), (127 - 33) << 23))
+    operands = noise, unit, size, tl.full(unit.shape, STEPS * 2.0**32, tl.float32)
+    return unit, tl.inline_asm_elementwise(_UPWARD, "=f,f,f,f,f", operands, tl.float32, True, 1)
 
 
 @triton.jit
-def with_sign(size: tl.tensor, y: tl.tensor) -> tl.tensor:
-    return from_bits(bits(size) | (bits(y) & -(2**31)))
+def round_at_random(y: tl.tensor, noise: tl.tensor) -> tl.tensor:
+    """One of y's two neighbours in E2M1, the nearer being the likelier."""
+    unit, above = _step_up_at_random(y, noise)
+    return from_bits(bits(tl.fma(unit, -STEPS * 2.0**32, above)) | (bits(y) & -(2**31)))
 
 
 @triton.jit
@@ -120,12 +123,6 @@ def _round_asm(element: Element) -> str:
 
 
 @triton.jit
-def _signed_code(size: tl.tensor, y: tl.tensor, E: tl.constexpr) -> tl.tensor:
-    """The code of a magnitude of the type, with the sign of y."""
-    return code_of(size, E) | (bits(y) >> (32 - E.bits) & (1 << (E.bits - 1)))
-
-
-@triton.jit
 def _pairs(x: tl.tensor) -> tl.tuple:
     """The elements of a tile at even and at odd indices."""
     return x.reshape(x.shape[0], x.shape[1], x.shape[2] // 2, 2).split()
@@ -146,20 +143,19 @@ def encode(y: tl.tensor, S: tl.constexpr) -> tl.tensor:
     elif S.native_cast:
         data = tl.inline_asm_elementwise(_encode_asm(E), "=r,r,r,r,r", [y], tl.uint8, True, 4)
     else:
-        code = _signed_code(round_to(tl.abs(y), E), y, E)
+        code = code_of(round_to(tl.abs(y), E), E) | (bits(y) >> (32 - E.bits) & (1 << E.bits - 1))
         data = tl.where(y == y, code, E.nan_code).to(tl.uint8)
     return data
 
 
 @triton.jit
 def encode_at_random(y: tl.tensor, noise: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """`encode` with stochastic rounding, for FP4."""
-    E: tl.constexpr = S.element
-    size = round_at_random(y, noise, E)
+    """`encode` with stochastic rounding, for E2M1."""
     if S.native_cast:
-        data = encode(with_sign(size, y), S)
+        data = encode(round_at_random(y, noise), S)
     else:
-        even, odd = _pairs(_signed_code(size, y, E))
+        unit, above = _step_up_at_random(y, noise)
+        even, odd = _pairs((bits(above) + (bits(unit) >> 22)) | (bits(y) >> 28 & 8))
         data = (odd * 16 + even).to(tl.uint8)
     return data
 

@@ -135,13 +135,11 @@ def _simulated(
     S: tl.constexpr,
 ) -> tl.tuple:
     y = hadamard.rotate(x, place, S)
-    tensor_amax = scales.load_amax(amax, place, S)
     largest = tiles.over_block(tl.max(tl.abs(y), 2), "max", S)
-    code, encode, decode = scales.choose(y, largest, tensor_amax, S)
+    code, encode, decode = scales.choose(y, largest, amax, S)
     scaled = y * encode[:, :, None]
     if S.format.stochastic:
-        size = casts.round_at_random(scaled, uniform(noise, place, S), tl.constexpr(S.element))
-        elements = casts.with_sign(size, scaled)
+        elements = casts.round_at_random(scaled, uniform(noise, place, S))
     else:
         elements = casts.nearest(scaled, S)
     q = hadamard.unrotate(elements * decode[:, :, None], place, S)
@@ -187,11 +185,21 @@ def _stored(
 
 
 @triton.jit
+def tensor_amax(buffers: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """The one amax that every scale derives from, or zero if there is none."""
+    has_one: tl.constexpr = S.reads_amax and S.format.has_one_amax
+    return tl.load(buffers.amax) if has_one else tl.full((), 0, tl.float32)
+
+
+@triton.jit
 def compare(
     x: tl.tensor, buffers: tl.tuple, how: tl.tuple, place: tl.tuple, S: tl.constexpr
 ) -> tl.tuple:
-    """The `Runs` of a tile. `how` is the noise, and then a stored matrix's layout and `alone`."""
-    noise, layout, alone = how
+    """The `Runs` of a tile.
+
+    `how` is the `tensor_amax` and the noise, and then a stored matrix's layout and `alone`.
+    """
+    amax, noise, layout, alone = how
     if S.careful:
         x, nonfinite = _cleaned(x)
     else:
@@ -199,7 +207,9 @@ def compare(
     if S.is_stored:
         runs = _stored(x, nonfinite, buffers, layout, alone, place, S)
     else:
-        runs = _simulated(x, nonfinite, buffers.amax, noise, place, S)
+        if S.format.needs_whole_rows:
+            amax = scales.load_amax(buffers.amax, place, S)
+        runs = _simulated(x, nonfinite, amax, noise, place, S)
     return runs
 
 
@@ -214,7 +224,9 @@ def needs_care(runs: tl.tuple, ratio: tl.tensor, S: tl.constexpr) -> tl.tensor:
     clips far below its amax.
     """
     error = tl.sum(runs.error, 1)
-    doubtful = ~(tl.sum(runs.xx, 1) + error < 2.0**120)
+    # Every sum takes part, so that ptxas finishes them all before the barrier and not after it.
+    everything = tl.sum(runs.xx, 1) + tl.sum(runs.qq, 1) + tl.sum(runs.underflow, 1) + error
+    doubtful = ~(everything < 2.0**120)
     lossy = tl.max(runs.max_error, 1) > 0
     doubtful |= lossy & ((error < 2.0**-100) | (ratio < 2.0**-20))
     # As unsigned bits less one, zero is the largest of all.

@@ -28,8 +28,8 @@ Launch = Callable[..., None]
 
 OLDEST_ARCH = 80
 MAX_PROGRAMS = 2**31 - 1
-#: Threads that need the same kernel at once would each compile it.
-_LOADING = threading.Lock()
+#: A lock for each kernel, so that threads compile different ones at once, but none twice.
+_LOADING: dict[object, threading.Lock] = {}
 
 _VALUES = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32"}
 _SCALARS = {tl.int32: "i32", tl.int64: "i64", tl.constexpr: "constexpr"}
@@ -71,7 +71,7 @@ class Job:
         if self.programs > MAX_PROGRAMS:
             raise ValueError("this shape has more tiles than one launch can take: split it")
         constants = self.constants or (self.spec,)
-        with _LOADING:
+        with _LOADING.setdefault((self.kernel, constants), threading.Lock()):
             compiled = _loaded(self.kernel, self.spec, constants, device)
         run, programs, rest = compiled.run, self.programs, (*self.arguments, *constants)
         # The last three are the metadata and the two hooks of Triton's own profiler.
@@ -113,7 +113,11 @@ def _compile(kernel: Any, spec: Spec, constants: tuple[Any, ...]) -> Any:
         ASTSource(kernel, signature, given, hints),
         target=GPUTarget("cuda", spec.arch, 32),
         # Fusing a product into a sum would skip a rounding that the reference makes.
-        options={"num_warps": spec.threads // 32, "enable_fp_fusion": False},
+        options={
+            "num_warps": spec.threads // 32,
+            "enable_fp_fusion": False,
+            "maxnreg": spec.registers,
+        },
     )
 
 

@@ -19,7 +19,7 @@ from fpq_kernels.groups import GroupedGeometry
 #: A kernel that sums has at most this many programs, each with several tiles of a large matrix.
 SUMMING_PROGRAMS = 4096
 #: The careful launch of `measure` mostly has nothing to do, and fewer programs end sooner.
-CAREFUL_PROGRAMS = 512
+CAREFUL_PROGRAMS = 256
 
 _NO_LAYOUT = Layout(*[0] * len(Layout._fields))
 _NO_GROUPING = Grouping(0, 0, 0, 0)
@@ -186,6 +186,7 @@ def measure(geometry: Geometry, memory: Memory, arch: int, stored: Stored | None
     launches = [(spec, _evenly(tile_count, SUMMING_PROGRAMS))]
     if stored is None:
         fast, _, _ = _comparing(geometry, memory, arch, None, careful=False)
+        fast = replace(fast, registers=_registers(fast))
         launches = [(fast, launches[0][1]), (spec, min(tile_count, CAREFUL_PROGRAMS))]
     closing = ceil_div(matrix.rows, spec.threads) if spec.spans_tiles else 0
     capacity = sum(programs for _, programs in launches) + closing
@@ -222,6 +223,16 @@ def _comparing(
     if stored is not None:
         spec, layout = _with_stored(spec, geometry, stored)
     return spec, _matrix(spec, geometry, memory), layout
+
+
+def _registers(spec: Spec) -> int | None:
+    """Room for the fp32 launch of `measure`, which ptxas would spill to fit one more program."""
+    fmt = spec.format
+    if spec.threads > Spec.threads:
+        return None
+    if fmt.stochastic or fmt.four_over_six or fmt.needs_whole_rows:
+        return 255
+    return 128 if fmt.scale_dtype == "float8_e8m0fnu" else 168
 
 
 def _evenly(tile_count: int, most: int) -> int:

@@ -40,6 +40,8 @@ class Spec:
     threads: int = 128
     run: int = 16
     depth: int = 4
+    #: The most that a thread may use, unless ptxas is to choose.
+    registers: int | None = None
     #: Whether a row may end inside a run of the Hadamard transform.
     ragged: bool = False
     #: Whether NaN and Inf are taken as zero, and sums are taken in fp64.

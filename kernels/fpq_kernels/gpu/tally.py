@@ -11,7 +11,7 @@ import triton.language as tl
 
 from fpq_kernels import histogram
 from fpq_kernels.gpu import casts, counts, memory, tiles
-from fpq_kernels.gpu.comparison import compare, needs_care
+from fpq_kernels.gpu.comparison import compare, needs_care, tensor_amax
 from fpq_kernels.gpu.parameters import Buffers, Layout, Matrix, Noise, Partials
 from fpq_kernels.gpu.tiles import INF
 
@@ -57,7 +57,8 @@ def _log2(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _no_blocks(S: tl.constexpr) -> tl.tuple:
     zero = tl.full((S.threads,), 0, tl.float64)
-    return zero, zero, zero, zero, zero, zero, zero - INF
+    none = zero.to(tl.float32)
+    return zero, zero, zero, zero, none, none, none - INF
 
 
 @triton.jit
@@ -78,11 +79,11 @@ def _count_blocks(
         log = _log2(tl.where(live, scale, 1.0))
         total, squares = total + tl.sum(exact, 1), squares + tl.sum(exact * exact, 1)
         log_total, log_squares = log_total + tl.sum(log, 1), log_squares + tl.sum(log * log, 1)
-        highest = tl.maximum(highest, tl.max(tl.where(live, scale, 0.0), 1).to(tl.float64))
+        highest = tl.maximum(highest, tl.max(tl.where(live, scale, 0.0), 1))
         lowest = tl.min(tl.where(live, scale, INF), 1)
-        negated_lowest = tl.maximum(negated_lowest, -lowest.to(tl.float64))
+        negated_lowest = tl.maximum(negated_lowest, -lowest)
     if S.is_stored:  # Only stored codes can give values to a block whose original has none.
-        unheld += tl.sum((live & ~held).to(tl.int32), 1).to(tl.float64)
+        unheld += tl.sum((live & ~held).to(tl.float32), 1)
     counts.add(histogram, tl.where(live, code, tl.where(counted & held, S.bins, S.bins + 1)))
     return total, squares, log_total, log_squares, unheld, highest, negated_lowest
 
@@ -99,11 +100,12 @@ def _store_sums(
     """Writes `totals.ERROR_FIELDS` from what each thread has."""
     zero = tl.zeros((), tl.float64)
     if S.free_scales or S.is_stored:
-        of_scales = [tl.sum(field, 0) for field in blocks[:5]]
+        of_scales = [tl.sum(field.to(tl.float64), 0) for field in blocks[:5]]
         extremes = tl.max(blocks[5], 0), tl.max(blocks[6], 0)
     else:
         of_scales, extremes = (zero, zero, zero, zero, zero), (zero, zero)
-    sums, maxima = [tl.sum(field, 0) for field in added], [tl.max(field, 0) for field in largest]
+    sums = [tl.sum(field.to(tl.float64), 0) for field in added]
+    maxima = [tl.max(field, 0) for field in largest]
     store_partials(partials, where, sums + of_scales + maxima + extremes)
 
 
@@ -151,13 +153,14 @@ def measure(
         tile_count = tl.where(tl.load(any_flag) != 0, tile_count, 0)
     zero = tl.full((S.threads,), 0, tl.float64)
     none = zero.to(tl.float32)
-    added, largest = (zero, zero, zero, zero, zero, zero, zero, zero, zero), (none, none)
-    blocks = _no_blocks(S)
+    # A thread's four counts are exact in fp32.
+    added, largest = (zero, zero, zero, zero, none, none, none, none, zero), (none, none)
+    blocks, scaled_by = _no_blocks(S), tensor_amax(buffers, S)
     for tile in range(tl.program_id(0), tile_count, tl.num_programs(0)):
         if tl.load(flags + tile) != 0 if S.careful and not S.is_stored else True:
             place = tiles.locate(tile, matrix, S)
             values = memory.load_values(x, matrix, place, S)
-            runs = compare(values, buffers, (noise, layout, alone), place, S)
+            runs = compare(values, buffers, (scaled_by, noise, layout, alone), place, S)
             signal = tiles.over_block(runs.xx, "sum", S)
             # Each run adds its own share of its block's ratio of error to signal.
             ratio = tl.sum(tl.where(signal > 0, runs.error / signal, 0.0), 1)
@@ -172,7 +175,7 @@ def measure(
                 sums = [tl.where(left_out, 0.0, field) for field in sums]
                 maxima = [tl.where(left_out, 0.0, field) for field in maxima]
                 leads &= ~left_out
-            added = [added[n] + sums[n].to(tl.float64) for n in (0, 1, 2, 3, 4, 5, 6, 7, 8)]
+            added = [added[n] + sums[n].to(added[n].dtype) for n in (0, 1, 2, 3, 4, 5, 6, 7, 8)]
             largest = [tl.maximum(largest[n], maxima[n]) for n in (0, 1)]
             if S.spans_tiles:
                 error = tiles.over_block(runs.error, "sum", S)
@@ -181,8 +184,7 @@ def measure(
             else:
                 found = runs.block_amax > 0, runs.live, runs.code, runs.scale
                 blocks = _count_blocks(own, blocks, leads, found, S)
-    scaled_by = none + (tl.load(buffers.amax) if S.reads_amax and S.format.has_one_amax else 0.0)
-    _store_sums(partials, where, added, (largest[0], largest[1], scaled_by), blocks, S)
+    _store_sums(partials, where, added, (largest[0], largest[1], none + scaled_by), blocks, S)
     counts.end(own, histogram, S.bins + 1, S)
 
 
@@ -230,7 +232,7 @@ def list_blocks(
     """Writes `totals.BLOCK_FIELDS` of each block, or only the first. Its spec is careful."""
     place = tiles.locate(tl.program_id(0), matrix, S)
     values = memory.load_values(x, matrix, place, S)
-    runs = compare(values, buffers, (noise, layout, 0), place, S)
+    runs = compare(values, buffers, (tensor_amax(buffers, S), noise, layout, 0), place, S)
     error = tiles.over_block(runs.error, "sum", S)
     if errors_only:
         _store_blocks(table, (error,), place, S)

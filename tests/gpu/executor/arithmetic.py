@@ -230,7 +230,7 @@ _RULES = {
     r"min\.xorsign\.abs\.f32": lambda: (_symmetric_clamp, "f32"),
     r"cvt\.([su]\d+)\.([su]\d+)": lambda to, t: (lambda a: a.astype(TYPES[to]), t),
     r"cvt\.(f32|f64)\.(b?f16|f32)": lambda to, t: (lambda a: canonical(a.astype(TYPES[to])), t),
-    r"cvt\.rn\.(b?f16|f32|f64)\.(f32|f64|[su]32|[su]64)": lambda to, t: (
+    r"cvt\.rn\.(b?f16|f32|f64)\.(f32|f64|[su]16|[su]32|[su]64)": lambda to, t: (
         lambda a: canonical(a.astype(TYPES[to])),
         t,
     ),
