@@ -7,13 +7,15 @@ CSRC := $(wildcard kernels/csrc/*.?pp kernels/csrc/vector/*.?pp)
 OLD_TRITON := .venv/triton-3.6
 # Each test process runs torch on one thread, since there is a process for each core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
-# To keep CI under ten minutes. OLD_TRITON_TESTS=tests/gpu runs them all.
-OLD_TRITON_TESTS ?= $(addprefix tests/gpu/test_,golden.py launch.py selfcheck.py)
+# Of the GPU tests, `make test` runs only these on the oldest Triton too.
+OLD_TRITON_TESTS := tests/gpu/test_command.py tests/gpu/test_launch.py -k "cpus or own_launcher"
+# A machine with a GPU has its own torch, built for CUDA, so `make gpu-report` installs nothing.
+GPU_PYTHON ?= $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
 SAMPLES := sample_checkpoints
 EXPORT := $(SAMPLES)/mixed --reference $(SAMPLES)/model.safetensors
 GPU_STATIC := $(BIN)/python benchmarks/gpu_static.py
 
-.PHONY: demo test suite lint gate format benchmark samples
+.PHONY: demo test test-all suite lint gate format benchmark gpu-report samples
 
 demo: .venv/.installed
 	$(BIN)/fpq inspect
@@ -31,13 +33,22 @@ demo: .venv/.installed
 test: .venv/.tools .venv/.installed .venv/.triton
 	@$(MAKE) --no-print-directory --jobs 2 suite lint gate
 
-# The static check follows each run of tests/gpu, whose compiled kernels it reuses.
-suite: .venv/.tools .venv/.installed .venv/.triton
+# `make test` must stay under ten minutes on two cores. This also runs what is too slow for it.
+test-all: lint gate
 	$(PYTEST)
 ifeq ($(shell uname),Linux)
+	$(GPU_STATIC) --all --target 90 --target 100
 	$(GPU_STATIC)
+	PYTHONPATH=$(OLD_TRITON) $(PYTEST) -m "not exhaustive" tests/gpu
+	PYTHONPATH=$(OLD_TRITON) $(GPU_STATIC) --all --target 90
+endif
+
+# The static check follows the tests, whose compiled kernels it reuses.
+suite: .venv/.tools .venv/.installed .venv/.triton
+	$(PYTEST) -m "not exhaustive"
+ifeq ($(shell uname),Linux)
+	$(GPU_STATIC) --target 90 --target 100
 	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(OLD_TRITON_TESTS)
-	PYTHONPATH=$(OLD_TRITON) $(GPU_STATIC)
 endif
 
 lint: .venv/.tools .venv/.installed .venv/.triton
@@ -59,6 +70,9 @@ format: .venv/.tools
 
 benchmark: .venv/.tools .venv/.installed
 	$(BIN)/python benchmarks/cpu.py
+
+gpu-report:
+	$(GPU_PYTHON) benchmarks/gpu_report.py
 
 samples: .venv/.installed
 	$(BIN)/python sample_checkpoints/make_samples.py

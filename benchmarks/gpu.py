@@ -135,8 +135,7 @@ def moved_bytes(x: Tensor, fmt: str, reads: int, copies: int = 1) -> int:
 
 def passes(fmt: str) -> int:
     """How often x is read: an amax of the tensor or of its rows takes a pass of its own."""
-    spec = parse_format(fmt)
-    return 1 + (spec.has_tensor_scale or spec.needs_whole_rows)
+    return 1 + parse_format(fmt).needs_amax_pass
 
 
 def verdict(met: bool, target: str) -> str:

@@ -26,6 +26,7 @@ from fpq_kernels.formats import parse_format
 from fpq_kernels.geometry import Geometry
 from fpq_kernels.gpu import plans
 from fpq_kernels.gpu.launch import Job
+from fpq_kernels.gpu.tiling import Memory
 from fpq_kernels.groups import GroupedGeometry
 
 TARGETS = (80, 89, 90, 100, 120)
@@ -63,7 +64,7 @@ class Case:
 
     def plan(self, arch: int) -> Job:
         side = SIDE - (self.walk == "ragged")
-        fmt, memory = parse_format(self.format), plans.Memory(torch.bfloat16, (side, 1))
+        fmt, memory = parse_format(self.format), Memory(torch.bfloat16, (side, 1))
         geometry = Geometry(fmt, (side, side), self.walk == "columnwise")
         match self.job:
             case "quantize":

@@ -154,12 +154,13 @@ def surveyor(
     on_gpu = set(cases)
 
     @cache
-    def checked(gpu: Gpu) -> Backend[Any]:
+    def checked() -> Backend[Any]:
+        assert gpu is not None
         if problems := gpu.problems("surveying", host, cases):
             raise FpqError(f"{_failed_check(gpu.device, problems)} Or use --device cpu.")
         return gpu.backend
 
-    return lambda case: checked(gpu) if gpu and case in on_gpu else host
+    return lambda case: checked() if gpu and case in on_gpu else host
 
 
 def _failed_check(device: str, problems: Sequence[str]) -> str:

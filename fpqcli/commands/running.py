@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from typing import ParamSpec
 
@@ -131,9 +132,11 @@ class Setup:
     ) -> Request:
         if amax is not None and not (math.isfinite(amax) and 0 < amax <= FLOAT32_MAX):
             raise FpqError(f"--amax must be above zero and finite in fp32, not {amax}.")
+        if not isinstance(seed, Integral):
+            raise FpqError(f"the seed must be an integer, not {seed!r}.")
         checkpoint = self.open(location, scale_layout, trust_index)
         original = None if reference is None else self.open(reference)
-        return Request(checkpoint, self.selection, original, requantize, amax, seed)
+        return Request(checkpoint, self.selection, original, requantize, amax, int(seed))
 
     def finish(
         self, report: Report, as_json: bool, everything: bool, view: Callable[[Screen, int], None]

@@ -73,6 +73,11 @@ class Format:
         return self.row_scaled or (self.block_cols == WHOLE and not self.is_one_block)
 
     @property
+    def needs_amax_pass(self) -> bool:
+        """Whether scales derive from the amax of a whole row or tensor, which is found first."""
+        return self.has_tensor_scale or self.needs_whole_rows
+
+    @property
     def has_free_scales(self) -> bool:
         """Whether the scales of one tensor can take more than 256 values."""
         return self.row_scaled or (self.scale_dtype == "float32" and not self.is_one_block)

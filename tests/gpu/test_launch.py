@@ -91,6 +91,7 @@ def test_kernels_load_and_run_on_the_device_of_the_tensor(executor, monkeypatch)
         driver.device = before
 
     monkeypatch.setattr(torch.cuda, "device", switch)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     assert_same_bytes(X, "nvfp4")
     assert (len(driver.launches), driver.device) == (3, DEVICE + 3)
 

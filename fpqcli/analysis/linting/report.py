@@ -91,6 +91,7 @@ def lint_report(request: Request, lint: Lint, compute: Compute, progress: Progre
         results=results,
         wanted=Wanted(),
         host=host,
+        surveyor=lambda _: host,
     )
 
 

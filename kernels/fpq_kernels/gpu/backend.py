@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
-from functools import lru_cache
 from itertools import groupby
 
 import numpy as np
@@ -12,9 +11,10 @@ from torch import Tensor
 
 from fpq_kernels.backend import Results, Simulation, Target
 from fpq_kernels.formats import Format
-from fpq_kernels.geometry import Geometry, Pair, Window, ceil_div, swap_if
-from fpq_kernels.gpu import operands, plans, support, totals
-from fpq_kernels.gpu.launch import Job, Launch, architecture
+from fpq_kernels.geometry import Geometry, Pair, Window, swap_if
+from fpq_kernels.gpu import operands, plans, support
+from fpq_kernels.gpu.blocks import list_blocks, round_trip
+from fpq_kernels.gpu.launch import architecture, cached
 from fpq_kernels.gpu.operands import (
     NO_NOISE,
     StoredOnDevice,
@@ -24,15 +24,14 @@ from fpq_kernels.gpu.operands import (
     noise_of,
 )
 from fpq_kernels.gpu.parameters import Buffers
-from fpq_kernels.gpu.quantizing import quantize_squares, quantizer
+from fpq_kernels.gpu.quantizing import find_amax, quantize_squares, quantizer
 from fpq_kernels.gpu.queue import Queue, Request
-from fpq_kernels.gpu.spec import TILE_COLS, VECTOR_BYTES
+from fpq_kernels.gpu.spec import VECTOR_BYTES
+from fpq_kernels.gpu.tiling import Memory
 from fpq_kernels.groups import GroupedGeometry
 from fpq_kernels.measurement import Measurement, summarize
 from fpq_kernels.recipe import Recipe
-from fpq_kernels.reference import casts
 from fpq_kernels.reference.backend import ReferenceBackend
-from fpq_kernels.reference.metrics import finite
 from fpq_kernels.scan import bands
 from fpq_kernels.stored import StoredMatrix
 from fpq_kernels.sums import BlockSums, Sums, ValueSums
@@ -94,8 +93,8 @@ class TritonBackend(ReferenceBackend):
         if arch is None or not out.numel():
             return super().dequantize(stored, geometry, out)
         data, scales, amax = (0 if tensor is None else address(tensor) for tensor in stored)
-        memory = plans.Memory(out.dtype, (geometry.matrix[1], 1), not data % VECTOR_BYTES)
-        launch = _launch(plans.dequantize, out.get_device(), geometry, memory, arch)
+        memory = Memory(out.dtype, (geometry.matrix[1], 1), not data % VECTOR_BYTES)
+        launch = cached(plans.dequantize, out.get_device(), geometry, memory, arch)
         return launch(address(out), Buffers(data, scales, amax, 0))
 
     def fake_quantize(
@@ -105,8 +104,8 @@ class TritonBackend(ReferenceBackend):
         if arch is None or not x.numel():
             return super().fake_quantize(x, geometry, out, amax, seed)
         x = _matrix(x, geometry)
-        amax = _find_amax(x, geometry, arch, finite_only=False) if amax is None else amax
-        launch = _launch(plans.fake_quantize, x.get_device(), geometry, memory_of(x, out), arch)
+        amax = find_amax(x, geometry, arch, finite_only=False) if amax is None else amax
+        launch = cached(plans.fake_quantize, x.get_device(), geometry, memory_of(x, out), arch)
         scaled_by = 0 if amax is None else address(amax)
         return launch(address(x), address(out), scaled_by, noise_of(geometry, seed))
 
@@ -141,8 +140,8 @@ class TritonBackend(ReferenceBackend):
         return values()
 
     def amax(self, x: Tensor, recipe: Recipe) -> NDArray[np.float32]:
-        arch = _architecture_of(x, recipe)
-        found = None if arch is None else _find_amax(x, geometry_for(x, recipe), arch)
+        arch = _architecture_of(x, recipe) if recipe.format.has_tensor_scale else None
+        found = None if arch is None else find_amax(x, geometry_for(x, recipe), arch)
         if found is not None:
             return found.cpu().numpy()
         find = super().amax
@@ -161,7 +160,7 @@ class TritonBackend(ReferenceBackend):
 
     def block_sums(self, x: Tensor, recipe: Recipe) -> BlockSums:
         if (arch := _architecture_of(x, recipe)) is not None:
-            found = _list_blocks(x, recipe, arch, errors_only=False)
+            found = list_blocks(x, recipe, arch, errors_only=False)
             narrow = {"error": torch.float64, "signal": torch.float64, "scale_code": torch.uint8}
             arrays = {name: t.to(narrow.get(name, torch.float32)) for name, t in found.items()}
             return BlockSums(**{name: t.contiguous().cpu().numpy() for name, t in arrays.items()})
@@ -173,18 +172,13 @@ class TritonBackend(ReferenceBackend):
     def round_trip(
         self, x: Tensor, recipe: Recipe
     ) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
-        if recipe.stored is None and _architecture_of(x, recipe) is not None:
-            data, values = self._round_trip(x, recipe)
-            geometry = geometry_for(x, recipe)
-            width = x.shape[0] if geometry.transposed else x.shape[1]
-            unpacked = casts.unpack(recipe.format.element, data, width)
-            return (
-                unpacked.T if geometry.transposed else unpacked
-            ).cpu().numpy(), values.cpu().numpy()
-        round_trip, axis = super().round_trip, int(recipe.columnwise)
-        parts = [round_trip(*part) for part in _parts(x, self._with_amax(x, recipe))]
-        codes, decoded = zip(*parts, strict=True)
-        return np.concatenate(codes, axis), np.concatenate(decoded, axis)
+        if recipe.stored is None and (arch := _architecture_of(x, recipe)) is not None:
+            codes, values = round_trip(x, recipe, arch)
+            return codes.cpu().numpy(), values.cpu().numpy()
+        in_torch, axis = super().round_trip, int(recipe.columnwise)
+        parts = [in_torch(*part) for part in _parts(x, self._with_amax(x, recipe))]
+        all_codes, decoded = zip(*parts, strict=True)
+        return np.concatenate(all_codes, axis), np.concatenate(decoded, axis)
 
     def decode(self, recipe: Recipe) -> Tensor:
         assert isinstance(recipe.stored, StoredMatrix)
@@ -196,44 +190,25 @@ class TritonBackend(ReferenceBackend):
         else:
             stored = StoredOnDevice.of(recipe.stored, values.device)
             how = geometry_for(values, recipe), memory_of(values), arch, stored.layout
-            _launch(plans.dequantize, values.get_device(), *how)(address(values), stored.buffers)
+            cached(plans.dequantize, values.get_device(), *how)(address(values), stored.buffers)
         return values
 
     def _block_errors(self, x: Tensor, recipe: Recipe) -> Tensor:
         if (arch := _architecture_of(x, recipe)) is not None:
-            return _list_blocks(x, recipe, arch, errors_only=True)["error"]
+            return list_blocks(x, recipe, arch, errors_only=True)["error"]
         errors = super()._block_errors
         return torch.cat([errors(*part) for part in _parts(x, self._with_amax(x, recipe))])
 
     def _decoded(self, x: Tensor, recipe: Recipe) -> Tensor:
-        if recipe.stored is None and _architecture_of(x, recipe) is not None:
-            return self._round_trip(x, recipe)[1]
+        if recipe.stored is None and (arch := _architecture_of(x, recipe)) is not None:
+            return round_trip(x, recipe, arch)[1]
         return super()._decoded(x, recipe)
-
-    def _round_trip(self, x: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
-        """The data as `quantize` lays it out, and its decoded values in fp32."""
-        x, fmt = finite(x).contiguous(), recipe.format
-        geometry, given, noise, _, _ = Request.of(x, recipe)
-        data = x.new_empty(geometry.data_shape, dtype=torch.uint8)
-        scales = x.new_empty(geometry.scale_shape, dtype=getattr(torch, fmt.scale_dtype))
-        amax = x.new_empty(geometry.amax_shape, dtype=torch.float32) if given is None else given
-        launch = quantizer(geometry, x.dtype, None, True, given is not None, x.get_device())
-        assert launch is not None
-        launch(address(x), (address(data), address(scales), address(amax), address(amax)), noise)
-        values = x.new_empty(x.shape, dtype=torch.float32)
-        self.dequantize((data, scales, amax), geometry, values)
-        return data, values
 
     def _with_amax(self, x: Tensor, recipe: Recipe) -> Recipe:
         """Fixes the tensor scale, which no part can find by itself."""
         if recipe.format.has_one_amax and recipe.amax is None and recipe.stored is None:
             return replace(recipe, amax=self.amax(x, recipe))
         return recipe
-
-
-@lru_cache(maxsize=4096)
-def _launch(plan: Callable[..., Job], device: int, *arguments: object) -> Launch:
-    return plan(*arguments).on(device)
 
 
 def _queue_beside(x: Tensor) -> Queue | None:
@@ -253,41 +228,6 @@ def _architecture_of(x: Tensor, recipe: Recipe) -> int | None:
 
 def _matrix(x: Tensor, geometry: Geometry) -> Tensor:
     return x if x.dim() == 2 else x.detach().reshape(geometry.matrix)
-
-
-def _find_amax(x: Tensor, geometry: Geometry, arch: int, finite_only: bool = True) -> Tensor | None:
-    """What the format's scales derive from besides their own blocks, if anything."""
-    fmt = geometry.format
-    if not (fmt.has_tensor_scale or fmt.needs_whole_rows):
-        return None
-    amax = x.new_zeros(geometry.oriented[0] if fmt.needs_whole_rows else 1, dtype=torch.float32)
-    how = geometry, memory_of(x), arch, finite_only
-    _launch(plans.find_amax, x.get_device(), *how)(address(x), address(amax))
-    return amax
-
-
-def _list_blocks(x: Tensor, recipe: Recipe, arch: int, errors_only: bool) -> dict[str, Tensor]:
-    """`totals.BLOCK_FIELDS` on the grid of the oriented matrix, on the device and in fp64."""
-    geometry, amax, noise, stored, _ = Request.of(x, recipe)
-    if amax is None and stored is None:
-        amax = _find_amax(x, geometry, arch)
-    buffers = stored.buffers if stored else Buffers(0, 0, 0 if amax is None else address(amax), 0)
-    fmt, (rows, cols) = recipe.format, geometry.oriented
-    names = totals.BLOCK_FIELDS[: 1 if errors_only else None]
-    grid = ceil_div(cols, fmt.block_cols or TILE_COLS), ceil_div(rows, fmt.block_rows or 1)
-    table = x.new_empty((len(names), *grid), dtype=torch.float64)
-    how = geometry, memory_of(x), arch, errors_only, stored and stored.layout
-    _launch(plans.list_blocks, x.get_device(), *how)(address(x), buffers, address(table), noise)
-    found = dict(zip(names, table.mT, strict=True))
-    if fmt.block_cols:
-        return found
-    # A whole row has an entry for each tile that it passes through.
-    joins: dict[str, Callable[..., Tensor]] = {
-        "error": torch.sum,
-        "signal": torch.sum,
-        "least": torch.amin,
-    }
-    return {name: joins.get(name, torch.amax)(t, 1, keepdim=True) for name, t in found.items()}
 
 
 def _parts(x: Tensor, recipe: Recipe) -> Iterator[tuple[Tensor, Recipe]]:

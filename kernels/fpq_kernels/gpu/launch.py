@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -77,15 +77,22 @@ class Job:
         # The last three are the metadata and the two hooks of Triton's own profiler.
         about = compiled.packed_metadata, None, None, None
         current_device, stream = driver.active.get_current_device, driver.active.get_current_stream
+        only_device = torch.cuda.device_count() == 1  # Asking for the current one is slow.
 
         def launch(*first: object) -> None:
-            if current_device() == device:
+            if only_device or current_device() == device:
                 # Holding `compiled`, not just its handle, keeps Triton from unloading the binary.
                 run(programs, 1, 1, stream(device), compiled.function, *about, *first, *rest)
             else:
                 on_device(device, launch, *first)
 
         return launch
+
+
+@lru_cache(maxsize=4096)
+def cached(plan: Callable[..., Job], device: int, *arguments: object) -> Launch:
+    """The launch of the job that `plan` makes of these arguments."""
+    return plan(*arguments).on(device)
 
 
 def _compile(kernel: Any, spec: Spec, constants: tuple[Any, ...]) -> Any:

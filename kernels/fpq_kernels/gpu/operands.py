@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fpq_kernels.geometry import Geometry, Pair
 from fpq_kernels.gpu.parameters import Buffers, Noise
-from fpq_kernels.gpu.plans import Memory, Stored
 from fpq_kernels.gpu.spec import VECTOR_BYTES
 from fpq_kernels.gpu.support import has_kernels
+from fpq_kernels.gpu.tiling import Memory, Stored
 from fpq_kernels.recipe import Recipe, random_key
 from fpq_kernels.stored import StoredMatrix
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from fpq_kernels.backend import Target
 from fpq_kernels.geometry import Geometry, Pair
 from fpq_kernels.gpu import plans, squares
-from fpq_kernels.gpu.launch import Launch, architecture
+from fpq_kernels.gpu.launch import Launch, architecture, cached
 from fpq_kernels.gpu.operands import address, memory_of, noise_of
 from fpq_kernels.gpu.parameters import Buffers, Noise
-from fpq_kernels.gpu.plans import Memory
 from fpq_kernels.gpu.support import has_kernels
+from fpq_kernels.gpu.tiling import Memory
 from fpq_kernels.groups import GroupedGeometry
 
 Copy = Geometry | GroupedGeometry
@@ -40,7 +40,7 @@ def quantizer(
     if amax_given or alone:
         return quantize
 
-    clear = _clearing(4 * geometry.amax_shape[0], arch, device)
+    clear = cached(plans.clear, device, 4 * geometry.amax_shape[0], arch)
     find = plans.find_amax(geometry, memory, arch).on(device) if job.spec.reads_amax else None
     where = torch.device("cuda", device) if device >= 0 else torch.device("cpu")
 
@@ -58,11 +58,6 @@ def quantizer(
     return launch
 
 
-@lru_cache(maxsize=4096)
-def _clearing(count: int, arch: int, device: int) -> Launch:
-    return plans.clear(count, arch).on(device)
-
-
 def quantize_squares(
     matrix: Tensor, targets: Sequence[Target[Any]], ends: Tensor | None, seed: int, arch: int
 ) -> None:
@@ -70,15 +65,15 @@ def quantize_squares(
     device, copies = matrix.get_device(), tuple(target.geometry for target in targets)
     memory = memory_of(matrix, *(target.out[0] for target in targets))
     given = tuple(target.amax_given for target in targets)
-    list_bands, find_amax, quantize = _over_squares(copies, memory, given, arch, device)
+    list_bands, find, quantize = _over_squares(copies, memory, given, arch, device)
     buffers, held, noise = [], [], noise_of(_whole(copies[0]), seed)
     for copy, (data, scales, amax), amax_given in targets:
         whole = _whole(copy)
         noise = noise_of(whole, seed) if whole.format.stochastic else noise
         if not amax_given and amax.numel():
-            _clearing(amax.nbytes, arch, device)(address(amax))
+            cached(plans.clear, device, amax.nbytes, arch)(address(amax))
         if ends is not None and scales.numel():
-            _clearing(scales.nbytes, arch, device)(address(scales))
+            cached(plans.clear, device, scales.nbytes, arch)(address(scales))
         source = amax
         if whole.format.needs_whole_rows and not whole.format.row_scaled:
             groups = 1 if ends is None or not whole.columnwise else len(ends)
@@ -91,7 +86,7 @@ def quantize_squares(
         held.append(ends.new_empty(math.prod(shape), dtype=torch.int64))
         bands = address(held[-1])
         list_bands(address(ends), bands, buffers[0].observed, buffers[-1].observed)
-    for launch in filter(None, (find_amax, quantize)):
+    for launch in filter(None, (find, quantize)):
         launch(address(matrix), buffers[0], buffers[-1], bands, noise)
 
 
@@ -101,10 +96,9 @@ def _over_squares(
 ) -> tuple[Launch | None, Launch | None, Launch]:
     """The launches that list the bands, find the amax and quantize."""
     grouped = [copy for copy in copies if isinstance(copy, GroupedGeometry)]
-    formats = [_whole(copy).format for copy in copies]
     wanted = [
-        (fmt.has_tensor_scale or fmt.needs_whole_rows) and not fixed
-        for fmt, fixed in zip(formats, given, strict=True)
+        _whole(copy).format.needs_amax_pass and not fixed
+        for copy, fixed in zip(copies, given, strict=True)
     ]
     return (
         plans.list_bands(grouped, arch).on(device) if grouped else None,
@@ -115,3 +109,14 @@ def _over_squares(
 
 def _whole(copy: Copy) -> Geometry:
     return copy.whole if isinstance(copy, GroupedGeometry) else copy
+
+
+def find_amax(x: Tensor, geometry: Geometry, arch: int, finite_only: bool = True) -> Tensor | None:
+    """What the format's scales derive from besides their own blocks, if anything."""
+    fmt = geometry.format
+    if not fmt.needs_amax_pass:
+        return None
+    amax = x.new_zeros(geometry.oriented[0] if fmt.needs_whole_rows else 1, dtype=torch.float32)
+    how = geometry, memory_of(x), arch, finite_only
+    cached(plans.find_amax, x.get_device(), *how)(address(x), address(amax))
+    return amax

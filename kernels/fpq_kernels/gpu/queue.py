@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fpq_kernels.geometry import Geometry, Pair, ceil_div
 from fpq_kernels.gpu import plans, totals
-from fpq_kernels.gpu.launch import Launch
+from fpq_kernels.gpu.launch import Launch, cached
 from fpq_kernels.gpu.operands import (
     NO_NOISE,
     StoredOnDevice,
@@ -21,8 +21,8 @@ from fpq_kernels.gpu.operands import (
     noise_of,
 )
 from fpq_kernels.gpu.parameters import Buffers, Noise
-from fpq_kernels.gpu.plans import Memory, Stored
 from fpq_kernels.gpu.spec import TILE_COLS
+from fpq_kernels.gpu.tiling import Memory, Stored
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.stored import StoredMatrix
 from fpq_kernels.sums import Sums, ValueSums
@@ -90,7 +90,7 @@ class Queue:
                 buffers = request.stored.buffers
             elif request.amax is not None:
                 buffers = Buffers(0, 0, address(request.amax), 0)
-            elif fmt.has_tensor_scale or fmt.needs_whole_rows:
+            elif fmt.needs_amax_pass:
                 oriented = (fmt.rht or fmt.needs_whole_rows) and geometry.columnwise
                 kind = fmt.needs_whole_rows, fmt.rht and fmt.hadamard_signs + 1, oriented
                 if kind not in found:
@@ -118,7 +118,8 @@ class Queue:
             at = address(held)
         else:
             held, (at, _) = None, self._reserve(1)
-        _finding_amax(geometry, memory_of(x), self.arch, x.get_device())(address(x), at)
+        launch = cached(plans.find_amax, x.get_device(), geometry, memory_of(x), self.arch, True)
+        launch(address(x), at)
         return at, held
 
     def _measure(self, x: Tensor, request: Request, buffers: Buffers) -> Callable[[], Sums]:
@@ -180,11 +181,6 @@ class _Measuring(NamedTuple):
     flags_at: int
     table_at: int
     scratch_words: int
-
-
-@lru_cache(maxsize=4096)
-def _finding_amax(geometry: Geometry, memory: Memory, arch: int, device: int) -> Launch:
-    return plans.find_amax(geometry, memory, arch, finite_only=True).on(device)
 
 
 @lru_cache(maxsize=4096)

@@ -100,7 +100,7 @@ class Spec:
     @property
     def reads_amax(self) -> bool:
         """Whether the scales depend on an amax from beyond the tile: the tensor's, or a row's."""
-        return not self.is_stored and (self.format.has_tensor_scale or self.format.needs_whole_rows)
+        return not self.is_stored and self.format.needs_amax_pass
 
     @property
     def free_scales(self) -> bool:

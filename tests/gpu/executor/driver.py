@@ -110,7 +110,7 @@ def ptx_of(metadata) -> str:
 def forget_launches() -> None:
     """The caches take a device to keep its architecture, which a test's does not."""
     arguments.prepare.cache_clear()
-    for module in (backend, launch, quantizing, queue):
+    for module in (launch, quantizing, queue):
         for member in vars(module).values():
             getattr(member, "cache_clear", lambda: None)()
 

@@ -68,6 +68,8 @@ def parse(ptx: str) -> Program:
                 widths[register.strip().split("<")[0]] = int(declared[1] or 1)
         elif array := re.fullmatch(r"\.shared \.align 4 \.b32 (\w+)\[(\d+)\]", statement):
             program.shared[array[1]] = 4 * int(array[2])
+        elif statement.startswith(".local"):
+            continue  # LLVM may declare local memory that it never uses. Any use is refused.
         elif statement:
             program.instructions.append(_instruction(statement, widths))
     return program
