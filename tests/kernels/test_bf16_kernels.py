@@ -67,6 +67,7 @@ CASES = {
     "near the largest": lambda: under_amax([0x7F7F, 0x7F60, 0x7F00], 2880),
     "only faint errors": lambda: torch.eye(64, 128).bfloat16() + 1e-30,
     "gradients": gradients,
+    "faint": lambda: gaussian(64, 512, dtype=torch.bfloat16) * 2.0**-70,
     "zeros": lambda: torch.zeros(64, 64, dtype=torch.bfloat16),
     "one NaN": lambda: with_one(torch.nan),
     "one Inf": lambda: with_one(-torch.inf),

@@ -83,12 +83,14 @@ class Bf16Measure {
   // One block in each lane.
   struct Group {
     vs sizes[N / 2];
-    // A block is summed in a unit that brings its amax near 1, so that no square leaves fp32's
-    // range. The unit is a power of two, so it changes no bit of an error.
+    // A block is summed in a unit near enough to its amax that no square leaves fp32's range. The
+    // unit is a power of two, so it changes no bit of an error.
     vf unit, per_unit;
     vf encode, decode;  // the second gives units
     vs zero_limit;      // the least magnitude that does not decode to zero, plus 0x7fff
     u32 bins[V];
+    // Whether no value clips and, in NVFP4, the unit is 1. That is usual, and saves some steps.
+    bool plain;
   };
 
   FPQ_INLINE void read_along(const char* from, int items) {
@@ -99,7 +101,7 @@ class Bf16Measure {
         std::memset(padded, 0, sizeof padded);
         whole = static_cast<char*>(std::memcpy(padded, from, std::size_t(items) * 2));
       }
-      read_rows(whole, N * 2, N / 2, [=](int k, vu word) { group->sizes[k] = sizes_of(word); });
+      read_block_sizes<N>(whole, group->sizes);
     }
   }
 
@@ -124,7 +126,9 @@ class Bf16Measure {
     vi vanished{};
     for (int g = 0; g < count; ++g) {
       ahead.fetch(V * N * 2);
-      vanished |= add_errors(groups_[g], errors_[g]);
+      const Group& group = groups_[g];
+      vanished |=
+          group.plain ? add_errors<true>(group, errors_[g]) : add_errors<false>(group, errors_[g]);
       histogram_.add(groups_[g].bins, V);
     }
     return !any(vanished);
@@ -137,20 +141,25 @@ class Bf16Measure {
     const Scale scale = rule_(amax);
     const vi coded = scale.decode > 0.0f, held = amax > 0.0f;
     const vf reach = keep(coded, amax * scale.encode);
-    if (__builtin_expect(any((vi(amax) >= int(kExponent)) | (reach > overflow_limit_)), 0)) {
+    vi unusual = (vi(amax) >= int(kExponent)) | (reach >= overflow_limit_);
+    if constexpr (!kMx) unusual |= (amax > 0x1p30f) | (held & (amax < 0x1p-30f));
+    group.plain = !any(unusual);
+    // A flushed block's own multiplier would overflow. It decodes to zeros with any.
+    group.encode = keep(coded, scale.encode);
+    if constexpr (kMx) group.unit = scale.decode;
+    else group.decode = scale.decode;
+    if (__builtin_expect(!group.plain, 0)) {
       // If a given amax clips a block to a small part of itself, q is lost in x + e.
       if (any_nonfinite(amax) || any(reach > 2 * overflow_limit_)) return false;
-      count_overflow(group.sizes, last_within(overflow_limit_, scale), coded);
+      if (any(reach > overflow_limit_))
+        count_overflow(group.sizes, last_within(overflow_limit_, scale), coded);
+      if constexpr (!kMx) {
+        group.unit = min(max(from_bits(bits(amax) & kExponent), splat(0x1p-126f)), splat(0x1p126f));
+        group.per_unit = from_bits((254u << 23) - bits(group.unit));
+        group.decode *= group.per_unit;
+      }
     }
 
-    group.encode = scale.encode;
-    if constexpr (kMx) {
-      group.unit = scale.decode;
-    } else {
-      group.unit = min(max(from_bits(bits(amax) & kExponent), splat(0x1p-126f)), splat(0x1p126f));
-      group.per_unit = from_bits((254u << 23) - bits(group.unit));
-      group.decode = scale.decode * group.per_unit;
-    }
     const vu last_zero = coded ? last_within(underflow_limit_, scale) : splat(0x7f7fu);
     group.zero_limit = vs(in_both_halves(last_zero) ^ ~kPairSizes);
     const vi live = vi(bits(amax) >> 16) > vi(last_zero);
@@ -162,13 +171,15 @@ class Bf16Measure {
   }
 
   // Returns the lanes whose squared errors are too small for fp32.
+  template <bool Plain>
   FPQ_INLINE vi add_errors(const Group& group, Wide& error) {
     // The errors are summed in the order of compare(), so that both kernels rank blocks alike.
     vf xx{}, xe{}, ee{}, tops[2] = {};
     vs lost{};
     const auto add = [&](vf x, vf& top) {
-      const vf y = x * group.encode, rounded = cast_.round_size(cast_.saturate(y));
-      const vf a = kMx ? y : x * group.per_unit, e = (kMx ? rounded : rounded * group.decode) - a;
+      const vf y = x * group.encode, rounded = cast_.round_size(Plain ? y : cast_.saturate(y));
+      const vf a = kMx ? y : Plain ? x : x * group.per_unit;
+      const vf e = (kMx ? rounded : rounded * group.decode) - a;
       xx = mul_add(a, a, xx);
       xe = mul_add(a, e, xe);
       ee = mul_add(e, e, ee);
@@ -182,13 +193,14 @@ class Bf16Measure {
       lost = count_below(lost, vs(vus(sizes) + 0x7fff), group.zero_limit);
     }
 
-    const Wide unit = widen(group.unit), square = unit * unit;
+    const vf unit = kMx || !Plain ? group.unit : splat(1.0f);
+    const Wide square = kMx || !Plain ? widen(unit) * widen(unit) : wide(1);
     error = widen(ee) * square;
     error_ += error;
     xx_ += widen(xx) * square;
     xe_ += widen(xe) * square;
     block_ratio_ += widen(ee / max(xx, splat(0x1p-100f)));
-    max_error_ = max(max_error_, max(tops[0], tops[1]) * group.unit);
+    max_error_ = max(max_error_, max(tops[0], tops[1]) * unit);
     const vi underflow = add_halves(lost);
     underflow_ += underflow;
     // Only values that round to zero can have errors whose squares vanish.

@@ -104,14 +104,57 @@ FPQ_INLINE vs count_below(vs count, vs a, vs b) {
 #endif
 }
 
-// The amax of each of V consecutive blocks of N values.
+// The even or the odd lanes of a and b laid end to end.
+template <int Odd>
+struct EveryOther {
+  static constexpr int at(int i) { return 2 * i + Odd; }
+};
+
+// Reads V consecutive blocks of N values, so that words[k] has word k of each. With 16 lanes, any
+// shuffle of two vectors is one instruction. With fewer, it is cheaper to load 16 bytes at a time.
+template <int N>
+FPQ_INLINE void read_block_sizes(const char* from, vs* words) {
+  if constexpr (V < 16) {
+    read_rows(from, N * 2, N / 2, [=](int k, vu word) { words[k] = sizes_of(word); });
+  } else {
+    vu now[N / 2], next[N / 2];
+    for (int k = 0; k < N / 2; ++k) now[k] = vu(sizes_of(load<vu>(from + k * sizeof(vu))));
+#pragma GCC unroll 4
+    for (int left = N / 2; left > 1; left /= 2) {
+      for (int k = 0; k < N / 4; ++k) {
+        next[k] = shuffle<EveryOther<0>>(now[2 * k], now[2 * k + 1]);
+        next[k + N / 4] = shuffle<EveryOther<1>>(now[2 * k], now[2 * k + 1]);
+      }
+      for (int k = 0; k < N / 2; ++k) now[k] = next[k];
+    }
+    for (int k = 0; k < N / 2; ++k) words[k] = vs(now[k]);
+  }
+}
+
+// For each of V runs of `Words` words, the largest magnitude of its low and of its high halves.
+template <int Words>
+FPQ_INLINE vu largest_sizes(const char* from) {
+  if constexpr (Words == 1) {
+    return vu(sizes_of(load<vu>(from)));
+  } else {
+    const vu a = largest_sizes<Words / 2>(from);
+    const vu b = largest_sizes<Words / 2>(from + Words / 2 * sizeof(vu));
+    return vu(max(vs(shuffle<EveryOther<0>>(a, b)), vs(shuffle<EveryOther<1>>(a, b))));
+  }
+}
+
+// The amax of each of V consecutive blocks of N values. It loads as read_block_sizes() does.
 template <int N>
 FPQ_INLINE vf amax_of_blocks(const char* from) {
+  if constexpr (V == 16) return larger_half(vs(largest_sizes<N / 2>(from)));
   constexpr int stride = N * 2;
-  vu quads[4] = {};
-  for (int j = 0; j < 4; ++j)
-    for (int at = 0; at < stride; at += 16)
-      quads[j] = vu(max(vs(quads[j]), sizes_of(load_quads(from + j * stride + at, 4 * stride))));
+  vu quads[4];
+  for (int j = 0; j < 4; ++j) {
+    vs top = sizes_of(load_quads(from + j * stride, 4 * stride));
+    for (int at = 16; at < stride; at += 16)
+      top = max(top, sizes_of(load_quads(from + j * stride + at, 4 * stride)));
+    quads[j] = vu(top);
+  }
   transpose_squares(quads);
   return larger_half(max(max(vs(quads[0]), vs(quads[1])), max(vs(quads[2]), vs(quads[3]))));
 }
@@ -124,7 +167,7 @@ class StripAhead {
 
   FPQ_INLINE void fetch(int bytes) {
     for (int done = 0; done < bytes; done += 128) {
-      prefetch(strip_, line_ + offset_), prefetch(strip_, line_ + offset_ + 64);
+      prefetch<1>(strip_, line_ + offset_), prefetch<1>(strip_, line_ + offset_ + 64);
       if ((offset_ += 128) >= bytes_) offset_ = 0, line_ += stride_;
     }
   }

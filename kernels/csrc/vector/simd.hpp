@@ -48,10 +48,11 @@ FPQ_INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-// Asks for the cache line at `bytes` past `base`, which need not lie within any array.
+// Fetches the line at `bytes` past `base`, which need not lie within any array, into cache `Level`.
+template <int Level = 2>
 FPQ_INLINE void prefetch(const char* base, i64 bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(base) + std::uintptr_t(bytes)), 0,
-                     2);
+  const std::uintptr_t at = std::uintptr_t(base) + std::uintptr_t(bytes);
+  __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 4 - Level);
 }
 
 FPQ_INLINE u32 bits(float x) { return load<u32>(&x); }
