@@ -154,7 +154,7 @@ def one_tensor(x: torch.Tensor) -> None:
             request = Request(open_checkpoint(path), Selection())
             report = stats_report(request, Compute("cpu"), Wanted())
             if located:
-                add_hotspots(report, None, lambda *_: None)
+                add_hotspots(report, lambda *_: None)
 
         jobs = {
             "located": partial(stats, True),

@@ -82,7 +82,7 @@ class Hotspots:
 
 
 def find_hotspots(
-    results: Sequence[Result], backend: Backend[Any], threads: int | None, progress: Progress
+    results: Sequence[Result], backend: Backend[Any], progress: Progress
 ) -> list[Hotspots]:
     """For the cases of one tensor. The rows of stacked experts run on from one to the next."""
     total = sum(result.case.tensor.numel for result in results)

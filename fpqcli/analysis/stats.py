@@ -143,7 +143,7 @@ def stats_report(
     return report
 
 
-def add_hotspots(report: StatsReport, threads: int | None, progress: Progress) -> None:
+def add_hotspots(report: StatsReport, progress: Progress) -> None:
     """If it is about a single tensor."""
     if len({result.case.tensor for result in report.results}) != 1:
         return
@@ -154,7 +154,7 @@ def add_hotspots(report: StatsReport, threads: int | None, progress: Progress) -
             message = f"it has over {MAX_LINES:,} {axis}, too many to rank."
             report.findings.append(Finding("no-hotspots", "info", tensor.name, message))
     blocked = [result for result in report.results if result.case.has_blocks]
-    report.hotspots = find_hotspots(blocked, report.host, threads, progress)
+    report.hotspots = find_hotspots(blocked, report.host, progress)
     report.extra["hotspots"] = [row for found in report.hotspots for row in found.rows()]
 
 

@@ -41,7 +41,7 @@ def measured_report(
     if wanted.hotspots:
         report.findings += flattered_totals(report.results)
         with Progress(log, "searched") as progress:
-            add_hotspots(report, where.threads, progress)
+            add_hotspots(report, progress)
         with Progress(log, "followed") as progress:
             add_trends(report, request.checkpoint, progress)
     return report

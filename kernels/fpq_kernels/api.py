@@ -10,7 +10,6 @@ from torch.compiler import is_dynamo_compiling
 from fpq_kernels.arguments import (
     Call,
     allocate,
-    amax_tensor,
     checked_call,
     checked_groups,
     checked_out,
@@ -20,10 +19,10 @@ from fpq_kernels.arguments import (
     checked_stored,
     implied_shape,
     plain_tensor,
-    store_amax,
     with_groups,
 )
 from fpq_kernels.backend import Results, Target
+from fpq_kernels.given_amax import amax_tensor, decoding_amax, store_amax
 
 
 def quantize(
@@ -162,7 +161,7 @@ def dequantize(
     data, scale_inv = plain_tensor(data, "data"), plain_tensor(scale_inv, "scale_inv")
     shape = implied_shape(data, format, columnwise) if shape is None else checked_shape(shape)
     call = checked_call(format, shape, dtype, data.device, columnwise, scale_layout, backend)
-    stored = checked_stored(data, scale_inv, amax, call)
+    stored = *checked_stored(data, scale_inv, call), decoding_amax(amax, call)
     out = torch.empty(call.geometry.shape, dtype=dtype, device=call.device)
     call.backend.dequantize(stored, call.geometry, out)
     return out

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from fpq_kernels.backend import Backend, Results, select_backend
-from fpq_kernels.elements import FLOAT32_MAX, INPUT_DTYPES, dtype_name
-from fpq_kernels.formats import FormatError, parse_format
+from fpq_kernels.elements import INPUT_DTYPES, dtype_name
+from fpq_kernels.formats import parse_format
 from fpq_kernels.geometry import Geometry, stores_transpose
 from fpq_kernels.groups import GroupedGeometry
 from fpq_kernels.shortcuts import Allocator, allocator, lookalike_test
@@ -229,62 +229,6 @@ def checked_out_pair(out: Sequence[Sequence[Tensor]] | None) -> Sequence[Sequenc
     return out
 
 
-def checked_number(amax: float) -> float:
-    if not 0 <= amax <= FLOAT32_MAX:
-        raise ValueError(f"amax must be finite in fp32 and not negative, not {amax}")
-    return amax
-
-
-def checked_amax(amax: float | Tensor, call: Call) -> float | Tensor:
-    """A number, or a tensor whose magnitudes broadcast to the result's amax."""
-    fmt = call.geometry.format
-    if not fmt.has_tensor_scale:
-        raise FormatError(f"{fmt} has no tensor scale, so it takes no amax.")
-    if isinstance(amax, Real):
-        return abs(checked_number(float(amax)))
-    values = _amax_values(amax).float()
-    (count,) = call.results[2].shape
-    if len(values) not in (1, count):
-        each = "row" if fmt.row_scaled else "group"
-        wanted = "one value" if count == 1 else f"one value or {count}, one for each {each}"
-        raise ValueError(f"amax must have {wanted}, not {len(values)}")
-    # Looking at the values on a GPU would synchronise.
-    if values.is_cpu and not bool(((values >= 0) & values.isfinite()).all()):
-        raise ValueError("amax must be finite and not negative")
-    # As a number it travels with the launch. A CUDA graph would capture a copy from freed memory.
-    return abs(values.item()) if values.is_cpu and len(values) == 1 else values
-
-
-def store_amax(amax: float | Tensor, call: Call, result: Tensor) -> None:
-    """Checks a given amax, and writes it to the call's result.
-
-    It neither waits for a GPU nor, from fp32 on the same device, allocates.
-    """
-    amax = checked_amax(amax, call)
-    if not isinstance(amax, Tensor):
-        result.fill_(amax)
-    elif amax.device == result.device:
-        torch.abs(amax.expand(result.shape), out=result)
-    else:
-        result.copy_(amax.abs(), non_blocking=not result.is_cpu)
-
-
-def amax_tensor(amax: float | Tensor | None, call: Call) -> Tensor | None:
-    """A given amax as the back ends take it, for a call that has no results to hold it."""
-    if amax is None:
-        return None
-    result = torch.empty(call.geometry.amax_shape, dtype=torch.float32, device=call.device)
-    store_amax(amax, call, result)
-    return result
-
-
-def _amax_values(amax: object) -> Tensor:
-    if not isinstance(amax, Tensor) or amax.is_complex():
-        kind = amax.dtype if isinstance(amax, Tensor) else type(amax).__name__
-        raise TypeError(f"amax must be a real number or a torch.Tensor of them, not {kind}")
-    return plain_tensor(amax, "amax").detach().reshape(-1)
-
-
 def implied_shape(data: Tensor, spelling: str, columnwise: bool) -> tuple[int, ...]:
     """The shape of what was quantized, as far as its data tells."""
     _check_types(spelling, data.dtype, "", None)
@@ -299,10 +243,8 @@ def implied_shape(data: Tensor, spelling: str, columnwise: bool) -> tuple[int, .
     return shape[::-1]
 
 
-def checked_stored(
-    data: Tensor, scale_inv: Tensor, amax: float | Tensor | None, call: Call
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Contiguous data, scales and amax of the right sizes. Codes may come as uint8."""
+def checked_stored(data: Tensor, scale_inv: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+    """Contiguous data and scales of the right sizes. Codes may come as uint8."""
     geometry = call.geometry
     fmt = geometry.format
     for tensor, result in zip((data, scale_inv), call.results, strict=False):
@@ -323,16 +265,7 @@ def checked_stored(
                 f"{list(geometry.shape)} with {geometry.scale_layout} scales has {list(shape)}. "
                 "Pass the columnwise, scale_layout and shape that it was quantized with."
             )
-    if fmt.rule != "two_level":
-        return data.contiguous(), scale_inv.contiguous(), None
-    if isinstance(amax, Tensor) and amax.is_cpu and not call.on_cpu and amax.numel() == 1:
-        amax = amax.item()  # Copying it would wait for the GPU.
-    if isinstance(amax, Real):
-        amax = torch.full(geometry.amax_shape, float(amax), dtype=torch.float32, device=call.device)
-    amax = _amax_values(amax).to(call.device, torch.float32)
-    if len(amax) not in (1, *geometry.amax_shape):
-        raise ValueError(f"amax has {len(amax)} values, but {fmt} needs {geometry.amax_shape[0]}")
-    return data.contiguous(), scale_inv.contiguous(), amax.expand(geometry.amax_shape).contiguous()
+    return data.contiguous(), scale_inv.contiguous()
 
 
 def _described(value: object) -> str:

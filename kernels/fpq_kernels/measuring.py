@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fpq_kernels.arguments import (
     Call,
-    amax_tensor,
     checked_call,
     checked_list,
     checked_seed,
@@ -18,6 +17,7 @@ from fpq_kernels.arguments import (
 from fpq_kernels.backend import Simulation
 from fpq_kernels.composed import scan_of
 from fpq_kernels.geometry import Geometry
+from fpq_kernels.given_amax import amax_tensor
 from fpq_kernels.measurement import Measurement
 
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.histogram import Histogram, bin_scales
+from fpq_kernels.histogram import HISTOGRAM_SHIFT, Histogram, bin_scales
 
 #: A histogram with more distinct scales than this is binned.
 MAX_EXACT_SCALES = 256
@@ -176,6 +176,34 @@ class ScaleSums(Summable):
             log2=Moments.of(np.log2(np.where(exact > 0, exact, 1.0)), weights),
             histogram=Histogram.of(keys, counts),
             binned=binned,
+        )
+
+    @classmethod
+    def of_bins(
+        cls, bins: NDArray[np.integer], low: float, high: float, sums: Sequence[float]
+    ) -> Self:
+        """Where a kernel counted the scales by their top bits, and summed them itself.
+
+        `sums` are those of the scales, of their squares, of their log2 and of its square.
+        """
+        (used,) = bins.nonzero()
+        if (count := int(bins.sum())) == 0:
+            return cls(binned=True)
+
+        def moments(total: float, squares: float) -> Moments:
+            # Equal scales have no spread, whatever rounding left in the sums.
+            spread = max(0.0, squares - total * total / count) if low < high else 0.0
+            return Moments(count, total / count, spread)
+
+        return cls(
+            min=low,
+            max=high,
+            linear=moments(*sums[:2]) if low < high else Moments(count, low),
+            log2=moments(*sums[2:]),
+            histogram=Histogram.of(
+                (used.astype(np.uint32) << HISTOGRAM_SHIFT).view(np.float32), bins[used]
+            ),
+            binned=True,
         )
 
     @classmethod

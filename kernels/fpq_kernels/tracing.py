@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from fpq_kernels import api
-from fpq_kernels.arguments import checked_flag, checked_number, checked_seed, implied_shape
+from fpq_kernels.arguments import checked_flag, checked_seed, implied_shape
 from fpq_kernels.backend import Results
 from fpq_kernels.formats import parse_format
 from fpq_kernels.geometry import Geometry
+from fpq_kernels.given_amax import checked_number
 from fpq_kernels.groups import GroupedGeometry
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpq_kernels.geometry import Geometry
-from fpq_kernels.histogram import HISTOGRAM_SHIFT, Histogram
 from fpq_kernels.scale_tables import scale_table, tensor_scale
 from fpq_kernels.stored import StoredMatrix
 from fpq_kernels.sums import ErrorSums, Moments, ScaleSums, Sums, ValueSums
@@ -43,12 +42,13 @@ def error_sums(
         global_scale = tensor_scale(fmt, amax)
     else:
         table, global_scale = stored.table, stored.tensor_scale
-    (bins,) = histogram[:-1].nonzero()
-    counts, flushed = histogram[bins], int(histogram[-1])
+    bins, flushed = histogram[:-1], int(histogram[-1])
     if table is None:
-        scales = _free_scales(found, bins, counts)
+        sums = [found[name] for name in ("scale_sum", "scale_squares", "log_sum", "log_squares")]
+        scales = ScaleSums.of_bins(bins, -found["negated_scale_min"], found["scale_max"], sums)
     else:
-        scales = ScaleSums.of(np.abs(table[bins]), counts, binned=False)
+        (codes,) = bins.nonzero()
+        scales = ScaleSums.of(np.abs(table[codes]), bins[codes], binned=False)
     errors = ErrorSums(
         count=math.prod(geometry.shape),
         nonfinite=int(max(found["nonfinite"], found["nonfinite_decoded"])),
@@ -67,31 +67,6 @@ def error_sums(
     return Sums(
         errors,
         replace(scales, block_count=blocks, flushed_blocks=flushed, global_scale=global_scale),
-    )
-
-
-def _free_scales(
-    found: dict[str, float], bins: NDArray[np.intp], counts: NDArray[np.int64]
-) -> ScaleSums:
-    count = int(counts.sum())
-    if count == 0:
-        return ScaleSums(binned=True)
-    low, high = -found["negated_scale_min"], found["scale_max"]
-
-    def moments(total: float, squares: float) -> Moments:
-        # Equal scales have no spread, whatever rounding left in the sums.
-        spread = max(0.0, squares - total * total / count) if low < high else 0.0
-        return Moments(count, total / count, spread)
-
-    return ScaleSums(
-        min=low,
-        max=high,
-        linear=moments(found["scale_sum"], found["scale_squares"]),
-        log2=moments(found["log_sum"], found["log_squares"]),
-        histogram=Histogram.of(
-            (bins.astype(np.uint32) << HISTOGRAM_SHIFT).view(np.float32), counts
-        ),
-        binned=True,
     )
 
 
