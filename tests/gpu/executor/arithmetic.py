@@ -234,6 +234,10 @@ _RULES = {
         lambda a: canonical(a.astype(TYPES[to])),
         t,
     ),
+    r"cvt\.rzi\.s32\.f64": lambda: (
+        lambda a: np.clip(np.nan_to_num(a), -(2**31), 2**31 - 1).astype(np.int32),
+        "f64",
+    ),
     r"cvt\.rn\.(b?f16)x2\.f32": lambda to: (
         lambda high, low: joined(*(canonical(a.astype(TYPES[to])) for a in (low, high))),
         "f32",
