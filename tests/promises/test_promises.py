@@ -1,0 +1,104 @@
+"""Programs that were written against a release keep working, and what it stored still opens.
+
+Each folder here is what `record.py` saved with that release. Later code may add flags, keywords
+and keys, and may reword messages. It may not remove or change the rest.
+"""
+
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from promises import observing
+
+RELEASES = {
+    file.parent: json.loads(gzip.decompress(file.read_bytes()))
+    for file in sorted(Path(__file__).parent.glob("*/observed.json.gz"))
+}
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+#: Text for people, and what depends on the machine.
+FREE_KEYS = {"message", "meaning", "reason", "backend"}
+
+
+def broken(today, released, where=""):
+    """Yields each place at which today's value does not hold all that the released one did."""
+    if isinstance(released, dict) and isinstance(today, dict):
+        for key, value in released.items():
+            if key not in today:
+                yield f"{where}/{key} is gone"
+            elif key not in FREE_KEYS:
+                yield from broken(today[key], value, f"{where}/{key}")
+    elif isinstance(released, list) and isinstance(today, list) and len(today) == len(released):
+        for index, pair in enumerate(zip(today, released, strict=True)):
+            yield from broken(*pair, f"{where}/{index}")
+    elif today != (pytest.approx(released, 2e-5) if isinstance(released, float) else released):
+        yield f"{where} was {released!r}, and is {today!r}"
+
+
+@pytest.fixture
+def released(release, workdir):
+    shutil.copytree(release, workdir, dirs_exist_ok=True)
+    return RELEASES[release]
+
+
+def test_a_lost_key_or_a_changed_figure_is_noticed():
+    before = {"rows": [{"a": 1.0, "b": 2, "message": "x"}]}
+    assert list(broken({"rows": [{"a": 1.0, "b": 2, "message": "y", "new": 0}]}, before)) == []
+    assert list(broken({"rows": [{"a": 1.001, "message": "x"}]}, before)) == [
+        "/rows/0/a was 1.0, and is 1.001",
+        "/rows/0/b is gone",
+    ]
+
+
+@each_release
+def test_every_flag_is_still_taken_and_no_new_one_is_required(released):
+    today = observing.flags()
+    assert list(broken(today, released["flags"])) == []
+    commands = {key.split()[0] for key in released["flags"]}
+    added = (key for key in today.keys() - released["flags"].keys() if key.split()[0] in commands)
+    assert [key for key in added if today[key]["required"]] == []
+
+
+@each_release
+def test_every_call_is_still_taken_and_no_new_parameter_is_required(released):
+    today = observing.signatures()
+    assert list(broken(today, released["signatures"])) == []
+    for name, parameters in released["signatures"].items():
+        added = (about for key, about in today[name].items() if key not in parameters)
+        assert all(about is True or "optional" in about for about in added), name
+
+
+@each_release
+def test_the_kernels_give_the_same_bytes_and_figures(released):
+    assert list(broken(observing.kernel_results(), released["kernels"])) == []
+
+
+@pytest.mark.parametrize(
+    ("release", "command"),
+    [
+        pytest.param(folder, command, id=f"{folder.name}: {command}")
+        for folder, observed in RELEASES.items()
+        for command in observed["runs"]
+    ],
+)
+def test_a_run_on_what_was_stored_gives_the_same_status_and_json(released, command):
+    today, before = observing.run(command), released["runs"][command]
+    if command == "formats":  # A later release may list more.
+        known = {row["format"] for row in before["json"]["formats"]}
+        today["json"]["formats"] = [r for r in today["json"]["formats"] if r["format"] in known]
+    assert list(broken(today, before)) == []
+
+
+@each_release
+@pytest.mark.usefixtures("released")
+def test_a_stored_plan_and_dump_write_the_same_tensors():
+    result = observing.fpq("quantize model --config plan.toml --dump dump --output again")
+    assert result.exit_code == 0, result.output
+    today, before = (
+        {name: observing.digest(t) for name, t in load_file(f"{folder}/model.safetensors").items()}
+        for folder in ("again", "quantized")
+    )
+    assert today == before
