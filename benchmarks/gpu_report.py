@@ -50,7 +50,7 @@ def parts(rehearse: bool) -> list[Part]:
         stats += ["--device", "cpu", "--layers", "0", "--experts", "2"]
     else:
         # Compiling the kernels is what takes the time, so every core has a process.
-        tests += ["tests/gpu", "-m", "gpu", *(["-n", "auto"] if find_spec("xdist") else [])]
+        tests += ["tests/gpu", "-m", "gpu", "-n", "auto", "--maxprocesses", "16"]
     return [
         Part("Tests", tests, 230),
         Part("Kernels", kernels, 130),
@@ -59,9 +59,25 @@ def parts(rehearse: bool) -> list[Part]:
     ]
 
 
+def missing(rehearse: bool) -> str | None:
+    """What this Python lacks. Without a GPU the tests would be skipped, and so seem to pass."""
+    try:
+        for module in ("fpq_kernels.cpu._native", "xdist", "hypothesis", "ml_dtypes", "torchao"):
+            if find_spec(module) is None:
+                raise ModuleNotFoundError(name=module)
+    except ModuleNotFoundError as error:
+        return f'has no {error.name}: run `pip install -e ".[dev]"` with it'
+    if rehearse:
+        return None
+    import torch
+
+    return None if torch.cuda.is_available() else "finds no CUDA device: `--rehearse` needs none"
+
+
 def run(part: Part) -> Outcome:
-    paths = [ROOT, ROOT / "kernels", *filter(None, [os.environ.get("PYTHONPATH")])]
-    settings = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "HF_HUB_OFFLINE": "1"}
+    settings = {"HF_HUB_OFFLINE": "1"}
+    if "pytest" in part.arguments:
+        settings["OMP_NUM_THREADS"] = "1"  # There is a process for each core.
     started = time.monotonic()
     with subprocess.Popen(
         [sys.executable, "-u", *part.arguments],
@@ -107,12 +123,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--rehearse", action="store_true", help="small, and on the CPU")
     options = parser.parse_args(argv)
-    if not options.rehearse:
-        import torch
-
-        # Without a GPU the tests would be skipped, and so seem to pass.
-        if not torch.cuda.is_available():
-            parser.error(f"{sys.executable} finds no CUDA device. `--rehearse` runs without one.")
+    if problem := missing(options.rehearse):
+        parser.error(f"{sys.executable} {problem}. `make gpu-report GPU_PYTHON=...` names another.")
     outcomes = {}
     for part in parts(options.rehearse):
         outcome = outcomes[part.title] = run(part)

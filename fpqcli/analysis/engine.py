@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from threading import Event
 from typing import Any, Literal, NamedTuple
 
 from fpq_kernels.backend import Backend, select_backend
@@ -59,14 +60,23 @@ class Gpu(NamedTuple):
     device: str
 
     def problems(
-        self, job: Literal["measuring", "surveying"], host: Backend[Any], cases: Sequence[Case]
+        self,
+        job: Literal["measuring", "surveying"],
+        host: Backend[Any],
+        cases: Sequence[Case],
+        ended: Event | None = None,
     ) -> list[str]:
-        """How the kernels that these plain simulations need differ from the host's."""
+        """How the kernels that these plain simulations need differ from the host's.
+
+        Once `ended` is set, nothing will use the kernels, and no more of them are checked.
+        """
         from concurrent.futures import ThreadPoolExecutor
 
         from fpq_kernels.selfcheck import SelfCheck, shape_like
 
         def check(kernel: tuple[Format, bool, str, Pair]) -> list[str]:
+            if ended and ended.is_set():
+                return []
             own = SelfCheck(self.backend, self.device, host, [kernel[3]])
             return list(getattr(own, job)(*kernel[:3]))
 
@@ -109,10 +119,15 @@ def may_choose_gpu(compute: Compute, cases: Sequence[Case]) -> bool:
 
 
 def any_gpu(
-    compute: Compute, host: Backend[Any], cases: Sequence[Case], findings: list[Finding]
+    compute: Compute,
+    host: Backend[Any],
+    cases: Sequence[Case],
+    findings: list[Finding],
+    ended: Event,
 ) -> Gpu | None:
-    """The first GPU, if there is one and it passes its self-check."""
-    return _checked_gpu(compute, "cuda", host, cases, findings) if gpu_count() else None
+    """The first GPU, if there is one and it passes its self-check before the job has `ended`."""
+    gpu = _checked_gpu(compute, "cuda", host, cases, findings, ended) if gpu_count() else None
+    return None if ended.is_set() else gpu
 
 
 def _checked_gpu(
@@ -121,11 +136,12 @@ def _checked_gpu(
     host: Backend[Any],
     cases: Sequence[Case],
     findings: list[Finding],
+    ended: Event | None = None,
 ) -> Gpu | None:
     """None to stay on the CPU. A GPU that was asked for and fails its check is an error."""
     try:
         backend = _selected(compute.backend, device, compute.threads, findings)
-        problems = Gpu(backend, device).problems("measuring", host, cases)
+        problems = Gpu(backend, device).problems("measuring", host, cases, ended)
     except (ImportError, RuntimeError, AssertionError) as error:
         problems = [str(error).strip().partition("\n")[0]]
     if not problems:

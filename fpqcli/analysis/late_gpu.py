@@ -18,7 +18,8 @@ T = TypeVar("T")
 START_SECONDS = 4.5
 BYTES_PER_SECOND_PER_THREAD = 5.5e9
 BYTES_PER_SECOND = 30e9
-SECONDS_PER_MATRIX = 0.3e-3
+#: An estimate of the Python and the launches for each matrix, which threads do not divide.
+SECONDS_PER_MATRIX = 0.5e-3
 #: The CPU's rate is not trusted before it has worked for this long.
 TRIAL_SECONDS = 0.5
 
@@ -26,11 +27,15 @@ TRIAL_SECONDS = 0.5
 class LateGpu(Generic[T]):
     """Watches the progress of a job, and runs `start` in the background once it would pay.
 
-    `start` gives whatever the GPU's work needs, or None if there is no GPU to use after all.
+    `start` gives whatever the GPU's work needs, or None if there is no GPU to use after all. It is
+    given an event that is set once the job has ended, and should then return soon.
     """
 
     def __init__(
-        self, tensors: Sequence[Sequence[Case]], threads: int, start: Callable[[], T | None]
+        self,
+        tensors: Sequence[Sequence[Case]],
+        threads: int,
+        start: Callable[[threading.Event], T | None],
     ) -> None:
         """`tensors` has the cases of each tensor that a GPU could take."""
         self._tensors, self._threads, self._start = tensors, threads, start
@@ -39,6 +44,7 @@ class LateGpu(Generic[T]):
         self._estimate: tuple[int, float] | None = None
         self._thread: threading.Thread | None = None
         self._ready: T | None = None
+        self._ended = threading.Event()
 
     def advance(self, count: int, total: int) -> T | None:
         """Hears of elements done, of `total`. Returns the result of `start` once there is one."""
@@ -53,6 +59,7 @@ class LateGpu(Generic[T]):
 
     def __exit__(self, kind: object, *_: object) -> None:
         """A process must not end in the middle of starting CUDA, unless it was told to stop."""
+        self._ended.set()
         stopped = isinstance(kind, type) and issubclass(kind, KeyboardInterrupt)
         if self._thread is not None and not stopped:
             self._thread.join()
@@ -81,6 +88,6 @@ class LateGpu(Generic[T]):
         interval = sys.getswitchinterval()
         sys.setswitchinterval(1e-4)
         try:
-            self._ready = self._start()
+            self._ready = self._start(self._ended)
         finally:
             sys.setswitchinterval(interval)

@@ -24,8 +24,9 @@ from fpq_kernels.sums import Sums, ValueSums
 from fpq_kernels.transfer import Source, Uploader, free_bytes, own_stream
 from fpqcli.analysis.cases import Case
 from fpqcli.analysis.measuring import Advance, Measured
-from fpqcli.checkpoints.containers.archive import dense_extent
+from fpqcli.checkpoints.containers.archive import KEPT_ARRAYS, dense_extent
 from fpqcli.checkpoints.containers.dtypes import BITS
+from fpqcli.checkpoints.containers.files import Extent
 from fpqcli.checkpoints.pairing import Original
 
 if TYPE_CHECKING:
@@ -51,7 +52,9 @@ def measure_streamed(
     threads: int | None = None,
 ) -> Generator[Measured, None, None]:
     """The sums of each tensor's cases, in order. They must be plain simulations."""
-    count = min(MAX_THREADS, threads or default_threads(), len(tensors))
+    # An array that must be decompressed or assembled is loaded again if others push it out.
+    most = MAX_THREADS if all(_extent(cases[0]) for cases in tensors) else KEPT_ARRAYS
+    count = min(most, threads or default_threads(), len(tensors))
     # Each thread may hold two fp32 matrices, and half of the memory is left to others.
     free = free_bytes(device)
     items = backend.max_items if free is None else min(backend.max_items, free // (16 * count))
@@ -123,9 +126,7 @@ class _Pipeline:
         return fits and all(self.backend.has_kernels(case.format) for case in cases)
 
     def _most_items(self, case: Case) -> int:
-        assert isinstance(case.basis, Original)
-        direct = dense_extent(case.basis.array) and case.basis.dtype in INPUT_DTYPES
-        return self.items if direct else min(self.items, _HOST_ITEMS)
+        return self.items if _extent(case) else min(self.items, _HOST_ITEMS)
 
     def _queue(
         self, queue: "Queue", uploader: Uploader, cases: Sequence[Case], part: int
@@ -153,8 +154,7 @@ class _Pipeline:
         basis, (height, width) = case.basis, case.tensor.view.matrix
         assert isinstance(basis, Original)
         rows, cols = window
-        extent = dense_extent(basis.array)
-        if extent and basis.dtype in INPUT_DTYPES and not basis.how and cols == slice(0, width):
+        if (extent := _extent(case)) and cols == slice(0, width):
             row_bytes = width * BITS[basis.dtype] // 8
             start = extent.offset + (part * height + rows.start) * row_bytes
             source = Source(
@@ -171,6 +171,13 @@ class _Pipeline:
             source.read_into(buffer, offset)
 
         return source._replace(read_into=read_into)
+
+
+def _extent(case: Case) -> Extent | None:
+    """The range of a file that holds the values just as the kernels take them, if there is one."""
+    basis = case.basis
+    assert isinstance(basis, Original)
+    return dense_extent(basis.array) if basis.dtype in INPUT_DTYPES and not basis.how else None
 
 
 def _pooled(parts: Sequence[_Later]) -> Measured:

@@ -124,6 +124,9 @@ class _HubFile(File):
                 raise FileError(self, "the hub sent less of it than was asked for. Try again.")
         return self.block[offset - self.start : end - self.start]
 
+    def read_into(self, buffer: NDArray[np.uint8], offset: int) -> None:
+        self._downloaded().read_into(buffer, offset)
+
     def map(self, offset: int, count: int) -> NDArray[np.uint8]:
         return self._downloaded().map(offset, count)
 

@@ -24,11 +24,17 @@ __all__ = [
     "quantize_both",
 ]
 
+#: Where the names that are not in `api` come from.
+_MODULES = {
+    "Measurement": "measurement",
+    **dict.fromkeys(("Blocks", "measure", "measure_blocks", "measure_many"), "measuring"),
+}
+
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "measurement" if name == "Measurement" else "api" if "quant" in name else "measuring"
+    module = _MODULES.get(name, "api")
     value = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
     return value
 

@@ -171,8 +171,12 @@ class _StraightThrough(torch.autograd.Function):
     """`fake_quantize` with the gradient of the identity."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, format: str, how: dict[str, Any]) -> Tensor:
+    def forward(x: Tensor, format: str, how: dict[str, Any]) -> Tensor:
         return fake_quantize(x, format, **how)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """The gradient needs nothing saved. `torch.func` asks for this method all the same."""
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:

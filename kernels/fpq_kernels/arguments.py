@@ -5,7 +5,6 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -135,8 +134,10 @@ def checked_groups(groups: object, x: Tensor) -> Tensor:
 
 
 def checked_flag(value: object, name: str) -> bool:
-    if isinstance(value, bool | Integral | np.bool_) and value in (0, 1):
-        return bool(value)
+    """None and a tensor of one integer have a plain truth value too, and 0.2.0 took them."""
+    number = value.item() if isinstance(value, Tensor | np.generic) and not value.ndim else value
+    if number is None or (isinstance(number, int) and number in (0, 1)):
+        return bool(number)
     raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
@@ -226,6 +227,10 @@ def checked_out_pair(out: Sequence[Sequence[Tensor]] | None) -> Sequence[Sequenc
         return None, None
     if not isinstance(out, Sequence) or len(out) != 2:
         raise TypeError("out must be the (rowwise, columnwise) of an earlier call")
+    if any(
+        a is b for a, b in zip(*(o if isinstance(o, Sequence) else () for o in out), strict=False)
+    ):
+        raise ValueError("the rowwise and the columnwise results in out must not share a tensor")
     return out
 
 

@@ -30,6 +30,8 @@ class ComposedCalls:
         targets: Sequence[Target[GroupedGeometry]],
         seed: int,
     ) -> None:
+        if x.is_meta:  # There are only shapes, and those do not depend on the offsets.
+            return
         cuts = ends.tolist()
         # Every layout checks the offsets before any result is written.
         layouts = [list(target.geometry.groups(cuts)) for target in targets]

@@ -22,7 +22,7 @@ def _checked_amax(amax: float | Tensor, call: Call) -> float | Tensor:
     if not fmt.has_tensor_scale:
         raise FormatError(f"{fmt} has no tensor scale, so it takes no amax.")
     if isinstance(amax, Real):
-        return abs(checked_number(float(amax)))
+        return abs(float(checked_number(amax)))
     values = _amax_values(amax).float()
     (count,) = call.results[2].shape
     if len(values) not in (1, count):

@@ -26,7 +26,9 @@ KINDS = ("ordinary", "nonfinite", "wide")
 def shape_like(matrix: Pair) -> Pair:
     """A small shape that is as aligned as this one, and so runs the same kernels."""
     rows, cols = matrix
-    return 128 + 3 * (rows % 16 != 0), 256 + math.gcd(cols, 16) % 16
+    # A dense matrix whose size is a multiple of 128 is taken as one long line.
+    height = 131 if rows % 16 else 144 if rows * cols % 128 else 128
+    return height, 256 + math.gcd(cols, 16) % 16
 
 
 def hard_input(shape: Pair, dtype: str, kind: str) -> Tensor:

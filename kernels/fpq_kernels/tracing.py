@@ -104,7 +104,7 @@ def _is_wrong_constant(value: object) -> bool:
 
 
 def _flag(columnwise: bool) -> bool:
-    if columnwise is None or _is_wrong_constant(columnwise):
+    if _is_wrong_constant(columnwise):
         checked_flag(columnwise, "columnwise")
     return bool(columnwise)
 

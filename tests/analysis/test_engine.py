@@ -14,7 +14,8 @@ import torch
 from fpq_kernels import transfer
 from fpq_kernels.host import HostMatrix
 from fpq_kernels.reference.backend import ReferenceBackend
-from fpqcli.analysis import late_gpu, selftest, streaming
+from fpqcli.analysis import engine, late_gpu, selftest, streaming
+from fpqcli.checkpoints.containers import archive
 from fpqcli.checkpoints.containers.files import LocalFile
 from support.cli import assert_same_rows, codes, error, fpq, in_subprocess, report, saved
 from support.pretend import pretend_gpu
@@ -124,11 +125,27 @@ def test_the_measured_rate_decides_whether_a_gpu_is_started(
     tensor = SimpleNamespace(nbytes=each, numel=each // 2, view=SimpleNamespace(parts=1))
     clock, started = [0.0], threading.Event()
     monkeypatch.setattr(late_gpu, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    late = late_gpu.LateGpu([[SimpleNamespace(tensor=tensor)]] * count, 16, started.set)
+    late = late_gpu.LateGpu([[SimpleNamespace(tensor=tensor)]] * count, 16, lambda _: started.set())
     with late:
         clock[0], total = elapsed, tensor.numel * count
         late.advance(int(total * elapsed / cpu_seconds), total)
     assert started.is_set() == starts
+
+
+def test_a_job_that_ends_first_does_not_wait_for_the_self_check(model, gpu, monkeypatch):
+    select, ended = engine.select_backend, []
+    monkeypatch.setattr(
+        late_gpu.LateGpu, "_would_pay", lambda self, _: not ended.append(self._ended)
+    )
+
+    def slow_start(name, device, threads):
+        assert device == "cpu" or ended[0].wait(60)
+        return select(name, device, threads)
+
+    monkeypatch.setattr(engine, "select_backend", slow_start)
+    gpu.fault = None  # A check of any kernel would fail, and leave a finding.
+    found = report("stats", model)
+    assert (found["backend"], "gpu-self-check" in codes(found)) == ("cpu", False)
 
 
 def test_forked_children_are_relieved_too(workdir):
@@ -210,6 +227,13 @@ def test_arrays_that_are_not_one_range_of_a_file_are_streamed_too(workdir, gpu):
     x = gaussian(70, 90).numpy()
     np.savez_compressed("m.npz", wide=x.astype(np.float64), turned=np.asfortranarray(x))
     assert_same_rows(report("stats", "m.npz", "--device", "cuda"), report("stats", "m.npz"))
+
+
+def test_a_stack_of_experts_is_decompressed_once_however_many_threads_there_are(workdir, gpu):
+    np.savez_compressed("m.npz", **{f"experts.w{n}": gaussian(12, 8, 32).numpy() for n in range(8)})
+    misses = archive._latest.cache_info().misses
+    report("stats", "m.npz", "--format", "mxfp8", "--device", "cuda", "--threads", 8)
+    assert archive._latest.cache_info().misses - misses <= 8 + archive.KEPT_ARRAYS
 
 
 def test_a_file_that_shrinks_under_the_stream_is_an_error(model, gpu, monkeypatch):

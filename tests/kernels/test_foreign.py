@@ -89,6 +89,12 @@ def test_transformer_engine_tensors_decode_as_its_source_says(backend, kind):
         )
 
 
+def test_the_original_of_a_transposed_copy_may_have_leading_axes():
+    x, values, _ = quantized.nvfp4(columnwise=True)
+    original = torch.from_numpy(values * 1.1).float().reshape(2, 48, -1)
+    assert measure(x, original=original).sqnr_db == pytest.approx(20 * np.log10(11), abs=1e-4)
+
+
 def test_columnwise_picks_a_copy_of_a_hybrid():
     (rowwise, _, row_scales), (columnwise, _, scales) = quantized.mxfp8(), quantized.nvfp4(True)
     x = SimpleNamespace(_rowwise_storage=rowwise, _columnwise_storage=columnwise)

@@ -67,6 +67,7 @@ def test_fake_quantize_has_the_values_of_the_oracle_and_the_gradient_of_the_iden
     assert np.array_equal(y.detach().numpy(), oracle.decoded(x.detach().numpy(), fmt))
     y.mul_(2).backward(gradient)
     assert torch.equal(x.grad, 2 * gradient)
+    assert (torch.func.grad(lambda x: fake_quantize(x, fmt).sum())(x.detach()) == 1).all()
     with torch.no_grad():
         assert not fake_quantize(x, fmt).requires_grad
 
@@ -128,7 +129,7 @@ def test_added_measurements_are_those_of_the_tensors_together(fmt):
     assert sum(parts).sqnr_db == total.sqnr_db
 
 
-@pytest.mark.parametrize("columnwise", [1, np.True_, np.int64(1)])
+@pytest.mark.parametrize("columnwise", [1, np.True_, np.int64(1), torch.tensor(True)])
 def test_flags_and_numbers_may_be_numpy_scalars(columnwise):
     how = {"columnwise": columnwise, "seed": np.int64(3), "amax": np.float32(5)}
     expected = quantize(X, "nvfp4:sr", columnwise=True, seed=3, amax=5.0)
@@ -158,6 +159,8 @@ STORED = quantize(X, "nvfp4")
         (lambda: dequantize(*STORED, "nvfp4", dtype="float32"), TypeError, "a torch.dtype"),
         (lambda: dequantize(*STORED, "nvfp4", shape=(96.0, 64)), TypeError, "shape must be"),
         (lambda: quantize_both(X, "nvfp4", out=STORED), TypeError, "rowwise, columnwise"),
+        (lambda: quantize_both(X, "nvfp4", out=(STORED, STORED)), ValueError, "share a tensor"),
+        (lambda: quantize(X, "nvfp4", amax=10**400), ValueError, "finite in fp32"),
         (lambda: quantize_both(X, "mxfp8", amax=1.0), ValueError, "no tensor scale"),
         (lambda: measure_many(X, ["nvfp4"]), TypeError, "tensors must be a list"),
         (lambda: measure_many([X], "nvfp4"), TypeError, "formats must be a list"),

@@ -22,6 +22,8 @@ Loader = Callable[[], Items]
 
 #: The most of a mapping that reading one window may touch.
 _TOUCHED_BYTES = 1 << 25
+#: How many arrays that are costly to load are kept in memory.
+KEPT_ARRAYS = 4
 
 
 # Not frozen, which would make it several times slower to build.
@@ -171,6 +173,6 @@ def costly(load: Loader) -> Loader:
     return partial(_latest, load)
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=KEPT_ARRAYS)
 def _latest(load: Loader) -> NDArray[Any]:
     return load()

@@ -12,7 +12,7 @@ from fpq_kernels.arguments import checked_call, checked_flag, plain_tensor
 from fpq_kernels.backend import Backend
 from fpq_kernels.foreign import torchao, transformer_engine
 from fpq_kernels.foreign.copies import Copy, Part
-from fpq_kernels.geometry import Pair, Window, swap_if
+from fpq_kernels.geometry import Pair, Window, matrix_shape, swap_if
 from fpq_kernels.measurement import Measurement, summarize
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.scan import Scan
@@ -35,7 +35,8 @@ def measure_stored(
     dtype = torch.float32
     if original is not None:
         original = plain_tensor(original, "original").detach()
-        if original.shape != copy.shape:
+        # Transformer Engine flattens the leading axes of a transposed copy.
+        if copy.shape not in (original.shape, matrix_shape(tuple(original.shape))):
             shapes = list(original.shape), list(copy.shape)
             raise ValueError("original has shape {}, but x has {}".format(*shapes))
         if original.device != codes.device:

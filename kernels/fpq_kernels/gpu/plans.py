@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Geometry, Pair, ceil_div, swap_if
 from fpq_kernels.gpu import codec, squares, tally, tiling, values
 from fpq_kernels.gpu.launch import Job
@@ -202,7 +203,7 @@ def finish(fields: int, added: int, capacity: int, arch: int) -> Job:
 def _comparing(
     geometry: Geometry, memory: Memory, arch: int, stored: Stored | None, careful: bool = True
 ) -> tuple[Spec, Matrix, Layout]:
-    spec = tiling.spec_of(geometry, memory, arch, spread=careful or geometry.format.rht)
+    spec = tiling.spec_of(geometry, memory, arch, spread=careful or _is_heavy(geometry.format))
     spec, layout = replace(spec, careful=careful), _NO_LAYOUT
     if stored is not None:
         spec, layout = tiling.with_stored(spec, geometry, stored)
@@ -212,19 +213,21 @@ def _comparing(
 def _with_registers(spec: Spec) -> Spec:
     """For `measure`, in which ptxas would spill a few words to fit one more program on a chip."""
     fmt = spec.format
-    if spec.threads > 256 or spec.is_stored or (fmt.rht and not spec.careful):
-        return spec
     if (
-        spec.careful
-        or spec.threads == 256
-        or fmt.stochastic
-        or fmt.four_over_six
-        or fmt.needs_whole_rows
+        spec.threads > 256
+        or spec.is_stored
+        or (not spec.careful and (spec.arch >= 100 or _is_heavy(fmt)))
     ):
+        return spec
+    if spec.careful or spec.threads == 256 or fmt.needs_whole_rows:
         return replace(spec, registers=255)
-    if fmt.scale_dtype == "float8_e8m0fnu" and fmt.block_rows == 1:
-        return replace(spec, registers=96 if spec.arch < 100 else 144)
-    return replace(spec, registers=168)
+    is_mx = fmt.scale_dtype == "float8_e8m0fnu" and fmt.block_rows == 1
+    return replace(spec, registers=96 if is_mx else 168)
+
+
+def _is_heavy(fmt: Format) -> bool:
+    """Whether a thread holds more than one value for each element while it measures."""
+    return fmt.rht or fmt.stochastic or bool(fmt.four_over_six)
 
 
 def _evenly(tile_count: int, most: int) -> int:
