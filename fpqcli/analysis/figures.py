@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 from fpq_kernels.measurement import derived
+from fpq_kernels.records import record
 from fpq_kernels.sums import ErrorSums, ScaleSums, Summable, Sums, ValueSums
 from fpqcli.analysis.cases import Case
 from fpqcli.analysis.metrics import ERRORS, SCALES
@@ -19,7 +20,7 @@ _SCALE_KEYS = (*(m.name for m in SCALES), "scale_histogram")
 _ERROR_KEYS = tuple(m.name for m in ERRORS)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Figures(Summable):
     values: ValueSums
     #: Its errors are empty without an original, and its scales without blocks.
@@ -83,7 +84,7 @@ class Figures(Summable):
         return row
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Result:
     case: Case
     figures: Figures

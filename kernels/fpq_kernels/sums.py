@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpq_kernels.histogram import HISTOGRAM_SHIFT, Histogram, bin_scales
+from fpq_kernels.records import record
 
 #: A histogram with more distinct scales than this is binned.
 MAX_EXACT_SCALES = 256
@@ -19,7 +20,7 @@ _POOLED_AT_ONCE = 128
 
 
 class Summable:
-    """For frozen dataclasses with slots. `total` is many times quicker than repeated addition."""
+    """A base class for records. `total` is many times quicker than repeated addition."""
 
     __slots__ = ()
 
@@ -54,7 +55,7 @@ def _getter(names: tuple[str, ...]) -> Callable[[object], Any]:
     return attrgetter(*names)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Moments(Summable):
     """A mean, and the sums of the second to fourth powers of the distances from it."""
 
@@ -97,7 +98,7 @@ class Moments(Summable):
         return cls(count, origin + step, m2, m3, m4)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ValueSums(Summable):
     """Of a tensor's values, with NaN and Inf counted and taken as zero."""
 
@@ -121,7 +122,7 @@ class ValueSums(Summable):
         )
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ErrorSums(Summable):
     """Of values x and their decoded values q."""
 
@@ -147,7 +148,7 @@ class ErrorSums(Summable):
         return cls(*fields)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ScaleSums(Summable):
     """Of whole multipliers from code to value. Blocks that decode to zeros are only counted."""
 
@@ -228,7 +229,7 @@ class ScaleSums(Summable):
         )
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Sums(Summable):
     errors: ErrorSums = ErrorSums()
     scales: ScaleSums = field(default_factory=ScaleSums)
