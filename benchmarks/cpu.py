@@ -152,7 +152,7 @@ def one_tensor(x: torch.Tensor) -> None:
 
         def stats(located: bool) -> None:
             request = Request(open_checkpoint(path), Selection())
-            report = stats_report(request, Compute("cpu"), Wanted())
+            report = stats_report(request, Compute("cpu"), Wanted(hotspots=located))
             if located:
                 add_hotspots(report, lambda *_: None)
 

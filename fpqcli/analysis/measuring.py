@@ -1,12 +1,16 @@
 """Runs the kernels over each tensor, reading it once for all of its formats."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from fpq_kernels.backend import Backend
-from fpq_kernels.scan import Scan, patches
+from fpq_kernels.geometry import Window
+from fpq_kernels.recipe import Recipe
+from fpq_kernels.scan import patches
 from fpq_kernels.sums import Sums, ValueSums
 from fpqcli.analysis.cases import BAND_ITEMS, Case
+from fpqcli.analysis.channels import Channels, channel_scan, stacked_window
 from fpqcli.analysis.figures import Figures
 from fpqcli.analysis.report import grouped
 from fpqcli.checkpoints.tensors import Tensor, planes_of
@@ -14,7 +18,6 @@ from fpqcli.checkpoints.tensors import Tensor, planes_of
 Advance = Callable[[int], None]
 #: For each of one tensor's cases.
 Measured = list[tuple[ValueSums, Sums]]
-ScanOf = Callable[[Case, int], Scan[Any]]
 
 
 def is_plain_simulation(cases: Sequence[Case]) -> bool:
@@ -22,8 +25,26 @@ def is_plain_simulation(cases: Sequence[Case]) -> bool:
     return all(case.origin == "simulated" and case.basis is cases[0].basis for case in cases)
 
 
-def measure_on_host(cases: Sequence[Case], backend: Backend[Any], advance: Advance) -> Measured:
-    return _measure(cases, lambda case, part: case.scan(part, backend), advance)
+def measure_on_host(
+    cases: Sequence[Case],
+    backend: Backend[Any],
+    advance: Advance,
+    channels: Mapping[Case, Channels] | None = None,
+) -> Measured:
+    """Measures the cases of one tensor, and in the same pass adds to any `channels` of theirs."""
+    found: dict[Case, tuple[ValueSums, Sums]] = {}
+    scan_of = channel_scan if channels else Case.scan
+    for group in grouped(cases, lambda case: id(case.basis)).values():
+        values, sums = [], []
+        for part in range(group[0].tensor.view.parts):
+            scan = scan_of(group[0], part, backend)
+            kernel = partial(_measure_window, backend, group, part, channels) if channels else None
+            values.append(scan.describe())
+            sums.append(scan.measure([case.recipe(part) for case in group], advance, kernel))
+        whole = ValueSums.total(values)
+        for case, parts in zip(group, zip(*sums, strict=True), strict=True):
+            found[case] = whole, Sums.total(parts)
+    return [found[case] for case in cases]
 
 
 def count_nonfinite(tensor: Tensor, backend: Backend[Any]) -> int:
@@ -48,15 +69,28 @@ def figures_of(
     return Figures.of(case, *sums, block_range)
 
 
-def _measure(cases: Sequence[Case], scan_of: ScanOf, advance: Advance) -> Measured:
-    found: dict[Case, tuple[ValueSums, Sums]] = {}
-    for group in grouped(cases, lambda case: id(case.basis)).values():
-        values, sums = [], []
-        for part in range(group[0].tensor.view.parts):
-            scan = scan_of(group[0], part)
-            values.append(scan.describe())
-            sums.append(scan.measure([case.recipe(part) for case in group], advance))
-        whole = ValueSums.total(values)
-        for case, parts in zip(group, zip(*sums, strict=True), strict=True):
-            found[case] = whole, Sums.total(parts)
-    return [found[case] for case in cases]
+def _measure_window(
+    backend: Backend[Any],
+    cases: Sequence[Case],
+    part: int,
+    channels: Mapping[Case, Channels],
+    index: int,
+    window: Window,
+    x: Any,
+    recipe: Recipe,
+) -> Sums:
+    """Measures a window for `cases[index]`, and adds it to that case's channels if it has any."""
+    if (case := cases[index]) not in channels:
+        return backend.measure(x, recipe)
+    (values, errors, adds_values), spans = channels[case], stacked_window(case, part, window)
+    if case.has_error:
+        sums, own_errors, own_values = backend.measure_channels(
+            x, recipe, errors.cells(spans), adds_values
+        )
+        errors.add(spans, own_errors)
+    else:
+        sums = backend.measure(x, recipe)
+        own_values = backend.channel_values(x) if adds_values else None
+    if own_values is not None:
+        values.add(spans, own_values)
+    return sums

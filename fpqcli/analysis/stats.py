@@ -11,6 +11,7 @@ from fpq_kernels.backend import Backend
 from fpq_kernels.cpu.threads import default_threads
 from fpqcli.analysis.blocks import BlockChoice, choose_blocks
 from fpqcli.analysis.cases import Case
+from fpqcli.analysis.channels import MAX_LINES, Channels, empty_channels
 from fpqcli.analysis.engine import (
     Compute,
     Gpu,
@@ -21,7 +22,7 @@ from fpqcli.analysis.engine import (
     surveyor,
 )
 from fpqcli.analysis.figures import Figures, Result, pooled, result_of
-from fpqcli.analysis.hotspots import MAX_LINES, Hotspots, find_hotspots
+from fpqcli.analysis.hotspots import Hotspots, find_hotspots, sum_channels
 from fpqcli.analysis.late_gpu import LateGpu
 from fpqcli.analysis.layers.output_sums import OutputSums
 from fpqcli.analysis.measuring import (
@@ -76,6 +77,8 @@ class StatsReport(Report):
     surveyor: Callable[[Case], Backend[Any]]
     #: Only for a single tensor.
     hotspots: list[Hotspots] = field(default_factory=list)
+    #: What `hotspots` come from, if it was summed while the tensor was measured.
+    channels: dict[Case, Channels] = field(default_factory=dict)
     skipped_nonfinite: dict[str, int] = field(default_factory=dict)
     #: Only with a dump.
     output_sums: dict[Case, OutputSums] | None = None
@@ -105,7 +108,8 @@ def stats_report(
     elif gpu is None and compute.ranks.size == 1 and may_choose_gpu(compute, moved):
         start = partial(any_gpu, compute, host, moved, findings)
         late = LateGpu(movable, compute.threads or default_threads(), start)
-    found, used = _measure(request, compute, items, ranged, gpu, late, progress)
+    channels: dict[Case, Channels] | None = {} if wanted.hotspots and len(items) == 1 else None
+    found, used = _measure(request, compute, items, ranged, channels, gpu, late, progress)
     extra_keys = dump_keys(case.tensor for case in cases)
     results = [
         result_of(case, figures, ranged, extra_keys)
@@ -131,6 +135,7 @@ def stats_report(
         wanted=wanted,
         host=host,
         surveyor=surveyor(gpu if compute.required_gpu else None, host, moved),
+        channels=channels or {},
     )
     if overall := _overall(results):
         report.extra["overall"] = overall
@@ -153,8 +158,8 @@ def add_hotspots(report: StatsReport, progress: Progress) -> None:
         if count > MAX_LINES:
             message = f"it has over {MAX_LINES:,} {axis}, too many to rank."
             report.findings.append(Finding("no-hotspots", "info", tensor.name, message))
-    blocked = [result for result in report.results if result.case.has_blocks]
-    report.hotspots = find_hotspots(blocked, report.host, progress)
+    channels = report.channels or sum_channels(report.results, report.host, progress)
+    report.hotspots = find_hotspots(report.results, channels)
     report.extra["hotspots"] = [row for found in report.hotspots for row in found.rows()]
 
 
@@ -163,6 +168,7 @@ def _measure(
     compute: Compute,
     items: Sequence[tuple[Tensor, list[Case]]],
     ranged: bool,
+    channels: dict[Case, Channels] | None,
     gpu: Gpu | None,
     late: LateGpu[Gpu] | None,
     progress: Progress,
@@ -172,9 +178,10 @@ def _measure(
 
     def relief(count: int, total: int) -> Work[Any, Any] | None:
         ready = late.advance(count, total) if late else None
-        return partial(_work, ready, ranged, used) if ready else None
+        return partial(_work, ready, ranged, channels, used) if ready else None
 
-    work, jobs = partial(_work, gpu, ranged, used), [Job.reading(*item) for item in items]
+    work = partial(_work, gpu, ranged, channels, used)
+    jobs = [Job.reading(*item) for item in items]
     with late or nullcontext():
         found = divided(request, compute, work, items, jobs, progress, relief)
     return found, next(iter(used), None)
@@ -183,6 +190,7 @@ def _measure(
 def _work(
     gpu: Gpu | None,
     ranged: bool,
+    channels: dict[Case, Channels] | None,
     used: list[Gpu],
     share: Sequence[tuple[Tensor, list[Case]]],
     compute: Compute,
@@ -190,7 +198,8 @@ def _work(
 ) -> Iterator[tuple[list[Figures], int]]:
     """For each tensor, the figures of its cases. Or if it has none, its count of NaN and Inf.
 
-    It adds the GPU to `used` if that takes any tensor.
+    It adds the GPU to `used` if that takes any tensor. Unless `channels` is None, it adds to them
+    those of each tensor that the host measures to the end.
     """
     host = host_backend(compute, [])
     with ExitStack() as stack:
@@ -208,8 +217,13 @@ def _work(
                 yield [], count_nonfinite(tensor, host)
                 advance(tensor.numel)
                 continue
-            moved = gpu and is_plain_simulation(cases)
-            measured = next(streamed) if moved else measure_on_host(cases, host, advance)
+            if gpu and is_plain_simulation(cases):
+                measured = next(streamed)
+            elif channels is None:
+                measured = measure_on_host(cases, host, advance)
+            else:
+                measured = measure_on_host(cases, host, advance, own := empty_channels(cases))
+                channels.update(own)
             pairs = zip(cases, measured, strict=True)
             yield [figures_of(*pair, host if ranged else None) for pair in pairs], 0
 

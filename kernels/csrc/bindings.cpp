@@ -23,6 +23,10 @@ using NoiseFields = std::tuple<u64, i64, i64>;
 // The addresses of the codes, the scales and the amax, and whether the amax is an input.
 using TargetFields = std::tuple<Address, Address, Address, bool>;
 using CellFields = std::array<i64, 4>;
+// The addresses of the rows' sums, the columns' and the cells'.
+using ErrorArrays = std::array<Address, 3>;
+// The addresses of the rows' and the columns' sums, and then of their amaxes.
+using ValueArrays = std::array<Address, 4>;
 
 // Taking the GIL back can cost a whole switch interval, far more than a small call.
 struct Unlocked {
@@ -38,6 +42,22 @@ Job with_noise(Job job, const NoiseFields& noise) {
 }
 
 Cells cells_of(const CellFields& f) { return {f[0], f[1], f[2], f[3]}; }
+
+ChannelArrays arrays_of(const ErrorArrays& a) {
+  return {pointer<double>(a[0]), pointer<double>(a[1]), nullptr, nullptr, pointer<double>(a[2])};
+}
+
+ChannelArrays arrays_of(const ValueArrays& a) {
+  return {pointer<double>(a[0]), pointer<double>(a[1]), pointer<float>(a[2]), pointer<float>(a[3]),
+          nullptr};
+}
+
+// The untransposed matrix of a job.
+Rows rows_of(const Job& job, bool columnwise) {
+  const Plane& in = job.values;
+  return columnwise ? Rows{in.data, in.col_stride, job.cols, job.rows, job.dtype}
+                    : Rows{in.data, in.row_stride, job.rows, job.cols, job.dtype};
+}
 
 void clear_padding(const Plan& plan, const Job& job) {
   if (plan.padded_scale_bytes)
@@ -96,7 +116,7 @@ void dequantize(const Plan& plan, Address values, Address codes, Address scales,
   Driver{*plan.kernels, threads}.dequantize(plan.at(values, codes, scales, amax));
 }
 
-// A null `amax` stands for the matrix's own, here and in the next three functions.
+// A null `amax` stands for the matrix's own, here and in the next four functions.
 Measured measure(const Plan& plan, Address values, Address amax, const NoiseFields& noise,
                  int threads) {
   const Unlocked unlocked(plan.job);
@@ -120,29 +140,33 @@ void block_errors(const Plan& plan, Address values, Address amax, const NoiseFie
   Driver{*plan.kernels, threads}.measure(job);
 }
 
-// `out` has the addresses of the rows' sums, the columns' and the cells'.
 void channel_errors(const Plan& plan, Address values, Address amax, const NoiseFields& noise,
-                    bool columnwise, const CellFields& cells, std::array<Address, 3> out,
-                    int threads) {
+                    bool columnwise, const CellFields& cells, const ErrorArrays& out, int threads) {
   const Job job = with_noise(plan.at(values, amax), noise);
-  const Plane& in = job.values;
-  const Rows x = columnwise ? Rows{in.data, in.col_stride, job.cols, job.rows, job.dtype}
-                            : Rows{in.data, in.row_stride, job.rows, job.cols, job.dtype};
   const Unlocked unlocked(job);
-  sum_channel_errors({*plan.kernels, threads}, x, job, columnwise, cells_of(cells),
-                     {pointer<double>(out[0]), pointer<double>(out[1]), nullptr, nullptr,
-                      pointer<double>(out[2])});
+  sum_channel_errors({*plan.kernels, threads}, rows_of(job, columnwise), job, columnwise,
+                     cells_of(cells), arrays_of(out));
 }
 
-// `out` has the addresses of the rows' and the columns' sums, and then of their amaxes.
+// The addresses of `values_out` are null if the values' sums are not wanted.
+Measured measure_and_sum_channels(const Plan& plan, Address values, Address amax,
+                                  const NoiseFields& noise, bool columnwise,
+                                  const CellFields& cells, const ErrorArrays& errors_out,
+                                  const ValueArrays& values_out, int threads) {
+  const Job job = with_noise(plan.at(values, amax), noise);
+  const ChannelArrays value_arrays = arrays_of(values_out);
+  const Unlocked unlocked(job);
+  return measure_channels({*plan.kernels, threads}, rows_of(job, columnwise), job, columnwise,
+                          cells_of(cells), arrays_of(errors_out),
+                          values_out[0] ? &value_arrays : nullptr);
+}
+
 void channel_values(const std::string& isa, Address values, Pair shape, i64 row_stride,
-                    const std::string& dtype, std::array<Address, 4> out, int threads) {
+                    const std::string& dtype, const ValueArrays& out, int threads) {
   const Driver driver{kernels_named(isa), threads};
   const Rows x{pointer<char>(values), row_stride, shape[0], shape[1], dtype_named(dtype)};
   const nb::gil_scoped_release unlocked;
-  sum_channel_values(driver, x,
-                     {pointer<double>(out[0]), pointer<double>(out[1]), pointer<float>(out[2]),
-                      pointer<float>(out[3]), nullptr});
+  sum_channel_values(driver, x, arrays_of(out));
 }
 
 // Writes the worst blocks' indices and errors. There are at least `count` blocks.
@@ -189,7 +213,6 @@ NB_MODULE(_native, m) {
   using namespace nb::literals;
   // Plans live in Python caches until the process ends.
   nb::set_leak_warnings(false);
-  m.attr("HISTOGRAM_SHIFT") = kHistogramShift;
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
@@ -217,7 +240,8 @@ NB_MODULE(_native, m) {
       .def("measure", measure)
       .def("block_sums", block_sums)
       .def("block_errors", block_errors)
-      .def("channel_errors", channel_errors);
+      .def("channel_errors", channel_errors)
+      .def("measure_channels", measure_and_sum_channels);
 
   nb::class_<Measured>(m, "Measured")
       .def("error_fields", error_fields)

@@ -214,18 +214,23 @@ void Driver::dequantize(const Job& job) const {
 }
 
 Measured Driver::measure(const Job& given) const {
-  PreparedJob prepared(*this, given, given.amax != nullptr, true);
-  Job& job = prepared.job;
+  const PreparedJob prepared(*this, given, given.amax != nullptr, true);
+  const Cut cut(given, given.format.block_cols == 0);
+  return measure_tasks(prepared.job, cut.count(), [&](const Job& job, i64 i, void* scratch) {
+    return kernels.measure(job, cut[i], scratch);
+  });
+}
+
+Measured Driver::measure_tasks(Job job, i64 count, const MeasureTask& task) const {
   Measured found{};
   job.histogram = found.histogram;
-  const Cut cut(job, job.format.block_cols == 0);
   const bool tabulated = !job.stored.present && !has_free_scales(job);
   const auto part = [&](i64 i, void* scratch) {
     // Within a task, where subnormal scales are sure not to be flushed.
     if (i == 0 && tabulated) kernels.tabulate_scales(job, found.scale_table);
-    return kernels.measure(job, cut[i], scratch);
+    return task(job, i, scratch);
   };
-  static_cast<ErrorSums&>(found) = reduce(cut.count(), threads, no_errors(), part,
+  static_cast<ErrorSums&>(found) = reduce(count, threads, no_errors(), part,
                                           [](ErrorSums& a, const ErrorSums& b) { merge(a, b); });
   if (job.stored.scale_table) std::copy_n(job.stored.scale_table, 256, found.scale_table);
   if (scales_by_amax(job) && !job.amax_per_row) found.scaling_amax = *job.amax;

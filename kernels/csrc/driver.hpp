@@ -2,6 +2,7 @@
 // The cut depends on the job alone, so no result depends on the number of threads.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,10 @@ struct Driver {
   // In these two, a null job.amax stands for the matrix's own.
   void fake_quantize(const Job& job) const;
   Measured measure(const Job& job) const;
+  // Measures a prepared job that the caller has cut into `count` tasks. Each is run by
+  // task(job, index, scratch), and must pass that job on to the kernels.
+  using MeasureTask = std::function<ErrorSums(const Job&, i64, void*)>;
+  Measured measure_tasks(Job job, i64 count, const MeasureTask& task) const;
   ValueSums describe(const char* data, i64 count, DType dtype) const;
 };
 

@@ -130,16 +130,20 @@ constexpr int kCrossTaskCols = 256;
 constexpr int kMaxTaskItems = kMaxTaskRows * kCrossTaskCols;
 constexpr std::size_t kScratchBytes = std::size_t{1} << 20;
 
-// Some rows of a matrix, with their items side by side, and where their channel sums go. Row
-// figures are overwritten, and column figures are added to.
-struct LinePiece {
+// Where the channel sums of some rows go. Row figures are overwritten, and column figures are added
+// to. The amaxes are null for sums of errors.
+struct LineSums {
+  double *row_squares, *col_squares;
+  float *row_amax, *col_amax;
+};
+
+// Some rows of a matrix, with their items side by side, and where their sums go.
+struct LinePiece : LineSums {
   const char* values;
   i64 row_stride;
   DType dtype;
   int rows, cols;
   const float* decoded;  // unless null, errors are summed instead of values, and no amax is found
-  double *row_squares, *col_squares;
-  float *row_amax, *col_amax;
 };
 constexpr int kLinePieceCols = 1024;
 // The items from one row of LinePiece::decoded to the next. The extra spreads rows over cache sets.
@@ -155,6 +159,11 @@ struct Kernels {
   void (*dequantize)(const Job&, Rect, void* scratch);
   void (*fake_quantize)(const Job&, Rect, void* scratch);
   ErrorSums (*measure)(const Job&, Rect, void* scratch);
+  // For a job that is_common_bf16() with its blocks along memory: measures a task no wider than a
+  // LinePiece, and sums its lines' errors and, unless null, values. Returns false, and has changed
+  // no column's figures, if the task holds anything out of the ordinary.
+  bool (*measure_lines)(const Job&, Rect, const LineSums& errors, const LineSums* values,
+                        ErrorSums&, void* scratch);
   ValueSums (*describe)(const char* data, i64 count, DType);
   void (*sum_lines)(const LinePiece&);
   void (*tabulate_scales)(const Job&, float* table);
@@ -197,6 +206,22 @@ constexpr bool along_rows(const Plane& p) {
 constexpr bool has_free_scales(const Job& job) {
   return job.amax_per_row || job.format.rule == ScaleRule::fp32 ||
          job.format.rule == ScaleRule::fp32_pow2;
+}
+
+// In the bf16 kernels, the length of a block also selects its scale rule.
+constexpr int kMxBlock = 32, kNvBlock = 16;
+
+// Whether the bf16 kernels take a job: each block is a run of one row, rounded to nearest, under an
+// MX or an NVFP4 scale.
+inline bool is_common_bf16(const Job& job) {
+  const Format& f = job.format;
+  if (job.dtype != DType::bf16 || job.stored.present || has_free_scales(job) || f.block_rows != 1 ||
+      f.rht || f.stochastic || f.four_over_six != FourOverSix::off)
+    return false;
+  if (f.rule != ScaleRule::two_level) return f.block_cols == kMxBlock;
+  // Within this range, every multiplier of a block that is not flushed is a normal number.
+  const float amax = *job.amax;
+  return f.block_cols == kNvBlock && (amax == 0 || (amax >= 0x1p-90f && amax <= 0x1p100f));
 }
 
 }  // namespace

@@ -1,13 +1,34 @@
 #include "survey.hpp"
 
 #include <algorithm>
+#include <optional>
 
+#include "merge.hpp"
 #include "pool.hpp"
 
 namespace fpq {
 namespace {
 
 constexpr i64 kTaskRows = 256;
+
+// Writes the decoded values of a strip of the untransposed matrix to `buffer`, as fp32.
+void decode_strip(const Kernels& kernels, Job job, bool columnwise, Rect strip, float* buffer,
+                  void* scratch) {
+  // The plane's corner is where the matrix's would be, so that the strip falls on the buffer.
+  const auto skipped = std::uintptr_t(strip.row * kDecodedPitch + strip.col) * 4;
+  Plane plane{reinterpret_cast<char*>(std::uintptr_t(buffer) - skipped), kDecodedPitch * 4, 4};
+  if (columnwise) {
+    std::swap(plane.row_stride, plane.col_stride);
+    strip = transposed(strip);
+  }
+  if (job.stored.present) {
+    job.values = plane, job.dtype = DType::fp32;
+    kernels.dequantize(job, strip, scratch);
+  } else {
+    job.decoded = {plane, DType::fp32, true};
+    kernels.fake_quantize(job, strip, scratch);
+  }
+}
 
 // Each task sums into arrays of its own, which are then added in order. So no result depends on the
 // number of threads. A *segment* is the rows that one task and one row of cells have in common.
@@ -26,24 +47,53 @@ class ChannelParts {
 
   i64 task_count() const { return ceil_div(x_.rows, kTaskRows) * across_; }
 
+  // Tasks are numbered down the columns. Side by side, two threads would wait for the same pages of
+  // a mapped file.
   Rect task(i64 index) const {
-    const i64 row = index / across_ * kTaskRows, col = index % across_ * kLinePieceCols;
+    const i64 down = ceil_div(x_.rows, kTaskRows);
+    const i64 row = index % down * kTaskRows, col = index / down * kLinePieceCols;
     return {row, col, std::min(kTaskRows, x_.rows - row),
             std::min<i64>(kLinePieceCols, x_.cols - col)};
   }
 
-  // Sums some rows of a task. `decoded`, unless null, holds their decoded values.
-  void add(const Kernels& kernels, Rect strip, const float* decoded) {
+  // Calls visit(part) for the part of a strip in each segment. A strip is some rows of a task.
+  template <class Visit>
+  void for_each_part(Rect strip, Visit visit) const {
     auto next = std::upper_bound(starts_.begin(), starts_.end(), strip.row);
-    for (i64 row = strip.row, end = row + strip.rows; row < end; row = *next++) {
-      const i64 row_at = strip.col / kLinePieceCols * x_.rows + row;
-      const i64 col_at = (next - starts_.begin() - 1) * x_.cols + strip.col;
-      kernels.sum_lines({x_.data + row * x_.row_stride + strip.col * item_bytes(x_.dtype),
-                         x_.row_stride, x_.dtype, int(std::min(end, *next) - row), int(strip.cols),
-                         decoded ? decoded + (row - strip.row) * kDecodedPitch : nullptr,
-                         row_squares_.data() + row_at, col_squares_.data() + col_at,
-                         decoded ? nullptr : row_amax_.data() + row_at,
-                         decoded ? nullptr : col_amax_.data() + col_at});
+    for (i64 row = strip.row, end = row + strip.rows; row < end; row = *next++)
+      visit(Rect{row, strip.col, std::min(end, *next) - row, strip.cols});
+  }
+
+  // Where the sums of such a part go.
+  LineSums sums_of(Rect part) {
+    const auto next = std::upper_bound(starts_.begin(), starts_.end(), part.row);
+    const i64 row_at = part.col / kLinePieceCols * x_.rows + part.row;
+    const i64 col_at = (next - starts_.begin() - 1) * x_.cols + part.col;
+    const bool with_amax = !row_amax_.empty();
+    return {row_squares_.data() + row_at, col_squares_.data() + col_at,
+            with_amax ? row_amax_.data() + row_at : nullptr,
+            with_amax ? col_amax_.data() + col_at : nullptr};
+  }
+
+  // Sums a strip. `decoded`, unless null, holds its decoded values.
+  void add(const Kernels& kernels, Rect strip, const float* decoded) {
+    for_each_part(strip, [&](Rect part) {
+      kernels.sum_lines({sums_of(part),
+                         x_.data + part.row * x_.row_stride + part.col * item_bytes(x_.dtype),
+                         x_.row_stride, x_.dtype, int(part.rows), int(part.cols),
+                         decoded ? decoded + (part.row - strip.row) * kDecodedPitch : nullptr});
+    });
+  }
+
+  // Sums the errors of a strip, by decoding a few rows at a time.
+  void add_errors(const Kernels& kernels, const Job& job, bool columnwise, Rect strip,
+                  void* scratch) {
+    float* buffer = reinterpret_cast<float*>(static_cast<char*>(scratch) + kScratchBytes);
+    const i64 height = std::max(32, columnwise ? job.format.block_cols : job.format.block_rows);
+    for (i64 done = 0; done < strip.rows; done += height) {
+      const Rect rows{strip.row + done, strip.col, std::min(height, strip.rows - done), strip.cols};
+      decode_strip(kernels, job, columnwise, rows, buffer, scratch);
+      add(kernels, rows, buffer);
     }
   }
 
@@ -80,25 +130,6 @@ class ChannelParts {
   std::vector<float> row_amax_, col_amax_;
 };
 
-// Writes the decoded values of a strip of the untransposed matrix to `buffer`, as fp32.
-void decode_strip(const Kernels& kernels, Job job, bool columnwise, Rect strip, float* buffer,
-                  void* scratch) {
-  // The plane's corner is where the matrix's would be, so that the strip falls on the buffer.
-  const auto skipped = std::uintptr_t(strip.row * kDecodedPitch + strip.col) * 4;
-  Plane plane{reinterpret_cast<char*>(std::uintptr_t(buffer) - skipped), kDecodedPitch * 4, 4};
-  if (columnwise) {
-    std::swap(plane.row_stride, plane.col_stride);
-    strip = transposed(strip);
-  }
-  if (job.stored.present) {
-    job.values = plane, job.dtype = DType::fp32;
-    kernels.dequantize(job, strip, scratch);
-  } else {
-    job.decoded = {plane, DType::fp32, true};
-    kernels.fake_quantize(job, strip, scratch);
-  }
-}
-
 }  // namespace
 
 void sum_channel_values(const Driver& driver, const Rows& x, const ChannelArrays& out) {
@@ -111,19 +142,45 @@ void sum_channel_values(const Driver& driver, const Rows& x, const ChannelArrays
 void sum_channel_errors(const Driver& driver, const Rows& x, const Job& given, bool columnwise,
                         Cells cells, const ChannelArrays& out) {
   const PreparedJob prepared(driver, given, given.amax != nullptr, true);
-  const Job& job = prepared.job;
-  const i64 height = std::max(32, columnwise ? job.format.block_cols : job.format.block_rows);
   ChannelParts parts(x, cells, false);
   run_tasks(parts.task_count(), driver.threads, [&](i64 i, void* scratch) {
-    float* buffer = reinterpret_cast<float*>(static_cast<char*>(scratch) + kScratchBytes);
-    const Rect task = parts.task(i);
-    for (i64 done = 0; done < task.rows; done += height) {
-      const Rect strip{task.row + done, task.col, std::min(height, task.rows - done), task.cols};
-      decode_strip(driver.kernels, job, columnwise, strip, buffer, scratch);
-      parts.add(driver.kernels, strip, buffer);
-    }
+    parts.add_errors(driver.kernels, prepared.job, columnwise, parts.task(i), scratch);
   });
   parts.finish(out);
+}
+
+Measured measure_channels(const Driver& driver, const Rows& x, const Job& given, bool columnwise,
+                          Cells cells, const ChannelArrays& errors_out,
+                          const ChannelArrays* values_out) {
+  const PreparedJob prepared(driver, given, given.amax != nullptr, true);
+  if (columnwise || !is_common_bf16(prepared.job)) {
+    if (values_out) sum_channel_values(driver, x, *values_out);
+    sum_channel_errors(driver, x, prepared.job, columnwise, cells, errors_out);
+    return driver.measure(prepared.job);
+  }
+  const Kernels& kernels = driver.kernels;
+  ChannelParts errors(x, cells, false);
+  std::optional<ChannelParts> values;
+  if (values_out) values.emplace(x, cells, true);
+  const auto task = [&](const Job& job, i64 i, void* scratch) {
+    ErrorSums total = no_errors();
+    errors.for_each_part(errors.task(i), [&](Rect part) {
+      const LineSums value_sums = values ? values->sums_of(part) : LineSums{};
+      ErrorSums sums;
+      if (!kernels.measure_lines(job, part, errors.sums_of(part), values ? &value_sums : nullptr,
+                                 sums, scratch)) {
+        sums = kernels.measure(job, part, scratch);
+        errors.add_errors(kernels, job, false, part, scratch);
+        if (values) values->add(kernels, part, nullptr);
+      }
+      merge(total, sums);
+    });
+    return total;
+  };
+  const Measured found = driver.measure_tasks(prepared.job, errors.task_count(), task);
+  errors.finish(errors_out);
+  if (values) values->finish(*values_out);
+  return found;
 }
 
 std::vector<RankedBlock> rank_blocks(const double* errors, i64 rows, i64 cols, bool by_columns,

@@ -40,6 +40,11 @@ void sum_channel_values(const Driver& driver, const Rows& x, const ChannelArrays
 void sum_channel_errors(const Driver& driver, const Rows& x, const Job& job, bool columnwise,
                         Cells cells, const ChannelArrays& out);
 
+// Does the work of Driver::measure(), of sum_channel_errors() and, unless `values` is null, of
+// sum_channel_values(). That takes one pass if the job is rowwise and the bf16 kernels take it.
+Measured measure_channels(const Driver& driver, const Rows& x, const Job& job, bool columnwise,
+                          Cells cells, const ChannelArrays& errors, const ChannelArrays* values);
+
 // A block's squared error and its index.
 using RankedBlock = std::pair<double, i64>;
 

@@ -117,7 +117,7 @@ class Backend(Protocol[M]):
     def decode(self, recipe: Recipe) -> M:
         """The values of `recipe.stored`, untransposed."""
 
-    # The three surveys take a matrix that is not empty.
+    # The surveys below take a matrix that is not empty.
 
     def survey_blocks(self, x: M, recipe: Recipe, cells: Cells, worst: int) -> BlockSurvey:
         """Maps the blocks' errors, laid out as x is, and ranks at most `worst` of them."""
@@ -127,6 +127,11 @@ class Backend(Protocol[M]):
 
     def channel_errors(self, x: M, recipe: Recipe, cells: Cells) -> ChannelErrors:
         """The squared error of each row, each column and each cell of values."""
+
+    def measure_channels(
+        self, x: M, recipe: Recipe, cells: Cells, with_values: bool
+    ) -> tuple[Sums, ChannelErrors, ChannelValues | None]:
+        """What `measure`, `channel_errors` and, if wanted, `channel_values` give, in one call."""
 
 
 def select_backend(

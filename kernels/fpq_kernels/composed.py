@@ -9,6 +9,8 @@ from fpq_kernels.groups import GroupedGeometry
 from fpq_kernels.measurement import Measurement, summarize
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.scan import Scan
+from fpq_kernels.sums import Sums
+from fpq_kernels.survey import Cells, ChannelErrors, ChannelValues
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -76,6 +78,12 @@ class ComposedCalls:
     def measure_tensors(self: Backend[Any], simulations: Sequence[Simulation]) -> list[Measurement]:
         scans = (scan_of(self, simulation) for simulation in simulations)
         return [summarize(scan.measure([recipe])[0]) for scan, recipe in scans]
+
+    def measure_channels(
+        self: Backend[Any], x: Any, recipe: Recipe, cells: Cells, with_values: bool
+    ) -> tuple[Sums, ChannelErrors, ChannelValues | None]:
+        values = self.channel_values(x) if with_values else None
+        return self.measure(x, recipe), self.channel_errors(x, recipe, cells), values
 
 
 def scan_of(backend: Backend[Any], simulation: Simulation) -> tuple[Scan[Any], Recipe]:

@@ -15,6 +15,10 @@ from fpq_kernels.survey import BlockSurvey, Cells
 #: Every format's blocks divide this, in both directions.
 ALIGNMENT = 128
 
+#: Takes the place of `Backend.measure`. It is called with the index of a recipe, a window, the
+#: window's values and the recipe for that window.
+WindowKernel = Callable[[int, Window, M, Recipe], Sums]
+
 
 def bands(shape: Pair, items: int, by_columns: bool = False) -> list[Window]:
     """Windows of whole rows, or of whole columns, of about `items` elements."""
@@ -90,21 +94,27 @@ class Scan(Generic[M]):
         return Recipe(fmt, recipe.columnwise, recipe.seed, amax, recipe.origin, None, recipe.stored)
 
     def measure(
-        self, recipes: Sequence[Recipe], advance: Callable[[int], None] = lambda _: None
+        self,
+        recipes: Sequence[Recipe],
+        advance: Callable[[int], None] = lambda _: None,
+        kernel: WindowKernel[M] | None = None,
     ) -> list[Sums]:
         """Every recipe from one pass. `advance` hears of elements done, for each recipe."""
         recipes = [self.with_amax(recipe) for recipe in recipes]
-        if self._is_one_window:
+        if self._is_one_window and kernel is None:
             totals = self._measure_whole(recipes, advance)
         else:
-            totals = self._measure_by_window(recipes, advance)
+            totals = self._measure_by_window(recipes, advance, kernel)
         return [
             total.as_one_block() if recipe.format.is_one_block else total
             for recipe, total in zip(recipes, totals, strict=True)
         ]
 
     def _measure_by_window(
-        self, recipes: Sequence[Recipe], advance: Callable[[int], None]
+        self,
+        recipes: Sequence[Recipe],
+        advance: Callable[[int], None],
+        kernel: WindowKernel[M] | None,
     ) -> list[Sums]:
         parts: list[list[Sums]] = [[] for _ in recipes]
         for by_columns in (False, True):
@@ -114,7 +124,8 @@ class Scan(Generic[M]):
             for window in self.windows([recipes[n] for n in chosen]):
                 x = self.window(window)
                 for n in chosen:
-                    part = self.backend.measure(x, recipes[n].for_window(*window))
+                    local = recipes[n].for_window(*window)
+                    part = kernel(n, window, x, local) if kernel else self.backend.measure(x, local)
                     parts[n].append(part)
                     advance(part.errors.count)
         return [Sums.total(own) for own in parts]

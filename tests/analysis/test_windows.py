@@ -33,6 +33,17 @@ def test_simulations_and_their_outliers(monkeypatch):
     assert_same_rows({"tensors": cut["hotspots"]}, {"tensors": whole["hotspots"]})
 
 
+def test_outliers_summed_while_measuring_are_those_of_the_references_own_pass():
+    x = gaussian(3, 150, 320).bfloat16()
+    x[:, :, 290] *= 30
+    x[2, 9] *= 50
+    path = saved("m.safetensors", {"experts.weight": x})
+    ours, expected = (report("stats", path, "--backend", name) for name in ("cpu", "reference"))
+    assert_same_rows({"tensors": ours["hotspots"]}, {"tensors": expected["hotspots"]})
+    outliers = {(row["axis"], row["index"]) for row in ours["hotspots"] if row["outlier"]}
+    assert outliers == {("row", 309), ("column", 290)}
+
+
 @pytest.mark.parametrize("layout", ["comfy-nvfp4", "deepseek-fp8", "gguf-mxfp4", "ct-fp8-channel"])
 def test_stored_tensors(monkeypatch, conformance, layout):
     folder = conformance / "checkpoints"
@@ -40,7 +51,7 @@ def test_stored_tensors(monkeypatch, conformance, layout):
 
 
 def test_an_axis_too_long_to_rank_leaves_the_other(monkeypatch):
-    for module in ("hotspots", "stats"):
+    for module in ("channels", "stats"):
         monkeypatch.setattr(f"fpqcli.analysis.{module}.MAX_LINES", 100)
     x = gaussian(300, 64)
     x[:, 7] *= 30

@@ -45,10 +45,10 @@ def common_values(shape):
 
 
 def survey(kernels, x, recipe):
-    cells = Cells((5, 3), (4, 7))
+    cells = Cells((37, 3), (36, 7))
     kernels.survey_blocks(x, recipe, cells, 3)
-    kernels.channel_errors(x, recipe, cells)
-    kernels.channel_values(x)
+    # For all but the bf16 kernels' own jobs, this runs `channel_errors` and `channel_values`.
+    kernels.measure_channels(x, recipe, cells, True)
 
 
 def exercise(kernels, x, fmt, columnwise, layout):

@@ -1,5 +1,6 @@
 """Block maps, rankings and channel sums, against numpy on the reference's decoded values."""
 
+from dataclasses import astuple
 from itertools import cycle
 
 import numpy as np
@@ -73,6 +74,42 @@ def test_errors_by_channel_and_by_block(backend, columnwise):
         np.testing.assert_allclose(found.errors, errors.ravel()[found.indices], rtol=1e-6)
 
 
+def spoiled(row, col, factor):
+    """Returns ordinary bf16 values, of which `[row, col]` is multiplied by `factor`."""
+    x = hard_tensor("outliers", (300, 1101), torch.bfloat16, 5)
+    x[row, col] *= factor
+    return x
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4:floor", "nvfp4"])
+def test_measuring_gives_the_channel_sums_too(backend, name):
+    kernels, reference = select_backend(backend), select_backend("reference")
+    cases = [
+        (hard_tensor("gauss", (70, 40), torch.bfloat16, 8), True),
+        (spoiled(slice(40, 42), slice(None), 0), False),
+        (spoiled(slice(None), 1030, 1e-25), False),
+        (spoiled(270, slice(None), 1e25), False),
+        (spoiled(3, 3, torch.nan), False),
+        (hard_tensor("gauss", (70, 40), torch.bfloat16, 6) * 2**35, False),
+        (hard_tensor("sparse", (99, 520), torch.bfloat16, 7)[:, :500], False),
+    ]
+    for (x, columnwise), cells in zip(cases, cycle([Cells((100, 64), (9, 4)), Cells((999, 5))])):
+        recipe, matrix = Recipe(parse_format(name), columnwise), kernels.from_tensor(x)
+        sums, errors, values = kernels.measure_channels(matrix, recipe, cells, True)
+        squares = (finite(x) - reference.round_trip(x, recipe)[1]) ** 2
+        assert_channel_errors(errors, squares, cells)
+        for axis in (0, 1):
+            np.testing.assert_allclose(values.energy[axis], (finite(x) ** 2).sum(1 - axis), 1e-6)
+            assert np.array_equal(values.amax[axis], abs(finite(x)).max(1 - axis))
+        expected = reference.measure(x, recipe)
+        assert astuple(sums.errors) == pytest.approx(astuple(expected.errors), rel=1e-6, abs=0)
+        assert sums.scales.histogram == expected.scales.histogram
+
+    _, errors, values = kernels.measure_channels(matrix, recipe, cells, False)
+    assert_channel_errors(errors, squares, cells)
+    assert values is None
+
+
 @pytest.mark.parametrize("columnwise", [False, True])
 def test_channel_errors_of_stored_matrices(backend, columnwise):
     kernels, reference, cells = select_backend(backend), select_backend("reference"), Cells((50, 9))
@@ -104,8 +141,8 @@ def test_channel_sums_do_not_depend_on_the_number_of_threads():
     def sums(kernels):
         matrix = kernels.from_tensor(x)
         found = kernels.channel_errors(matrix, recipe, Cells((75, 33)))
-        return [
-            a.tobytes() for a in (*kernels.channel_values(matrix).energy, *found.error, found.heat)
-        ]
+        total, errors, values = kernels.measure_channels(matrix, recipe, Cells((75, 33)), True)
+        apart = *kernels.channel_values(matrix).energy, *found.error, found.heat
+        return total, [a.tobytes() for a in (*apart, *values.energy, *errors.error, errors.heat)]
 
     assert sums(CpuBackend(threads=1)) == sums(CpuBackend(threads=3))

@@ -2,7 +2,7 @@
 // words. Signs are dropped at once, since a decoded value has the sign of its original.
 #pragma once
 
-#include "bf16_words.hpp"
+#include "bf16_lines.hpp"
 #include "tally.hpp"
 
 namespace fpq {
@@ -26,7 +26,7 @@ class Bf16Measure {
       const char* span = in.data + row * in.row_stride + task.col * 2;
       for (i64 first = 0; first < spans.items; first += kBatchItems) {
         const int items = int(lesser<i64>(kBatchItems, spans.items - first));
-        read_along(span + first * 2, items);
+        read_along(span + first * 2, items, groups_);
         StripAhead ahead(span + first * 2, 0, items * 2, ahead_bytes);
         if (!add_groups(ceil_div(items, V * N), ahead)) return false;
         if (errors.data)
@@ -34,6 +34,41 @@ class Bf16Measure {
                       std::size_t(ceil_div(items, N)) * sizeof(double));
       }
     }
+    return true;
+  }
+
+  // As run_along(), for Kernels::measure_lines. A batch is as many rows of the task as fit.
+  __attribute__((noinline)) bool run_lines(Rect task, const LineSums& errors,
+                                           const LineSums* values) {
+    const i64 stride = job_.values.row_stride;
+    const int cols = int(task.cols), per_row = ceil_div(cols, V * N), height = kGroups / per_row;
+    ColumnSums<N> col_errors;
+    LineValues<N> line_values;
+    for (int g = 0; g < kGroups; ++g) groups_[g].columns = col_errors.recent + g % per_row * N;
+    static_assert(kGroups <= kMaxTerms);
+    for (int row = 0, terms = 0; row < task.rows; row += height) {
+      const int rows = int(lesser<i64>(height, task.rows - row));
+      const char* strip = job_.values.data + (task.row + row) * stride + task.col * 2;
+      for (int r = 0; r < rows; ++r) read_along(strip + r * stride, cols, groups_ + r * per_row);
+      StripAhead ahead(strip, stride, cols * 2, 2 * height * stride);
+      if (!add_groups<true>(rows * per_row, ahead)) return false;
+      for (int r = 0; r < rows; ++r) {
+        Wide total{};
+        for (int g = 0; g < per_row; ++g) total += errors_[r * per_row + g];
+        errors.row_squares[row + r] = total.sum();
+        if (values)
+          line_values.add_row(groups_ + r * per_row, per_row, values->row_squares[row + r],
+                              values->row_amax[row + r]);
+      }
+      terms += rows;
+      if (terms + height > kMaxTerms || row + rows == task.rows) {
+        col_errors.settle(per_row), terms = 0;
+        if (values) line_values.columns.settle(per_row);
+      }
+    }
+    if (!squares_fit(least_, lane_max(observed_))) return false;
+    col_errors.add_to(errors.col_squares, unsigned(cols));
+    if (values) line_values.add_to(*values, unsigned(cols));
     return true;
   }
 
@@ -87,14 +122,15 @@ class Bf16Measure {
     // unit is a power of two, so it changes no bit of an error.
     vf unit, per_unit;
     vf encode, decode;  // the second gives units
-    vs zero_limit;      // the least magnitude that does not decode to zero, plus 0x7fff
+    vs zero_limit;      // zero_last() of the least magnitude that does not decode to zero
     u32 bins[V];
     // Whether no value clips and, in NVFP4, the unit is 1. That is usual, and saves some steps.
     bool plain;
+    vf* columns;  // for run_lines(): the N vectors that its squared errors are added to
   };
 
-  FPQ_INLINE void read_along(const char* from, int items) {
-    for (Group* group = groups_; items > 0; ++group, from += V * N * 2, items -= V * N) {
+  FPQ_INLINE void read_along(const char* from, int items, Group* group) {
+    for (; items > 0; ++group, from += V * N * 2, items -= V * N) {
       char padded[V * N * 2];
       const char* whole = from;
       if (items < V * N) {
@@ -119,7 +155,9 @@ class Bf16Measure {
 
   // Adds groups to the totals, and leaves their blocks' squared errors in errors_. Returns false at
   // a NaN or Inf, or where fp32 sums would not be good to 1e-6. A scale takes long to work out, so
-  // all are found first, when one need not wait for another.
+  // all are found first, when one need not wait for another. If `ByColumn`, each value's squared
+  // error is also added to its group's `columns`.
+  template <bool ByColumn = false>
   __attribute__((noinline)) bool add_groups(int count, StripAhead& ahead) {
     for (int g = 0; g < count; ++g)
       if (!choose_scales(groups_[g])) return false;
@@ -127,8 +165,8 @@ class Bf16Measure {
     for (int g = 0; g < count; ++g) {
       ahead.fetch(V * N * 2);
       const Group& group = groups_[g];
-      vanished |=
-          group.plain ? add_errors<true>(group, errors_[g]) : add_errors<false>(group, errors_[g]);
+      vanished |= group.plain ? add_errors<true, ByColumn>(group, errors_[g])
+                              : add_errors<false, ByColumn>(group, errors_[g]);
       histogram_.add(groups_[g].bins, V);
     }
     return !any(vanished);
@@ -171,11 +209,13 @@ class Bf16Measure {
   }
 
   // Returns the lanes whose squared errors are too small for fp32.
-  template <bool Plain>
+  template <bool Plain, bool ByColumn>
   FPQ_INLINE vi add_errors(const Group& group, Wide& error) {
     // The errors are summed in the order of compare(), so that both kernels rank blocks alike.
     vf xx{}, xe{}, ee{}, tops[2] = {};
-    vs lost{};
+    vs lost{}, least = least_;
+    const vf unit = kMx || !Plain ? group.unit : splat(1.0f);
+    vf* __restrict column = ByColumn ? group.columns : nullptr;
     const auto add = [&](vf x, vf& top) {
       const vf y = x * group.encode, rounded = cast_.round_size(Plain ? y : cast_.saturate(y));
       const vf a = kMx ? y : Plain ? x : x * group.per_unit;
@@ -184,16 +224,22 @@ class Bf16Measure {
       xe = mul_add(a, e, xe);
       ee = mul_add(e, e, ee);
       top = max_size(top, e);
+      if constexpr (ByColumn) {
+        const vf whole = kMx || !Plain ? e * unit : e;
+        *column = mul_add(whole, whole, *column);
+        ++column;
+      }
     };
 #pragma GCC unroll 2
     for (const vs& sizes : group.sizes) {
       add(BF16::low(vu(sizes)), tops[0]);
       add(BF16::high(vu(sizes)), tops[1]);
-      // Adding 0x7fff takes zero to the largest signed number, and keeps the others in order.
-      lost = count_below(lost, vs(vus(sizes) + 0x7fff), group.zero_limit);
+      const vs ordered = zero_last(sizes);
+      lost = count_below(lost, ordered, group.zero_limit);
+      if constexpr (ByColumn) least = min(least, ordered);
     }
+    if constexpr (ByColumn) least_ = least;
 
-    const vf unit = kMx || !Plain ? group.unit : splat(1.0f);
     const Wide square = kMx || !Plain ? widen(unit) * widen(unit) : wide(1);
     error = widen(ee) * square;
     error_ += error;
@@ -230,6 +276,7 @@ class Bf16Measure {
   Wide errors_[kGroups];
   Wide xx_{}, xe_{}, error_{}, block_ratio_{};
   vf max_error_{}, observed_{};
+  vs least_ = zero_last(vs{});  // for run_lines(): what squares_fit() takes
   vi underflow_{}, overflow_{}, held_{}, flushed_{};
 };
 

@@ -1,4 +1,4 @@
-// What the bf16 kernels share: which jobs they take, and arithmetic on pairs of bf16 values.
+// What the bf16 kernels share: how they cut up a task, and arithmetic on pairs of bf16 values.
 //
 // The general kernels widen a tile to fp32 and transpose it. The bf16 kernels read memory in order
 // and keep two values in each 32-bit lane, a *word*, for as long as they can. They serve the common
@@ -14,23 +14,8 @@
 namespace fpq {
 namespace {
 
-// The length of a block also selects its scale rule.
-constexpr int kMxBlock = 32, kNvBlock = 16;
-
 // How many values have their scales found together. They stay in the L1 cache until they are used.
 constexpr int kBatchItems = 2048;
-
-// Whether each block is a run of one row, rounded to nearest, under an MX or an NVFP4 scale.
-inline bool is_common_bf16(const Job& job) {
-  const Format& f = job.format;
-  if (job.dtype != DType::bf16 || job.stored.present || has_free_scales(job) || f.block_rows != 1 ||
-      f.rht || f.stochastic || f.four_over_six != FourOverSix::off)
-    return false;
-  if (f.rule != ScaleRule::two_level) return f.block_cols == kMxBlock;
-  // Within this range, every multiplier of a block that is not flushed is a normal number.
-  const float amax = *job.amax;
-  return f.block_cols == kNvBlock && (amax == 0 || (amax >= 0x1p-90f && amax <= 0x1p100f));
-}
 
 // Calls body(length) with the length of a block as a compile-time constant.
 template <class Body>
@@ -92,6 +77,9 @@ FPQ_INLINE vs splat16(int x) { return vs{} + std::int16_t(x); }
 FPQ_INLINE vu in_both_halves(vu low) { return low | low << 16; }
 FPQ_INLINE vf larger_half(vs sizes) { return BF16::high(vu(max(sizes, vs(vu(sizes) << 16)))); }
 FPQ_INLINE bool any_nonfinite(vf amax) { return any(vi(amax) >= int(kExponent)); }
+
+// Adding 0x7fff takes zero to the largest signed number, and keeps the other sizes in order.
+FPQ_INLINE vs zero_last(vs sizes) { return vs(vus(sizes) + 0x7fff); }
 
 FPQ_INLINE vi add_halves(vs x) { return vi((vu(x) & 0xffffu) + (vu(x) >> 16)); }
 

@@ -221,5 +221,15 @@ ErrorSums measure(const Job& job, Rect task, void* scratch) {
       job, [&](auto length) { return measure_bf16<length.value>(job, task, scratch, general); });
 }
 
+bool measure_lines(const Job& job, Rect task, const LineSums& errors, const LineSums* values,
+                   ErrorSums& sums, void* scratch) {
+  return with_block_length(job, [&](auto length) {
+    Bf16Measure<length.value> work(job, *static_cast<ScaleHistogram*>(scratch));
+    if (!work.run_lines(task, errors, values)) return false;
+    sums = work.finish();
+    return true;
+  });
+}
+
 }  // namespace
 }  // namespace fpq

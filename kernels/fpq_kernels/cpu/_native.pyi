@@ -2,8 +2,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-HISTOGRAM_SHIFT: int
-
 _Pair = tuple[int, ...]
 _Element = tuple[int, int, int, float, int, bool]
 _Noise = tuple[int, int, int]
@@ -119,6 +117,18 @@ class Plan:
         threads: int,
         /,
     ) -> None: ...
+    def measure_channels(
+        self,
+        values: int,
+        amax: int,
+        noise: _Noise,
+        columnwise: bool,
+        cells: _Cells,
+        errors_out: list[int],
+        values_out: list[int],
+        threads: int,
+        /,
+    ) -> Measured: ...
 
 def address(array: NDArray[Any] | None) -> int: ...
 def channel_values(

@@ -131,24 +131,31 @@ class ArrayKernels:
         return found
 
     def channel_values(self, x: HostMatrix) -> ChannelValues:
-        x, (rows, cols) = _with_dense_rows(x), x.shape
-        energy = np.zeros(rows), np.zeros(cols)
-        amax = np.zeros(rows, np.float32), np.zeros(cols, np.float32)
-        out = [address(array) for array in (*energy, *amax)]
+        x, (found, out) = _with_dense_rows(x), _empty_values(x.shape)
         _native.channel_values(
             self.isa, address(x.array), x.shape, x.array.strides[0], x.dtype, out, self.threads
         )
-        return ChannelValues(energy, amax)
+        return found
 
     def channel_errors(self, x: HostMatrix, recipe: Recipe, cells: Cells) -> ChannelErrors:
-        x, (rows, cols) = _with_dense_rows(x), x.shape
+        x, (found, out) = _with_dense_rows(x), _empty_errors(x.shape, cells)
         _, plan = self._plan(x, recipe)
-        error, heat = (np.zeros(rows), np.zeros(cols)), np.zeros(cells.touched(x.shape))
-        out = [address(array) for array in (*error, heat)]
         plan.channel_errors(
             *_inputs(x, recipe), recipe.columnwise, (*cells.size, *cells.skipped), out, self.threads
         )
-        return ChannelErrors(error, heat)
+        return found
+
+    def measure_channels(
+        self, x: HostMatrix, recipe: Recipe, cells: Cells, with_values: bool
+    ) -> tuple[Sums, ChannelErrors, ChannelValues | None]:
+        x, (errors, errors_out) = _with_dense_rows(x), _empty_errors(x.shape, cells)
+        values, values_out = _empty_values(x.shape) if with_values else (None, [0] * 4)
+        geometry, plan = self._plan(x, recipe)
+        layout = recipe.columnwise, (*cells.size, *cells.skipped)
+        found = plan.measure_channels(
+            *_inputs(x, recipe), *layout, errors_out, values_out, self.threads
+        )
+        return sums_of(found, geometry, recipe.stored), errors, values
 
     def _plan(self, x: HostMatrix, recipe: Recipe) -> tuple[Geometry, _native.Plan]:
         if recipe.stored is not None:
@@ -188,6 +195,19 @@ def _noise(recipe: Recipe) -> tuple[int, int, int]:
 def _measured_grid(geometry: Geometry) -> Pair:
     """The oriented grid, in which a format with one scale has a block for each row."""
     return (geometry.oriented[0], 1) if geometry.format.is_one_block else geometry.oriented_grid
+
+
+def _empty_values(shape: Pair) -> tuple[ChannelValues, list[int]]:
+    """Figures of zero for a kernel to fill, and the addresses of their arrays."""
+    energy = np.zeros(shape[0]), np.zeros(shape[1])
+    amax = np.zeros(shape[0], np.float32), np.zeros(shape[1], np.float32)
+    return ChannelValues(energy, amax), [address(array) for array in (*energy, *amax)]
+
+
+def _empty_errors(shape: Pair, cells: Cells) -> tuple[ChannelErrors, list[int]]:
+    """Sums of zero for a kernel to add to, and the addresses of their arrays."""
+    error, heat = (np.zeros(shape[0]), np.zeros(shape[1])), np.zeros(cells.touched(shape))
+    return ChannelErrors(error, heat), [address(array) for array in (*error, heat)]
 
 
 def _with_dense_rows(x: HostMatrix) -> HostMatrix:
