@@ -203,7 +203,10 @@ def finish(fields: int, added: int, capacity: int, arch: int) -> Job:
 def _comparing(
     geometry: Geometry, memory: Memory, arch: int, stored: Stored | None, careful: bool = True
 ) -> tuple[Spec, Matrix, Layout]:
-    spec = tiling.spec_of(geometry, memory, arch, spread=careful or _is_heavy(geometry.format))
+    # A tile of 128 rows would be spread over 512 threads, which get only 128 registers each.
+    tall = geometry.format.block_rows == 128 and stored is None
+    spread = (careful and not tall) or _is_heavy(geometry.format)
+    spec = tiling.spec_of(geometry, memory, arch, spread=spread)
     spec, layout = replace(spec, careful=careful), _NO_LAYOUT
     if stored is not None:
         spec, layout = tiling.with_stored(spec, geometry, stored)
