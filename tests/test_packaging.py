@@ -22,6 +22,7 @@ def run(*command, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(
     not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs a git checkout"
 )

@@ -47,23 +47,23 @@ def test_every_bf16_value_beside_its_neighbours_and_beside_strangers(device, fmt
     [
         (90, "mxfp8", FP32, True, "dense", (176, 68)),
         (89, "mxfp8:e5m2:floor", FP16, False, "window", (67, 144)),
-        (80, "mxfp8:e5m2:ceil", BF16, True, "transposed", (48, 132)),
         (100, "mxfp8:even", BF16, False, "transposed", (132, 48)),
         (120, "mxfp4", FP32, False, "dense", (3, 272)),
-        (80, "mxfp4:even", FP16, True, "window", (144, 72)),
         (100, "nvfp4", BF16, True, "dense", (144, 68)),
         (90, "nvfp4:2d", FP32, False, "repeated", (70, 144)),
-        (120, "nvfp4:2d", FP16, True, "dense", (144, 68)),
         # The rest have no aligned vectors.
         (90, "mxfp8", FP32, False, "gaps", (19, 131)),
         (80, "mxfp8:floor", BF16, True, "dense", (131, 19)),
-        (100, "mxfp4", FP16, True, "offset", (160, 32)),
-        (90, "nvfp4:2d", FP32, False, "dense", (21, 133)),
         (120, "nvfp4", BF16, True, "transposed", (133, 21)),
         (90, "nvfp4:2d:rht:sr", BF16, True, "dense", (139, 68)),
         (90, "fp8:pow2:128x128", BF16, False, "dense", (131, 264)),
     ],
     exhaustive=[
+        (80, "mxfp8:e5m2:ceil", BF16, True, "transposed", (48, 132)),
+        (80, "mxfp4:even", FP16, True, "window", (144, 72)),
+        (120, "nvfp4:2d", FP16, True, "dense", (144, 68)),
+        (90, "nvfp4:2d", FP32, False, "dense", (21, 133)),
+        (100, "mxfp4", FP16, True, "offset", (160, 32)),
         (100, "nvfp4:1x32:rht:sr", FP32, False, "dense", (70, 152)),
         (80, "nvfp4:4over6:mse:448:2d", BF16, True, "dense", (147, 68)),
         (90, "nvfp4:4over6:2d", FP16, False, "window", (70, 144)),
@@ -136,7 +136,7 @@ def test_data_that_starts_at_an_odd_address(device):
     assert_same_decoding(tuple(t.cpu() for t in out), "mxfp8", device)
 
 
-@on("fmt columnwise", LISTED)
+@on("fmt columnwise", LISTED[::3], exhaustive=LISTED)
 def test_every_listed_format(device, fmt, columnwise):
     for kind, layout in zip(KINDS, cycle(SCALE_LAYOUTS), strict=False):
         x = hard_tensor(kind, (144, 160), BF16, 4).to(device)

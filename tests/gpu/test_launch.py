@@ -168,6 +168,7 @@ def test_a_tensor_whose_storage_was_freed_is_refused_before_any_launch(executor)
     assert driver.launches == []
 
 
+@pytest.mark.exhaustive
 def test_results_do_not_depend_on_the_order_of_programs(executor):
     driver = executor(90)
     x = hard_tensor("outliers", (200, 256), BF16, 1)

@@ -30,7 +30,11 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ORDINARY = ("gauss", "outliers", "sparse", "ties")
 
 
-@on("fmt", [(target, fmt) for target in TARGETS for fmt in ("mxfp8", "nvfp4")])
+@on(
+    "fmt",
+    [(target, fmt) for target in (90, 100) for fmt in ("mxfp8", "nvfp4")],
+    exhaustive=[(target, fmt) for target in TARGETS for fmt in ("mxfp8", "nvfp4")],
+)
 def test_ordinary_values(device, fmt):
     for kind in ORDINARY:
         assert_same_sums(hard_tensor(kind, (70, 160), BF16, 1).to(device), fmt)
@@ -42,6 +46,8 @@ def test_ordinary_values(device, fmt):
         (90, "mxfp8", BF16, False, "dense", (68, 160)),
         (100, "nvfp4", BF16, False, "window", (67, 144)),
         (89, "mxfp8:e5m2:floor", FP32, True, "dense", (176, 68)),
+    ],
+    exhaustive=[
         (120, "nvfp4:2d", FP32, True, "dense", (144, 68)),
         (80, "mxfp4:floor", FP16, False, "gaps", (19, 131)),
     ],
@@ -88,8 +94,13 @@ def test_zeros_and_empty_shapes(device):
 
 @on(
     "fmt columnwise",
-    [(90, "nvfp4:2d:rht:sr", True), (100, "nvfp4:rowscaled", False), (89, "fp8:row", True)],
-    exhaustive=[*LISTED, (90, "nvfp4:4over6:1x32", True), (90, "nvfp4:4over6:2d", False)],
+    [(90, "nvfp4:2d:rht:sr", True), (89, "fp8:row", True)],
+    exhaustive=[
+        *LISTED,
+        (100, "nvfp4:rowscaled", False),
+        (90, "nvfp4:4over6:1x32", True),
+        (90, "nvfp4:4over6:2d", False),
+    ],
 )
 def test_every_listed_format(device, fmt, columnwise):
     for kind in KINDS:
@@ -136,7 +147,8 @@ def assert_same_values(x):
 
 @on(
     "dtype strides shape",
-    [
+    [(90, BF16, "dense", (70, 144))],
+    exhaustive=[
         *((target, BF16, "dense", (70, 144)) for target in TARGETS),
         (90, FP32, "transposed", (144, 70)),
         (120, FP16, "gaps", (131, 19)),
@@ -190,8 +202,8 @@ def assert_same_blocks(actual, expected):
 
 @on(
     "index",
-    [(90, 0), (100, 5)],
-    exhaustive=[(TARGETS[n % 5], n) for n in range(len(STORED_FORMATS))],
+    [(90, 0)],
+    exhaustive=[(100, 5), *((TARGETS[n % 5], n) for n in range(len(STORED_FORMATS)))],
 )
 def test_any_stored_codes_and_scales(device, index):
     fmt, shape = STORED_FORMATS[index], (70, 147)

@@ -67,8 +67,9 @@ def test_fake_quantize(device, fmt, columnwise):
 
 @on(
     "fmt strides",
-    [(90, "mxfp8", "dense"), (100, "nvfp4:2d:rht:sr", "dense")],
+    [(90, "mxfp8", "dense")],
     exhaustive=[
+        (100, "nvfp4:2d:rht:sr", "dense"),
         (90, "nvfp4:rowscaled", "transposed"),
         (80, "mxfp4", "gaps"),
         *((89, fmt, "dense") for fmt in ("fp8", "fp8:row", "fp8:1x128", "fp8:128x128", "mxfp8:2d")),

@@ -20,6 +20,7 @@ def run(*command, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(
     sys.platform != "linux" or not (shutil.which("g++") and shutil.which("cmake")),
     reason="needs Linux, g++ and cmake",
