@@ -40,7 +40,7 @@ ifeq ($(shell uname),Linux)
 	$(GPU_STATIC) --all --target 90 --target 100
 	$(GPU_STATIC)
 	PYTHONPATH=$(OLD_TRITON) $(PYTEST) -m "not exhaustive" tests/gpu
-	PYTHONPATH=$(OLD_TRITON) $(GPU_STATIC) --all --target 90
+	PYTHONPATH=$(OLD_TRITON) $(GPU_STATIC) --all --target 90 --target 100
 endif
 
 # The static check follows the tests, whose compiled kernels it reuses.

@@ -203,10 +203,11 @@ def finish(fields: int, added: int, capacity: int, arch: int) -> Job:
 def _comparing(
     geometry: Geometry, memory: Memory, arch: int, stored: Stored | None, careful: bool = True
 ) -> tuple[Spec, Matrix, Layout]:
-    # A tile of 128 rows would be spread over 512 threads, which get only 128 registers each.
-    tall = geometry.format.block_rows == 128 and stored is None
-    spread = (careful and not tall) or _is_heavy(geometry.format)
-    spec = tiling.spec_of(geometry, memory, arch, spread=spread)
+    spec = tiling.spec_of(geometry, memory, arch, spread=careful or _is_heavy(geometry.format))
+    if spec.threads > 256 and stored is None:
+        # So many threads get 128 registers each, which hold one long run but not two short ones.
+        loads = replace(spec.values, width=min(spec.values.width, 1))
+        spec = replace(spec, run=32, depth=1, values=loads if loads.across else spec.values)
     spec, layout = replace(spec, careful=careful), _NO_LAYOUT
     if stored is not None:
         spec, layout = tiling.with_stored(spec, geometry, stored)
@@ -216,12 +217,10 @@ def _comparing(
 def _with_registers(spec: Spec) -> Spec:
     """For `measure`, in which ptxas would spill a few words to fit one more program on a chip."""
     fmt = spec.format
-    if (
-        spec.threads > 256
-        or spec.is_stored
-        or (not spec.careful and (spec.arch >= 100 or _is_heavy(fmt)))
-    ):
+    if spec.threads > 256 or spec.is_stored:
         return spec
+    if not spec.careful and (spec.arch != 90 or _is_heavy(fmt)):
+        return replace(spec, registers=255) if fmt.stochastic and spec.arch >= 100 else spec
     if spec.careful or spec.threads == 256 or fmt.needs_whole_rows:
         return replace(spec, registers=255)
     is_mx = fmt.scale_dtype == "float8_e8m0fnu" and fmt.block_rows == 1
