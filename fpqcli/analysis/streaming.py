@@ -52,7 +52,7 @@ def measure_streamed(
     threads: int | None = None,
 ) -> Generator[Measured, None, None]:
     """The sums of each tensor's cases, in order. They must be plain simulations."""
-    # An array that must be decompressed or assembled is loaded again if others push it out.
+    # Each thread holds an array that must be decompressed or assembled whole in main memory.
     most = MAX_THREADS if all(_extent(cases[0]) for cases in tensors) else KEPT_ARRAYS
     count = min(most, threads or default_threads(), len(tensors))
     # Each thread may hold two fp32 matrices, and half of the memory is left to others.

@@ -233,7 +233,7 @@ def test_a_stack_of_experts_is_decompressed_once_however_many_threads_there_are(
     np.savez_compressed("m.npz", **{f"experts.w{n}": gaussian(12, 8, 32).numpy() for n in range(8)})
     misses = archive._latest.cache_info().misses
     report("stats", "m.npz", "--format", "mxfp8", "--device", "cuda", "--threads", 8)
-    assert archive._latest.cache_info().misses - misses <= 8 + archive.KEPT_ARRAYS
+    assert archive._latest.cache_info().misses - misses == 8
 
 
 def test_a_file_that_shrinks_under_the_stream_is_an_error(model, gpu, monkeypatch):

@@ -1,10 +1,11 @@
 """What a container holds."""
 
 import math
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,8 @@ Loader = Callable[[], Items]
 _TOUCHED_BYTES = 1 << 25
 #: How many arrays that are costly to load are kept in memory.
 KEPT_ARRAYS = 4
+#: The costly array that each thread last asked for, and its loader.
+_in_use = threading.local()
 
 
 # Not frozen, which would make it several times slower to build.
@@ -170,7 +173,14 @@ def check_name(file: File, name: str) -> None:
 
 def costly(load: Loader) -> Loader:
     """For a loader that decompresses or assembles: the latest few results are kept."""
-    return partial(_latest, load)
+    return partial(_held, load)
+
+
+def _held(load: Loader) -> Items:
+    """A thread holds on to the array that it is reading, even if other threads push it out."""
+    if getattr(_in_use, "load", None) is not load:
+        _in_use.items, _in_use.load = _latest(load), load
+    return cast(Items, _in_use.items)
 
 
 @lru_cache(maxsize=KEPT_ARRAYS)
