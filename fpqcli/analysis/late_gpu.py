@@ -19,7 +19,7 @@ START_SECONDS = 4.5
 BYTES_PER_SECOND_PER_THREAD = 5.5e9
 BYTES_PER_SECOND = 30e9
 #: An estimate of the Python and the launches for each matrix, which threads do not divide.
-SECONDS_PER_MATRIX = 0.5e-3
+SECONDS_PER_MATRIX = 0.4e-3
 #: The CPU's rate is not trusted before it has worked for this long.
 TRIAL_SECONDS = 0.5
 
