@@ -71,6 +71,9 @@ class TorchRanks(Ranks):
         first = f"{self.rank} {ascii(cause) if not cause.isprintable() else cause}"
         with suppress(RuntimeError):
             first = self.store.compare_set(_FAILURE, "", first).decode()
+        # A gloo thread that is still running when Python exits can abort the process.
+        if dist.is_initialized():
+            dist.destroy_process_group()
         rank, _, cause = first.partition(" ")
         if int(rank) == self.rank or (self.rank == 0 and int(rank) >= self.local_size):
             return f"rank {rank}: {cause}"
