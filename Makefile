@@ -8,7 +8,7 @@ OLD_TRITON := .venv/triton-3.6
 # Each test process runs torch on one thread, since there is a process for each core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 # Of the GPU tests, `make test` runs only this one on the oldest Triton too.
-OLD_TRITON_TESTS := tests/gpu/test_command.py -k cpus
+OLD_TRITON_TESTS := tests/kernels/gpu/test_command.py -k cpus
 # A machine with a GPU has its own torch, built for CUDA, so `make gpu-report` installs nothing.
 GPU_PYTHON ?= $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
 SAMPLES := sample_checkpoints
@@ -39,7 +39,7 @@ test-all: lint gate
 ifeq ($(shell uname),Linux)
 	$(GPU_STATIC) --all --target 90 --target 100
 	$(GPU_STATIC)
-	PYTHONPATH=$(OLD_TRITON) $(PYTEST) -m "not exhaustive" tests/gpu
+	PYTHONPATH=$(OLD_TRITON) $(PYTEST) -m "not exhaustive" tests/kernels/gpu
 	PYTHONPATH=$(OLD_TRITON) $(GPU_STATIC) --all --target 90 --target 100
 endif
 

@@ -22,12 +22,12 @@ import peers
 import synthetic
 from fpq_kernels import fake_quantize, measure, quantize, quantize_both
 from fpq_kernels.backend import select_backend
-from fpqcli.analysis.catalogue import format_catalogue
-from fpqcli.analysis.engine import Compute
-from fpqcli.analysis.planning import Request
-from fpqcli.analysis.rules import Selection
-from fpqcli.analysis.stats import Wanted, add_hotspots, stats_report
 from fpqcli.checkpoints.opening import open_checkpoint
+from fpqcli.measuring.case_finder import Request
+from fpqcli.runtime.devices import Compute
+from fpqcli.settings.rules import Selection
+from fpqcli.workflows.formats import format_catalogue
+from fpqcli.workflows.stats import Wanted, add_hotspots, stats_report
 from timing import duration, faster, line, missed, timed, within
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -22,7 +22,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 _VERDICT = re.compile(r"^(.*?)\s{2,}(\S.*?)\s+target (.*): (met|MISSED)$", re.MULTILINE)
 _ENVIRONMENT = """
-from fpqcli.analysis.selftest import environment
+from fpqcli.workflows.selftest import environment
 for name, fact in environment().items(): print(f"{name}: {fact}")
 """
 
@@ -45,12 +45,12 @@ def parts(rehearse: bool) -> list[Part]:
     tests = ["-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
     kernels, stats = ["benchmarks/gpu.py", "--no-rivals"], ["benchmarks/gpu_stats.py"]
     if rehearse:
-        tests += ["tests/gpu/test_launch.py", "-k", "importing_the_package"]
+        tests += ["tests/kernels/gpu/test_launch.py", "-k", "importing_the_package"]
         kernels += ["--device", "cpu", "--size", "128", "--seconds", "0"]
         stats += ["--device", "cpu", "--layers", "0", "--experts", "2"]
     else:
         # Compiling the kernels is what takes the time, so every core has a process.
-        tests += ["tests/gpu", "-m", "gpu", "-n", "auto", "--maxprocesses", "16"]
+        tests += ["tests/kernels/gpu", "-m", "gpu", "-n", "auto", "--maxprocesses", "16"]
     return [
         Part("Tests", tests, 230),
         Part("Kernels", kernels, 130),

@@ -4,20 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fpqcli.analysis.gating.failures import Failure
     from fpqcli.api import Report, check, lint, stats
     from fpqcli.errors import FpqError
     from fpqcli.findings import Finding
-    from fpqcli.recording import capture
+    from fpqcli.models import capture
+    from fpqcli.workflows.check.failures import Failure
 
 __all__ = ["Failure", "Finding", "FpqError", "Report", "capture", "check", "lint", "stats"]
 
 _MODULES = {
     **dict.fromkeys(("Report", "check", "lint", "stats"), "api"),
-    "Failure": "analysis.gating.failures",
+    "Failure": "workflows.check.failures",
     "Finding": "findings",
     "FpqError": "errors",
-    "capture": "recording",
+    "capture": "models",
 }
 
 if not TYPE_CHECKING:

@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-from fpqcli import process
+from fpqcli.runtime import process
 
 
 def run() -> None:
@@ -14,9 +14,9 @@ def run() -> None:
     # fpq has no use for numpy's BLAS threads, which spin on every core for a while after import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        from fpqcli.analysis import forking
         from fpqcli.checkpoints.containers.lost_pages import survive_lost_pages
         from fpqcli.commands.application import make_app
+        from fpqcli.runtime import forking
 
         # Once glibc has freed a block this large, it reuses smaller ones rather than unmap them.
         bytes(1 << 24)

@@ -8,23 +8,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
-from fpqcli.analysis import report as reports
-from fpqcli.analysis.engine import Compute
-from fpqcli.analysis.gating.failures import Failure, failures_of
-from fpqcli.analysis.linting.report import Lint, lint_report
-from fpqcli.analysis.planning import Request
-from fpqcli.analysis.rules import LimitKey, parse_limit
-from fpqcli.analysis.stats import Wanted
 from fpqcli.commands.check import check_report, gate_of
 from fpqcli.commands.lint import ignored_codes
 from fpqcli.commands.measured import DumpChoice, measured_report
 from fpqcli.commands.running import Setup, chosen_metrics, compute, set_up
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
-from fpqcli.render import json_output
-from fpqcli.render.files import TABLES_AND_PAGE, VERDICTS, Outputs, Writer
+from fpqcli.measuring.case_finder import Request
+from fpqcli.render.files import json_report
+from fpqcli.render.files.writers import TABLES_AND_PAGE, VERDICTS, Outputs, Writer
 from fpqcli.render.text import counted, printable
 from fpqcli.render.verdicts import verdict_text
+from fpqcli.results import report as reports
+from fpqcli.runtime.devices import Compute
+from fpqcli.settings.rules import LimitKey, parse_limit
+from fpqcli.workflows.check.failures import Failure, failures_of
+from fpqcli.workflows.lint.report import Lint, lint_report
+from fpqcli.workflows.stats import Wanted
 
 StrPath = str | os.PathLike[str]
 Texts = str | Sequence[str]
@@ -180,7 +180,7 @@ def _where(options: Mapping[str, Any]) -> Compute:
 
 def _finished(setup: Setup, report: reports.Report) -> Report:
     setup.outputs.write(report, io.StringIO(), setup.confirm_unchanged)
-    json_output.write_report(text := io.StringIO(), report)
+    json_report.write_report(text := io.StringIO(), report)
     document = json.loads(text.getvalue())
     judged = "passed" in document
     outcome = verdict_text(report) if judged else counted(len(report.rows), "row")

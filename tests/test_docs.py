@@ -12,9 +12,9 @@ import yaml
 from safetensors.torch import load_file
 
 from fpq_kernels.formats import FAMILIES
-from fpqcli.analysis.linting import CODES
-from fpqcli.analysis.metrics import METRICS
 from fpqcli.main import app
+from fpqcli.results.metrics import METRICS
+from fpqcli.workflows.lint import CODES
 from support.cli import ROOT, SAMPLES, fpq
 from support.tensors import assert_same_bits
 

@@ -7,15 +7,15 @@ from typing import Annotated
 
 import typer
 
-from fpqcli.analysis.engine import Compute, require_gpu
-from fpqcli.analysis.text_files import read_text
 from fpqcli.checkpoints.dumps import open_dump, why_not_a_dump
-from fpqcli.checkpoints.writing.staging import Destination
 from fpqcli.commands import options as o
 from fpqcli.commands.running import guarded, standard_output
 from fpqcli.errors import FileError
-from fpqcli.render.progress import Progress
+from fpqcli.render.terminal.progress import Progress
 from fpqcli.render.text import byte_size, counted
+from fpqcli.runtime.devices import Compute, require_gpu
+from fpqcli.runtime.drafts import Destination
+from fpqcli.runtime.text_files import read_text
 
 Model = Annotated[
     str,
@@ -65,7 +65,7 @@ def capture(
     destination = Destination(output, force, why_not_a_dump)
     destination.check(texts)
 
-    from fpqcli.recording.language_model import Calibration, capture_model
+    from fpqcli.models.language_model import Calibration, capture_model
 
     wanted = Calibration(text, steps, length, max_tokens, include or (), exclude or ())
     with destination.staged() as draft, Progress(sys.stderr, "ran", "sequences") as progress:

@@ -7,22 +7,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, TextIO
 
-from fpqcli.analysis.engine import Compute
-from fpqcli.analysis.gating import baseline as baselines
-from fpqcli.analysis.gating.failures import Rerun
-from fpqcli.analysis.gating.limits import limited_metrics
-from fpqcli.analysis.gating.verdict import DEFAULT_TOLERANCE_DB, HOW_TO_LIMIT, Gate, apply_gate
-from fpqcli.analysis.planning import Request
-from fpqcli.analysis.report import Report
-from fpqcli.analysis.rules import LimitKey, parse_limit
-from fpqcli.analysis.stats import StatsReport, Wanted
 from fpqcli.commands import options as o
 from fpqcli.commands.measured import DumpChoice, measured_report
 from fpqcli.commands.running import Setup, chosen_metrics, compute, guarded, set_up, sort_key
 from fpqcli.errors import FpqError
-from fpqcli.render.check_view import show_check
-from fpqcli.render.files import TABLES, VERDICTS, Outputs
-from fpqcli.render.json_output import write_document
+from fpqcli.measuring.case_finder import Request
+from fpqcli.render.files.json_report import write_document
+from fpqcli.render.files.writers import TABLES, VERDICTS, Outputs
+from fpqcli.render.terminal.check import show_check
+from fpqcli.results.report import Report
+from fpqcli.runtime.devices import Compute
+from fpqcli.settings.rules import LimitKey, parse_limit
+from fpqcli.workflows.check import baseline as baselines
+from fpqcli.workflows.check.failures import Rerun
+from fpqcli.workflows.check.limits import limited_metrics
+from fpqcli.workflows.check.verdict import DEFAULT_TOLERANCE_DB, HOW_TO_LIMIT, Gate, apply_gate
+from fpqcli.workflows.stats import StatsReport, Wanted
 
 Minimums = Annotated[
     list[str] | None,

@@ -1,10 +1,10 @@
 """`fpq formats`."""
 
-from fpqcli.analysis.catalogue import format_catalogue
 from fpqcli.commands import options as o
 from fpqcli.commands.running import guarded, standard_output
-from fpqcli.render.formats_view import show_formats
-from fpqcli.render.json_output import write_document
+from fpqcli.render.files.json_report import write_document
+from fpqcli.render.terminal.formats import show_formats
+from fpqcli.workflows.formats import format_catalogue
 
 
 @guarded

@@ -1,12 +1,12 @@
 """`fpq inspect`."""
 
-from fpqcli.analysis.inventory import inspect_report
-from fpqcli.analysis.metrics import SIZES
 from fpqcli.commands import options as o
 from fpqcli.commands.running import guarded, set_up, sort_key
-from fpqcli.process import long_lived
-from fpqcli.render.files import Outputs
-from fpqcli.render.size_view import show_inspect
+from fpqcli.render.files.writers import Outputs
+from fpqcli.render.terminal.size import show_inspect
+from fpqcli.results.metrics import SIZES
+from fpqcli.runtime.process import long_lived
+from fpqcli.workflows.inspect import inspect_report
 
 
 @guarded

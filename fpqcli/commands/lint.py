@@ -4,13 +4,13 @@ import sys
 from collections.abc import Sequence
 from typing import Annotated
 
-from fpqcli.analysis.linting import CODES
-from fpqcli.analysis.linting.report import Lint, lint_report
 from fpqcli.commands import options as o
 from fpqcli.commands.running import compute, guarded, one_of, set_up
-from fpqcli.render.files import VERDICTS, Outputs
-from fpqcli.render.lint_view import show_lint
-from fpqcli.render.progress import Progress
+from fpqcli.render.files.writers import VERDICTS, Outputs
+from fpqcli.render.terminal.lint import show_lint
+from fpqcli.render.terminal.progress import Progress
+from fpqcli.workflows.lint import CODES
+from fpqcli.workflows.lint.report import Lint, lint_report
 
 Degree = Annotated[
     int, o.option("--tp", metavar="N", min=1, help="Check N tensor-parallel shards too.")

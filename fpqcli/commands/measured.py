@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from fpqcli.analysis.engine import Compute
-from fpqcli.analysis.layers.output_metrics import add_output_metrics, dump_for
-from fpqcli.analysis.planning import Request
-from fpqcli.analysis.stats import StatsReport, Wanted, add_hotspots, flattered_totals, stats_report
-from fpqcli.analysis.trends import add_trends
 from fpqcli.commands.running import Setup
-from fpqcli.render.progress import Progress
+from fpqcli.measuring.case_finder import Request
+from fpqcli.measuring.outliers.trends import add_trends
+from fpqcli.measuring.output_error.metrics import add_output_metrics, dump_for
+from fpqcli.render.terminal.progress import Progress
+from fpqcli.runtime.devices import Compute
+from fpqcli.workflows.stats import StatsReport, Wanted, add_hotspots, flattered_totals, stats_report
 
 
 @dataclass(frozen=True)

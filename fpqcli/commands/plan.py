@@ -6,9 +6,6 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from fpqcli.analysis.layers.budget import parse_budget
-from fpqcli.analysis.layers.choosing import Goal, plan_report
-from fpqcli.analysis.layers.units import model_config
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.containers.folders import LocalFolder
 from fpqcli.checkpoints.dumps import HOW_TO_CAPTURE, open_dump
@@ -17,10 +14,13 @@ from fpqcli.checkpoints.tensors import Checkpoint
 from fpqcli.commands import options as o
 from fpqcli.commands.running import guarded, set_up
 from fpqcli.errors import FileError, FpqError, writing
-from fpqcli.render.files import TABLES_AND_PAGE, Outputs
-from fpqcli.render.plan_output import is_plan, write_rules
-from fpqcli.render.plan_view import show_plan
-from fpqcli.render.progress import Progress
+from fpqcli.render.files.plan_rules import is_plan, write_rules
+from fpqcli.render.files.writers import TABLES_AND_PAGE, Outputs
+from fpqcli.render.terminal.plan import show_plan
+from fpqcli.render.terminal.progress import Progress
+from fpqcli.workflows.plan.budget import parse_budget
+from fpqcli.workflows.plan.workflow import Goal, plan_report
+from fpqcli.workflows.quantize.layers import model_config
 
 #: How a report starts, in JSON, CSV and HTML.
 _REPORT = re.compile(

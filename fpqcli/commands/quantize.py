@@ -6,22 +6,22 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from fpqcli.analysis.layers.units import model_config
 from fpqcli.checkpoints.containers.folders import LocalFolder
 from fpqcli.checkpoints.dumps import open_dump
 from fpqcli.checkpoints.opening import find_folder
 from fpqcli.checkpoints.tensors import Checkpoint
 from fpqcli.checkpoints.writing.model_folder import Companions, find_companions, why_not_replaceable
-from fpqcli.checkpoints.writing.staging import Destination
 from fpqcli.commands import options as o
 from fpqcli.commands.capture import Folder, Force
 from fpqcli.commands.running import guarded, set_up
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
-from fpqcli.render.files import Outputs
-from fpqcli.render.plan_output import is_weight_only_plan
-from fpqcli.render.progress import Progress
-from fpqcli.render.quantize_view import show_quantized
+from fpqcli.render.files.plan_rules import is_weight_only_plan
+from fpqcli.render.files.writers import Outputs
+from fpqcli.render.terminal.progress import Progress
+from fpqcli.render.terminal.quantize import show_quantized
+from fpqcli.runtime.drafts import Destination
+from fpqcli.workflows.quantize.layers import model_config
 
 Format = Annotated[
     list[str] | None,
@@ -47,8 +47,8 @@ def quantize(
 ) -> None:
     """Write a compressed-tensors checkpoint. Without --dump it is weight-only."""
     # Imported here, so that --help works without the C++ kernels.
-    from fpqcli.analysis.layers.export import plan_export
-    from fpqcli.analysis.layers.exporting import needed_bytes, write_export
+    from fpqcli.workflows.quantize.manifest import plan_export
+    from fpqcli.workflows.quantize.writer import needed_bytes, write_export
 
     setup = set_up(config, include, exclude, Outputs(), formats, rules)
     checkpoint = setup.open(path)

@@ -19,14 +19,22 @@ from fpq_kernels.cpu.threads import default_threads
 from fpq_kernels.elements import FLOAT32_MAX
 from fpq_kernels.formats import suggest
 from fpq_kernels.geometry import SCALE_LAYOUTS
-from fpqcli import process
-from fpqcli.analysis.config import Config, load_config
-from fpqcli.analysis.engine import Compute
-from fpqcli.analysis.metrics import DUMP_KEYS, IDENTITY, METRICS, NEEDS_DUMP, known_key
-from fpqcli.analysis.planning import Request
-from fpqcli.analysis.ranks import ShareDoneError
-from fpqcli.analysis.report import Report
-from fpqcli.analysis.rules import (
+from fpqcli.checkpoints.discovery import default_checkpoint
+from fpqcli.checkpoints.opening import open_checkpoint
+from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.errors import FpqError
+from fpqcli.measuring.case_finder import Request
+from fpqcli.render.files import json_report
+from fpqcli.render.files.writers import Outputs
+from fpqcli.render.notes import finding_lines
+from fpqcli.render.terminal.screen import Screen, in_github_actions
+from fpqcli.results.metrics import DUMP_KEYS, IDENTITY, METRICS, NEEDS_DUMP, known_key
+from fpqcli.results.report import Report
+from fpqcli.runtime import launch, process
+from fpqcli.runtime.devices import Compute
+from fpqcli.runtime.ranks import ShareDoneError
+from fpqcli.settings.config import Config, load_config
+from fpqcli.settings.rules import (
     LimitKey,
     Rule,
     Selection,
@@ -34,15 +42,6 @@ from fpqcli.analysis.rules import (
     parse_orientations,
     parse_rule,
 )
-from fpqcli.checkpoints.discovery import default_checkpoint
-from fpqcli.checkpoints.opening import open_checkpoint
-from fpqcli.checkpoints.tensors import Checkpoint
-from fpqcli.commands import launch
-from fpqcli.errors import FpqError
-from fpqcli.render import json_output
-from fpqcli.render.files import Outputs
-from fpqcli.render.notes import finding_lines
-from fpqcli.render.screen import Screen, in_github_actions
 
 GATE_FAILED, COULD_NOT_RUN = 1, 2
 
@@ -89,7 +88,7 @@ def _explained(error: Exception) -> str:
 def _print_error(title: str, message: str) -> None:
     Screen(sys.stderr).spans([("error: ", "bold red"), (message, "")])
     if in_github_actions():
-        from fpqcli.render import github
+        from fpqcli.render.terminal import github
 
         github.annotate(sys.stderr, "error", title, message)
 
@@ -153,7 +152,7 @@ class Setup:
         lines = finding_lines(errors, notes, everything)
         with standard_output() as screen:
             if as_json:
-                json_output.write_report(screen.stream, report)
+                json_report.write_report(screen.stream, report)
             else:
                 view(screen, len(lines))
         if report.blocks:
@@ -162,7 +161,7 @@ class Setup:
             errors.line(text, style)
         if "passed" in report.extra:
             if in_github_actions():
-                from fpqcli.render import github
+                from fpqcli.render.terminal import github
 
                 github.announce(sys.stderr, report)
             if not report.extra["passed"]:

@@ -4,11 +4,11 @@ from dataclasses import asdict
 
 import typer
 
-from fpqcli.analysis.selftest import environment, run_checks
 from fpqcli.commands import options as o
 from fpqcli.commands.running import GATE_FAILED, compute, guarded, standard_output
-from fpqcli.render.json_output import write_document
-from fpqcli.render.selftest_view import show_environment, show_outcome
+from fpqcli.render.files.json_report import write_document
+from fpqcli.render.terminal.selftest import show_environment, show_outcome
+from fpqcli.workflows.selftest import environment, run_checks
 
 
 @guarded

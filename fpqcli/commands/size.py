@@ -4,13 +4,13 @@ import math
 import re
 from typing import Annotated
 
-from fpqcli.analysis.metrics import SIZES
-from fpqcli.analysis.sizing import COLLECTIVES, Parallel, shapes_as_checkpoint, size_report
 from fpqcli.commands import options as o
 from fpqcli.commands.running import guarded, one_of, set_up, sort_key
 from fpqcli.errors import FpqError
-from fpqcli.render.files import Outputs
-from fpqcli.render.size_view import show_size
+from fpqcli.render.files.writers import Outputs
+from fpqcli.render.terminal.size import show_size
+from fpqcli.results.metrics import SIZES
+from fpqcli.workflows.size.workflow import COLLECTIVES, Parallel, shapes_as_checkpoint, size_report
 
 _AXES = ("rows", "cols")
 _SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}

@@ -4,13 +4,13 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from fpqcli.analysis.blocks import parse_blocks
-from fpqcli.analysis.stats import Wanted
 from fpqcli.commands import options as o
 from fpqcli.commands.measured import DumpChoice, measured_report
 from fpqcli.commands.running import chosen_metrics, compute, guarded, set_up, sort_key
-from fpqcli.render.files import TABLES_AND_PAGE, Outputs
-from fpqcli.render.stats_view import show_stats
+from fpqcli.measuring.blocks.choice import parse_blocks
+from fpqcli.render.files.writers import TABLES_AND_PAGE, Outputs
+from fpqcli.render.terminal.stats import show_stats
+from fpqcli.workflows.stats import Wanted
 
 Block = Annotated[
     str | None,

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from fpqcli.analysis.report import Skipped, grouped
 from fpqcli.findings import Finding
-from fpqcli.render.screen import Screen
+from fpqcli.render.terminal.screen import Screen
 from fpqcli.render.text import counted, folded
+from fpqcli.results.report import Skipped, grouped
 
 _FIGURES = re.compile(r"(?<![A-Za-z0-9])[-+]?(0x[0-9a-fA-F]+|[0-9][0-9,.]*(e[-+]?[0-9]+)?)")
 _LABELS = {

@@ -5,7 +5,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from fpqcli.analysis.metrics import METRICS
+from fpqcli.results.metrics import METRICS
 
 #: Not the whole model: tensors that were skipped or excluded are in no total.
 OVERALL = "all measured"

@@ -1,8 +1,8 @@
 """What the terminal, Markdown and JUnit views of a gate or a lint share."""
 
-from fpqcli.analysis.report import Report
-from fpqcli.analysis.stats import StatsReport
 from fpqcli.render.text import counted
+from fpqcli.results.report import Report
+from fpqcli.workflows.stats import StatsReport
 
 
 def verdict_text(report: Report) -> str:

@@ -14,14 +14,14 @@ import numpy as np
 import pytest
 import torch
 
-from fpqcli.analysis.engine import Compute
-from fpqcli.analysis.inventory import inspect_report
-from fpqcli.analysis.planning import Request
-from fpqcli.analysis.rules import Selection
-from fpqcli.analysis.stats import Wanted, stats_report
 from fpqcli.checkpoints.containers import limits
 from fpqcli.checkpoints.opening import open_checkpoint
 from fpqcli.errors import FpqError
+from fpqcli.measuring.case_finder import Request
+from fpqcli.runtime.devices import Compute
+from fpqcli.settings.rules import Selection
+from fpqcli.workflows.inspect import inspect_report
+from fpqcli.workflows.stats import Wanted, stats_report
 from support.cli import error, report
 from support.writers import CONTAINERS, write
 

@@ -14,7 +14,7 @@ from torchao.prototype.mx_formats.utils import to_blocked
 from torchao.quantization import Float8Tensor, PerRow, PerTensor
 
 from fpq_kernels import quantize
-from fpqcli.analysis import cases
+from fpqcli.measuring import cases
 from support import oracle
 from support.cli import SAMPLES, codes, error, fpq, report, rows, saved
 from support.tensors import gaussian, hard_tensor, raw

@@ -4,7 +4,9 @@ import torch
 
 from fpq_kernels import transfer
 from fpq_kernels.backend import select_backend
-from fpqcli.analysis import engine, selftest, streaming
+from fpqcli.measuring.gpu import streaming
+from fpqcli.runtime import devices
+from fpqcli.workflows import selftest
 
 
 def pretend_gpu(monkeypatch, backend, piece_bytes=4096):
@@ -17,9 +19,9 @@ def pretend_gpu(monkeypatch, backend, piece_bytes=4096):
     def move(x, *args, **options):
         return x if args and str(args[0]).startswith("cuda") else to(x, *args, **options)
 
-    monkeypatch.setattr(engine, "_torch_has_cuda", lambda: True)
-    monkeypatch.setattr(engine, "_driver_device_count", lambda: 1)
-    monkeypatch.setattr(engine, "select_backend", select)
+    monkeypatch.setattr(devices, "_torch_has_cuda", lambda: True)
+    monkeypatch.setattr(devices, "_driver_device_count", lambda: 1)
+    monkeypatch.setattr(devices, "select_backend", select)
     monkeypatch.setattr(selftest, "select_backend", select)
     monkeypatch.setattr(torch.Tensor, "to", move)
     monkeypatch.setattr(streaming, "Uploader", lambda _: transfer.Uploader("cpu", piece_bytes))

@@ -2,8 +2,8 @@
 
 from typing import TextIO
 
-from fpqcli.analysis.report import Report
 from fpqcli.render.html.document import plotly_file
+from fpqcli.results.report import Report
 
 __all__ = ["require", "write_report"]
 

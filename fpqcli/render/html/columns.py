@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from fpqcli.analysis.metrics import GROUPS, METRICS
-from fpqcli.analysis.report import Row
 from fpqcli.render.text import case_label, metric_text, number, printable, shape_text
+from fpqcli.results.metrics import GROUPS, METRICS
+from fpqcli.results.report import Row
 
 _GROUP_OF = {metric.name: group for group, metrics in GROUPS.items() for metric in metrics}
 #: Derived here, for a check against a baseline.

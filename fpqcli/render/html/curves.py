@@ -2,10 +2,10 @@
 
 import math
 
-from fpqcli.analysis.report import Report, Row, grouped
-from fpqcli.analysis.trends import TRENDED
+from fpqcli.measuring.outliers.trends import TRENDED
 from fpqcli.render.html.columns import column, compact
 from fpqcli.render.text import case_label, number, printable
+from fpqcli.results.report import Report, Row, grouped
 
 #: Steps of all the lines together.
 MAX_TREND_POINTS = 100_000

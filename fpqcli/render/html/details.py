@@ -7,16 +7,16 @@ from typing import TextIO
 
 import numpy as np
 
-from fpqcli.analysis.block_map import BlockMap, map_blocks
-from fpqcli.analysis.block_reader import BATCH_ITEMS, BlockReader
-from fpqcli.analysis.figures import Result
-from fpqcli.analysis.report import Row
-from fpqcli.analysis.stats import StatsReport
+from fpqcli.measuring.blocks.error_map import BlockMap, map_blocks
+from fpqcli.measuring.blocks.reader import BATCH_ITEMS, BlockReader
+from fpqcli.measuring.figures import Result
 from fpqcli.render.block_rows import block_rows
 from fpqcli.render.html.document import packed
 from fpqcli.render.html.listing import Listing
-from fpqcli.render.progress import Progress
+from fpqcli.render.terminal.progress import Progress
 from fpqcli.render.text import number
+from fpqcli.results.report import Row
+from fpqcli.workflows.stats import StatsReport
 
 MAX_DETAILED_ROWS = 4_000
 #: Rows that the browser unpacks together.

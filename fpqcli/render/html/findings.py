@@ -1,10 +1,10 @@
 """Findings and skipped tensors, in groups."""
 
-from fpqcli.analysis.report import Report, Row, grouped
 from fpqcli.findings import Finding
 from fpqcli.render.html.listing import Listing
 from fpqcli.render.notes import finding_groups
 from fpqcli.render.text import printable
+from fpqcli.results.report import Report, Row, grouped
 
 MAX_GROUPS = 200
 #: Shared equally among the groups.

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from fpqcli.analysis.figures import Result
-from fpqcli.analysis.layer_grid import layer_grid
-from fpqcli.analysis.report import Row, grouped
 from fpqcli.checkpoints.opening import name_without_place
+from fpqcli.measuring.figures import Result
+from fpqcli.render.html.layer_grid import layer_grid
 from fpqcli.render.html.listing import Listing, failed
 from fpqcli.render.text import printable
+from fpqcli.results.report import Row, grouped
 
 MAX_LAYERS, MAX_PROJECTIONS = 128, 32
 

@@ -4,18 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fpqcli.analysis.report import Report, Row, grouped
-from fpqcli.analysis.stats import StatsReport
 from fpqcli.checkpoints.opening import natural_order
-from fpqcli.render.html.columns import (
-    Column,
-    columns_of,
-    compact,
-    leading,
-    telling,
-    with_changes,
-)
+from fpqcli.render.html.columns import Column, columns_of, compact, leading, telling, with_changes
 from fpqcli.render.text import case_label
+from fpqcli.results.report import Report, Row, grouped
+from fpqcli.workflows.stats import StatsReport
 
 MAX_ROWS = 50_000
 #: Above this many rows the table has only its leading columns.

@@ -2,8 +2,6 @@
 
 from typing import TextIO
 
-from fpqcli.analysis.report import Report
-from fpqcli.analysis.stats import StatsReport
 from fpqcli.render.html.curves import tradeoff_of, trends_of
 from fpqcli.render.html.details import Details, details_of
 from fpqcli.render.html.document import Document, packed
@@ -12,6 +10,8 @@ from fpqcli.render.html.layers import Layers
 from fpqcli.render.html.listing import Listing
 from fpqcli.render.html.sizes import sizes_of
 from fpqcli.render.html.summary import cards_of, compares_formats, heading_of, totals_of
+from fpqcli.results.report import Report
+from fpqcli.workflows.stats import StatsReport
 
 MAX_BYTES = 9_500_000
 #: However large the rest is, the worst tensors keep their detail.

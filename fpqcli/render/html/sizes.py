@@ -1,11 +1,11 @@
 """Where the bytes go: by what they hold, and by projection."""
 
-from fpqcli.analysis.report import Report, Row
-from fpqcli.analysis.stats import StatsReport
 from fpqcli.render.html.columns import column
 from fpqcli.render.html.layers import Layers
 from fpqcli.render.html.summary import total_rows
 from fpqcli.render.text import byte_size
+from fpqcli.results.report import Report, Row
+from fpqcli.workflows.stats import StatsReport
 
 _PARTS = {"data_bytes": "data", "scale_bytes": "scales", "padding_bytes": "padding"}
 

@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from fpqcli.analysis.figures import pooled
-from fpqcli.analysis.metrics import ERRORS
-from fpqcli.analysis.report import Report, Row, format_and_orientation, grouped
-from fpqcli.analysis.stats import StatsReport
+from fpqcli.measuring.figures import pooled
 from fpqcli.render.html.columns import column, columns_of, leading
 from fpqcli.render.html.listing import Listing, failed
 from fpqcli.render.text import OVERALL, case_label, counted, large_count, printable
+from fpqcli.results.metrics import ERRORS
+from fpqcli.results.report import Report, Row, format_and_orientation, grouped
+from fpqcli.workflows.stats import StatsReport
 
 #: With more totals than this, their table says it better.
 _MAX_CARDS = 4

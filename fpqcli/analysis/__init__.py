@@ -1,1 +1,0 @@
-"""Logical tensors to plain result records. Nothing here prints."""

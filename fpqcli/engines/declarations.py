@@ -1,0 +1,227 @@
+"""What each exporter's configuration says about each layer."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fpq_kernels.formats import WHOLE
+from fpq_kernels.geometry import Pair
+from fpqcli.checkpoints.containers.archive import Archive, Array
+from fpqcli.checkpoints.layouts.pool import metadata_table, table
+from fpqcli.checkpoints.layouts.scaled_weights import as_tile
+from fpqcli.engines.patterns import Patterns
+from fpqcli.engines.roles import is_embedding
+from fpqcli.results.report import grouped
+
+Table = Mapping[str, Any]
+
+#: How compressed-tensors names every module of a kind.
+CLASS = re.compile(r"[A-Z]\w*")
+_TILES = {
+    **dict.fromkeys(("tensor", "FP8"), (WHOLE, WHOLE)),
+    **dict.fromkeys(("channel", "FP8_PER_CHANNEL_PER_TOKEN"), (1, WHOLE)),
+}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    #: In the configuration's own words.
+    name: str
+    #: The families of formats that it allows, and the length of a block. Empty and 0: any.
+    families: tuple[str, ...] = ()
+    block: int = 0
+    needs_input_scale: bool = False
+    #: FP8 with free scales: the rows and columns that share one, if it says. WHOLE is all of them.
+    tile: Pair | None = None
+
+
+@dataclass
+class Declaration:
+    source: str
+    #: The scheme of the modules that each list names, most binding first, and of any other.
+    named: list[tuple[Patterns, Scheme]] = field(default_factory=list)
+    default: Scheme | None = None
+    excluded: Patterns = field(default_factory=lambda: Patterns(()))
+    exclusion_key: str = ""
+    #: A quantized layer that it does not cover is loaded as if it were not quantized.
+    exhaustive: bool = True
+    #: Engines convert only projections that they know, whatever the default is.
+    known_layers_only: bool = False
+    #: Whether its loaders look for FP4 in `weight_packed`. None: it does not matter.
+    packed: bool | None = None
+    #: The schemes that it gives to classes of modules other than Linear.
+    by_class: dict[str, Scheme] = field(default_factory=dict)
+
+    def scheme(self, module: str) -> Scheme | None:
+        for names, scheme in self.named:
+            if names.match(module):
+                return scheme
+        if "Embedding" in self.by_class and is_embedding(module):
+            return self.by_class["Embedding"]
+        return self.default
+
+
+def declarations(archive: Archive) -> Iterator[Declaration | str]:
+    """A string names a method whose configuration fpq cannot read."""
+    config = archive.configs.get("config.json", {})
+    separate = table(archive.configs.get("hf_quant_config.json", {}).get("quantization"))
+    inner = table(config.get("text_config")).get("quantization_config")
+    own = table(config.get("quantization_config") or config.get("compression_config") or inner)
+    for source, settings in (
+        ("config.json", own),
+        ("hf_quant_config.json", separate and {"quant_method": "modelopt"} | separate),
+        ("the file's metadata", metadata_table(archive, "quantization_config")),
+    ):
+        method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
+        if method is not None:
+            read = _READERS.get(str(method))
+            yield (read and read(source, settings)) or str(method)
+    if mlx := table(config.get("quantization")):
+        yield _mlx(mlx)
+    layers = table(metadata_table(archive, "_quantization_metadata").get("layers"))
+    if layers := layers | dict(_comfy_marks(archive)):
+        formats = {name: str(table(layer).get("format")) for name, layer in layers.items()}
+        yield Declaration("the file's metadata", _listed(formats, _comfy), exhaustive=False)
+
+
+def _compressed_tensors(source: str, settings: Table) -> Declaration:
+    found = Declaration(
+        source, excluded=_list(settings, "ignore"), exclusion_key="ignore", packed=True
+    )
+    by_expression = []
+    for group in map(table, table(settings.get("config_groups")).values()):
+        weights, inputs = table(group.get("weights")), table(group.get("input_activations"))
+        if not weights:
+            continue
+        bits, size = weights.get("num_bits"), weights.get("group_size")
+        families: tuple[str, ...] = ("fp8", "mxfp8") if size == 32 else ("fp8",)
+        if bits == 4:
+            families = ("nvfp4",) if weights.get("strategy") == "tensor_group" else ("mxfp4",)
+        is_float = weights.get("type") == "float"
+        scheme = Scheme(
+            f"{bits}-bit {families[-1] if is_float else weights.get('type')}",
+            families if is_float else ("int",),
+            size if type(size) is int and size > 0 else 0,
+            bool(inputs) and inputs.get("dynamic", False) in (False, "local"),
+            _TILES.get(str(weights.get("strategy")), as_tile(weights.get("block_structure"))),
+        )
+        targets = [str(target) for target in _items(group, "targets")]
+        found.by_class = dict.fromkeys(filter(CLASS.fullmatch, targets), scheme) | found.by_class
+        found.named.append((Patterns(t for t in targets if not t.startswith("re:")), scheme))
+        by_expression.append((Patterns(t for t in targets if t.startswith("re:")), scheme))
+    found.named += by_expression
+    found.default = found.by_class.pop("Linear", None)
+    return found
+
+
+def _modelopt(source: str, settings: Table) -> Declaration | None:
+    def scheme(words: str) -> Scheme:
+        algorithm, _, size = words.partition(" in blocks of ")
+        family = next((f for f in ("nvfp4", "mxfp4", "mxfp8", "fp8") if f in words.lower()), None)
+        static = algorithm == "FP8" or algorithm.startswith(("NVFP4", "W4A8"))
+        block = int(size) if family == "nvfp4" and size.isdecimal() else 0
+        return Scheme(algorithm, (family,) if family else (), block, static, _TILES.get(algorithm))
+
+    def words(layer: Table) -> str:
+        return f"{layer.get('quant_algo')} in blocks of {layer.get('group_size')}"
+
+    key = "ignore" if "ignore" in settings else "exclude_modules"
+    found = Declaration(
+        source, excluded=_list(settings, key, True), exclusion_key=key, packed=False
+    )
+    if settings.get("quant_algo") == "MIXED_PRECISION":
+        layers = table(settings.get("quantized_layers"))
+        found.named = _listed({n: words(table(v)) for n, v in layers.items()}, scheme, True)
+        return found if layers else None
+    found.default = scheme(words(settings)) if settings.get("quant_algo") else None
+    return found
+
+
+def _quark(source: str, settings: Table) -> Declaration:
+    def stages(config: object, key: str) -> list[Table]:
+        value = table(config).get(key)
+        return [table(stage) for stage in (value if isinstance(value, list) else [value]) if stage]
+
+    def scheme(config: object) -> Scheme:
+        weight = stages(config, "weight")
+        dtype = str(weight[0].get("dtype")) if weight else ""
+        families = ("fp8", "mxfp8") if dtype.startswith("fp8") else ()
+        fp4 = ("nvfp4" if len(weight) > 1 else "mxfp4",) * (dtype == "fp4")
+        static = any(stage.get("is_dynamic") is False for stage in stages(config, "input_tensors"))
+        return Scheme(fp4[0] if fp4 else dtype, fp4 or families, 0, static)
+
+    layers = table(settings.get("layer_quant_config"))
+    alike = grouped(layers, lambda name: scheme(layers[name]))
+    overall = settings.get("global_quant_config")
+    return Declaration(
+        source,
+        [(Patterns(names), own) for own, names in alike.items()],
+        scheme(overall) if stages(overall, "weight") else None,
+        _list(settings, "exclude"),
+        "exclude",
+        packed=False,
+    )
+
+
+def _fp8(source: str, settings: Table) -> Declaration:
+    keys = ("modules_to_not_convert", "ignored_layers")
+    # FP4 experts are kept under this method too.
+    families = ("fp8", "mxfp8", "mxfp4", *["nvfp4"] * ("nvfp4" in str(settings).lower()))
+    static = settings.get("activation_scheme") == "static"
+    scheme = Scheme("fp8", families, 0, static, as_tile(settings.get("weight_block_size")))
+    excluded = Patterns([text for key in keys for text in _items(settings, key)], True)
+    return Declaration(source, [], scheme, excluded, keys[0], known_layers_only=True, packed=False)
+
+
+def _mxfp4(source: str, settings: Table) -> Declaration:
+    key = "modules_to_not_convert"
+    experts = Patterns(["*.experts.*_proj"]), Scheme("mxfp4", ("mxfp4",))
+    return Declaration(source, [experts], None, _list(settings, key, True), key, exhaustive=False)
+
+
+def _mlx(settings: Table) -> Declaration:
+    modes = {n: str(v.get("mode", "affine")) for n, v in settings.items() if isinstance(v, dict)}
+    named = _listed(modes, lambda mode: Scheme(mode, (mode,)))
+    excluded = Patterns(name for name, value in settings.items() if value is False)
+    return Declaration("config.json", named, None, excluded, "quantization", exhaustive=False)
+
+
+def _comfy(name: str) -> Scheme:
+    family = "fp8" if name.startswith("float8") else name
+    return Scheme(name, (family,) if family in ("fp8", "nvfp4", "mxfp8") else ())
+
+
+def _comfy_marks(archive: Archive) -> Iterator[tuple[str, object]]:
+    for name, entry in archive.entries.items():
+        if name.endswith(".comfy_quant") and isinstance(entry, Array) and entry.nbytes < 1 << 16:
+            try:
+                yield name.removesuffix(".comfy_quant"), json.loads(entry.load().tobytes())
+            except (ValueError, RecursionError):
+                continue
+
+
+def _listed(
+    words: Mapping[str, str], scheme: Callable[[str], Scheme], nested: bool = False
+) -> list[tuple[Patterns, Scheme]]:
+    names = grouped(words, words.__getitem__)
+    return [(Patterns(group, nested), scheme(text)) for text, group in names.items()]
+
+
+def _list(settings: Table, key: str, nested: bool = False) -> Patterns:
+    return Patterns(_items(settings, key), nested)
+
+
+def _items(settings: Table, key: str) -> list[object]:
+    value = settings.get(key)
+    return value if isinstance(value, list) else []
+
+
+_READERS: dict[str, Callable[[str, Table], Declaration | None]] = {
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+    "quark": _quark,
+    "fp8": _fp8,
+    "mxfp4": _mxfp4,
+}

@@ -1,0 +1,1 @@
+"""Chooses, ranks and reads single blocks, for `--block` and the HTML report."""

@@ -1,0 +1,161 @@
+"""Reads ranges of one case's blocks, in bounded memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.backend import Backend
+from fpq_kernels.geometry import Geometry, Pair, Window, swap_if
+from fpq_kernels.recipe import Recipe
+from fpq_kernels.scan import Scan
+from fpq_kernels.survey import BlockSurvey, Cells
+from fpqcli.checkpoints.pairing import Original
+from fpqcli.measuring.figures import Result
+
+BATCH_ITEMS = 1 << 17
+
+
+@dataclass(frozen=True)
+class BlockBatch:
+    """Consecutive blocks of one row of a report. Each array has an entry for each block."""
+
+    name: str
+    format: str
+    orientation: str
+    index: NDArray[np.int64]
+    #: Start and stop, in the untransposed matrix.
+    rows: NDArray[np.int64]
+    cols: NDArray[np.int64]
+    scale_inv: NDArray[np.float32]
+    #: None if the scales are not bytes.
+    scale_code: NDArray[np.uint8] | None
+    amax: NDArray[np.float32]
+    #: This and `values` are None without an original.
+    mse: NDArray[np.float64] | None
+    #: These three are [blocks, height, width]. A short block is padded with zeros.
+    values: NDArray[np.float32] | None
+    codes: NDArray[np.uint8]
+    dequantized: NDArray[np.float32]
+
+
+class BlockReader:
+    def __init__(self, result: Result, backend: Backend[Any]) -> None:
+        self.result, self.case, self.backend = result, result.case, backend
+        self.geometry = self.case.geometry
+        self._recipes: dict[int, Recipe] = {}
+
+    def recipe(self, part: int) -> Recipe:
+        """With the tensor scale fixed, so that any window can be quantized by itself."""
+        if part not in self._recipes:
+            case = self.case
+            known = self.result.figures.values if case.tensor.view.parts == 1 else None
+            scan = replace(case.scan(part, self.backend), values=known)
+            self._recipes[part] = scan.with_amax(case.recipe(part))
+        return self._recipes[part]
+
+    def survey(
+        self, worst: int, pool: Pair | None = None
+    ) -> Iterator[tuple[int, Cells, BlockSurvey]]:
+        """Surveys of the blocks, a band at a time, each with the first block index of its part.
+
+        A cell of the map has `pool` blocks, down and across. By default, it has all of a part's.
+        """
+        geometry = self.geometry
+        grid = swap_if(geometry.transposed, geometry.grid)
+        for part in range(self.case.tensor.view.parts):
+            scan, cells = (
+                self.case.scan(part, self.backend),
+                Cells(pool or grid, (part * grid[0], 0)),
+            )
+            for here, found in scan.survey(self.recipe(part), cells, worst):
+                yield part * geometry.block_count, here, found
+
+    def values(self, scan: Scan[Any], part: int, window: Window) -> NDArray[np.float32]:
+        """What is measured, NaN and Inf included."""
+        basis = self.case.basis
+        if isinstance(basis, Original):
+            return basis.planes(part).read(window).to_float32()
+        return np.asarray(self.backend.to_host(scan.window(window)).array)
+
+    def batches(self, indices: range) -> Iterator[BlockBatch]:
+        geometry = self.geometry
+        width, per_part = geometry.grid[1], geometry.block_count
+        most = max(1, BATCH_ITEMS // (geometry.block[0] * geometry.block[1]))
+        start = indices.start
+        while start < indices.stop:
+            part, index = divmod(start, per_part)
+            # A batch is a rectangle of the grid: whole rows, or part of one.
+            count = min(indices.stop - start, per_part - index, most)
+            if index % width == 0 and count >= width:
+                count -= count % width
+            else:
+                count = min(count, width - index % width)
+            yield self._batch(part, index, count)
+            start += count
+
+    def _batch(self, part: int, first: int, count: int) -> BlockBatch:
+        case, geometry = self.case, self.geometry
+        (top, left), (bottom, right) = geometry.span(first), geometry.span(first + count - 1)
+        window = slice(top.start, bottom.stop), slice(left.start, right.stop)
+        scan, recipe = case.scan(part, self.backend), self.recipe(part)
+        if case.format.row_scaled and recipe.source is None and recipe.amax is None:
+            recipe = self._with_row_amax(scan, recipe, window)
+        sums = scan.block_sums(recipe, window)
+        local = recipe.for_window(*window)
+        codes, decoded = self.backend.round_trip(scan.window(window), local)
+
+        block = swap_if(case.columnwise, geometry.block)
+        index = np.arange(first, first + count, dtype=np.int64)
+        cell = np.divmod(index, geometry.grid[1])[:: -1 if geometry.transposed else 1]
+        rows, cols = (
+            np.minimum(np.stack([n * side, (n + 1) * side], axis=1), size)
+            for n, side, size in zip(cell, block, geometry.matrix, strict=True)
+        )
+        sizes = np.diff(rows).ravel() * np.diff(cols).ravel()
+        stored = local.stored
+        has_codes = (
+            getattr(stored, "table", None) is not None if stored else case.format.scale_bytes == 1
+        )
+        return BlockBatch(
+            case.tensor.name,
+            case.format.name,
+            self.result.row["orientation"],
+            index + part * geometry.block_count,
+            rows + part * geometry.matrix[0],
+            cols,
+            sums.scale_inv.ravel(),
+            sums.scale_code.ravel() if has_codes else None,
+            sums.amax.ravel(),
+            sums.error.ravel() / sizes if case.has_error else None,
+            _by_block(self.values(scan, part, window), geometry) if case.has_error else None,
+            _by_block(codes, geometry),
+            _by_block(decoded, geometry),
+        )
+
+    def _with_row_amax(self, scan: Scan[Any], recipe: Recipe, window: Window) -> Recipe:
+        """A row's tensor scale comes from all of the row, not only from the part in the window."""
+        along = 0 if recipe.columnwise else 1
+        rows = window[1 - along]
+        whole = (
+            (slice(0, scan.shape[0]), rows)
+            if recipe.columnwise
+            else (rows, slice(0, scan.shape[1]))
+        )
+        amax = np.zeros(self.geometry.amax_shape, np.float32)
+        amax[rows] = self.backend.amax(scan.window(whole), recipe)
+        return replace(recipe, amax=amax)
+
+
+def _by_block(window: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
+    height, width = swap_if(geometry.columnwise, geometry.block)
+    rows, cols = window.shape
+    # For a single block, np.pad takes longer than reading and quantizing it.
+    padded = np.zeros((rows + -rows % height, cols + -cols % width), window.dtype)
+    padded[:rows, :cols] = window
+    tiles = padded.reshape(len(padded) // height, height, -1, width)
+    return tiles.transpose((2, 0, 1, 3) if geometry.transposed else (0, 2, 1, 3)).reshape(
+        -1, height, width
+    )

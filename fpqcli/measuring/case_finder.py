@@ -1,0 +1,240 @@
+"""Decides what is measured for each tensor, and against what."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.backend import Backend
+from fpq_kernels.formats import parse_format
+from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
+from fpqcli.checkpoints.pairing import Original, Reference
+from fpqcli.checkpoints.tensors import Checkpoint, Tensor, conv1d_weights, planes_of
+from fpqcli.errors import FpqError
+from fpqcli.findings import Finding
+from fpqcli.measuring.cases import Case, decode
+from fpqcli.results.report import Skipped, orientation_name
+from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection, scaled_format
+
+#: The rows of a tensor that tell apart the ways in which its original might be arranged.
+_SAMPLE_ROWS = 128
+UNPAIRED = "unpaired"
+
+
+@dataclass(frozen=True)
+class Request:
+    checkpoint: Checkpoint
+    selection: Selection
+    reference: Checkpoint | None = None
+    requantize: bool = False
+    amax: float | None = None
+    seed: int = 0
+
+
+@dataclass
+class Plan:
+    #: For each tensor that has any.
+    cases: list[list[Case]] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    #: Floating tensors that are part of the model and were not ruled out, but have no case.
+    unmeasured: list[Tensor] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    #: Where names and shapes left several originals open: all of them.
+    arrangements: dict[Tensor, list[Original]] = field(default_factory=dict)
+
+
+def make_plan(request: Request, backend: Backend[Any]) -> Plan:
+    return _Planner(request, backend).run()
+
+
+class _Planner:
+    def __init__(self, request: Request, backend: Backend[Any]) -> None:
+        self.request, self.backend = request, backend
+        self.plan = Plan(findings=list(request.checkpoint.findings))
+        self.conv1d = conv1d_weights(request.checkpoint.tensors)
+        self.reference = None
+        if request.reference is not None:
+            self.reference = Reference(
+                request.checkpoint, request.reference, partial(_decoded, backend)
+            )
+
+    def run(self) -> Plan:
+        selection, plan = self.request.selection, self.plan
+        tensors = selection.choose(self.request.checkpoint, plan.findings)
+        # A rule may keep a tensor in a plain dtype, as a plan does. --format cannot measure one.
+        for name in (n for rule in selection.rules if not rule.source for n in rule.formats or ()):
+            scaled_format(name)
+        for tensor in tensors:
+            settings = selection.settings(tensor.name)
+            compared = self.reference is not None and not tensor.in_quantized_file
+            if reason := selection.why_not(tensor, settings, any_axes=compared):
+                self.skip(tensor, reason)
+                if tensor.kind == "unsupported" and not settings.skip:
+                    self.warn("unsupported", tensor, f"fpq cannot read it: {tensor.reason}.")
+            elif cases := (self.quantized if tensor.copies else self.plain)(tensor, settings):
+                plan.cases.append(cases)
+                continue
+            if tensor.kind == "plain" and not selection.why_not(tensor, settings, any_axes=True):
+                plan.unmeasured.append(tensor)
+            elif (
+                tensor.kind == "auxiliary" and tensor.dtype in HIGH_PRECISION and not settings.skip
+            ):
+                plan.unmeasured += [tensor] * (tensor.numel > 0)
+        self.check_amax()
+        self.check_reference()
+        return plan
+
+    def plain(self, tensor: Tensor, settings: Rule) -> list[Case]:
+        own = _own_values(tensor)
+        assert own is not None
+        if own.dtype == "float64":
+            message = "float64 values are rounded to float32 before they are measured."
+            self.plan.findings.append(Finding("float64", "info", tensor.name, message))
+        cases, formats = [], settings.formats
+        if tensor.in_quantized_file:
+            if not formats:
+                self.skip(tensor, "left in high precision: pass --format to simulate it")
+        elif self.reference is not None:
+            # Only the blocks matter, for summing in.
+            fmt = replace(parse_format("mxfp8"), name=tensor.dtype)
+            if case := self.paired(Case(tensor, fmt, False, "stored", own, own.planes)):
+                cases.append(case)
+            else:
+                self.skip(tensor, f"{UNPAIRED}: not in the reference")
+        else:
+            formats = formats or DEFAULT_FORMATS
+        scaled = [name for name in formats or () if name not in BITS]
+        if formats and not scaled and (tensor.in_quantized_file or self.reference is None):
+            self.skip(tensor, f"left in high precision: a rule gives it {formats[0]}")
+        for name in scaled if len(tensor.shape or ()) > 1 else ():
+            for columnwise in settings.orientations or (False,):
+                cases.append(
+                    self.simulated(Case(tensor, scaled_format(name), columnwise, "simulated", own))
+                )
+        if tensor in self.conv1d and scaled and not settings.orientations:
+            message = (
+                "it is [in, out], so --orientation columnwise gives the blocks that a GEMM uses."
+            )
+            self.plan.findings.append(Finding("input-first", "info", tensor.name, message))
+        if tensor.view.parts > 1 and any(case.origin == "simulated" for case in cases):
+            message = "it is taken for a stack of experts, each with its own tensor scale."
+            if tensor.input_first and not settings.orientations:
+                message += " Its input axis is the rows: exporters use --orientation columnwise."
+            self.plan.findings.append(Finding("stack-of-experts", "info", tensor.name, message))
+        return cases
+
+    def quantized(self, tensor: Tensor, settings: Rule) -> list[Case]:
+        orientations = settings.orientations or (tensor.copies[0].columnwise,)
+        copies = [c for c in tensor.copies if c.columnwise in orientations] or [tensor.copies[0]]
+        cases = [Case(tensor, c.format, c.columnwise, "stored", c, c) for c in copies]
+        original, factors = _own_values(tensor), None
+        if original is None and self.reference and (paired := self.paired(cases[0])):
+            assert isinstance(paired.basis, Original)
+            original, factors = paired.basis, self.reference.column_factors(tensor)
+        if original and tensor.rescaling and factors is None:
+            message = (
+                f"{tensor.rescaling.what} was folded into it and is lost, so its error is unknown."
+            )
+            self.warn("transform-lost", tensor, message)
+        elif original:
+            cases = [replace(case, basis=original, column_factors=factors) for case in cases]
+
+        have = {(case.format.name, case.columnwise) for case in cases}
+        # Without a format, an orientation that is not stored is simulated in the stored format.
+        names = settings.formats or (copies[0].format.name,)
+        for name, columnwise in ((n, o) for n in names if n not in BITS for o in orientations):
+            if (name, columnwise) in have or (
+                not settings.formats and len(copies) == len(orientations) > 1
+            ):
+                continue
+            fmt = scaled_format(name) if settings.formats else copies[0].format
+            if original or self.request.requantize:
+                case = Case(tensor, fmt, columnwise, "simulated", original or copies[0])
+                cases.append(
+                    self.simulated(case if original else replace(case, origin="requantized"))
+                )
+            else:
+                wanted = f"{orientation_name(columnwise)} {name}"
+                advice = f"{wanted} needs --reference, or --requantize to use the decoded values"
+                self.skip(tensor, f"already {copies[0].format}: {advice}")
+        return cases
+
+    def simulated(self, case: Case) -> Case:
+        amax = self.request.amax if case.format.has_tensor_scale else None
+        if amax is None and self.request.seed == case.seed:
+            return case
+        return replace(case, amax=amax, seed=self.request.seed)
+
+    def paired(self, case: Case) -> Case | None:
+        """The case with its original as the basis."""
+        assert self.reference is not None
+        tensor = case.tensor
+        if len(originals := self.reference.originals(tensor)) > 1:
+            self.plan.arrangements[tensor] = originals
+        candidates = [replace(case, basis=found) for found in originals]
+        if not candidates:
+            self.warn("unpaired", tensor, f"{self.reference.why_unpaired(tensor)}.")
+            return None
+        best = min(candidates, key=self.sample_error) if len(candidates) > 1 else candidates[0]
+        if partner := self.reference.guessed_partner(tensor):
+            message = f"it is compared with {partner}, the nearest name in the reference."
+            self.plan.findings.append(Finding("paired-by-guess", "info", tensor.name, message))
+        if isinstance(best.basis, Original) and best.basis.how:
+            message = f"its original is rearranged to match: {best.basis.how}."
+            self.plan.findings.append(Finding("rearranged", "info", tensor.name, message))
+        return best
+
+    def sample_error(self, case: Case) -> float:
+        rows, cols = case.tensor.view.matrix
+        window = slice(0, min(rows, _SAMPLE_ROWS)), slice(0, cols)
+        x = case.scan(0, self.backend).window(window)
+        return self.backend.measure(x, case.recipe(0).for_window(*window)).errors.error
+
+    def check_amax(self) -> None:
+        if self.request.amax is None:
+            return
+        cases = [case for group in self.plan.cases for case in group]
+        if not any(case.amax is not None for case in cases):
+            raise FpqError("--amax needs a simulated format with a tensor scale: nvfp4 or fp8.")
+        if others := sorted({case.format.name for case in cases if case.amax is None}):
+            message = f"--amax does not apply to {', '.join(others)}."
+            self.plan.findings.append(Finding("amax-ignored", "info", None, message))
+
+    def check_reference(self) -> None:
+        findings, reference = self.plan.findings, self.reference
+        if reference is None:
+            if any(not case.has_error for group in self.plan.cases for case in group):
+                message = "error metrics need the original: --reference ORIGINAL supplies them."
+                findings.append(Finding("no-original", "info", None, message))
+            return
+        if any(tensor.values is None for tensor in reference.used):
+            message = "the reference is quantized too, so errors are against its decoded values."
+            findings.append(Finding("quantized-reference", "warning", None, message))
+        selection = self.request.selection
+        for tensor in reference.left_over():
+            name = tensor.name
+            if selection.takes(name) and not selection.why_not(tensor, selection.settings(name)):
+                self.warn("unpaired-reference", tensor, "it is in the reference only.")
+
+    def skip(self, tensor: Tensor, reason: str) -> None:
+        self.plan.skipped.append(Skipped(tensor, reason))
+
+    def warn(self, code: str, tensor: Tensor, message: str) -> None:
+        self.plan.findings.append(Finding(code, "warning", tensor.name, message))
+
+
+def _own_values(tensor: Tensor) -> Original | None:
+    if (values := tensor.values) is None:
+        return None
+    return Original(planes_of(values, tensor.view), values.dtype, "", values)
+
+
+def _decoded(backend: Backend[Any], tensor: Tensor) -> NDArray[np.float32]:
+    parts, (rows, cols) = tensor.view
+    whole = slice(0, rows), slice(0, cols)
+    arrays = [
+        backend.to_host(decode(backend, tensor.copies[0], n, whole)).array for n in range(parts)
+    ]
+    return np.stack(arrays).reshape(tensor.shape or ())

@@ -1,0 +1,1 @@
+"""Decides whether a GPU measures the tensors, and feeds it if so."""

@@ -1,0 +1,77 @@
+"""How each tensor of a dump changes from step to step, and which of its channels stay hot."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpqcli.checkpoints.dumps import input_amaxes
+from fpqcli.checkpoints.opening import name_without_place
+from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.measuring.figures import Result
+from fpqcli.measuring.outliers.hotspots import MAX_OUTLIERS, OUTLIER_RATIO, column_ratios
+from fpqcli.results.report import Row, format_and_orientation, grouped
+from fpqcli.runtime.parallel import Progress
+from fpqcli.workflows.stats import StatsReport
+
+TRENDED = ("amax", "sqnr_db", "block_sqnr_db", "underflow_pct")
+
+
+def add_trends(
+    report: StatsReport, checkpoint: Checkpoint, progress: Progress = lambda *_: None
+) -> None:
+    """For each tensor, rank, format and orientation that has rows in more than one step."""
+    stepped = [result for result in report.results if result.case.tensor.step is not None]
+    series = {
+        key: results
+        for key, results in grouped(stepped, _identity_over_steps).items()
+        if len({result.row["step"] for result in results}) > 1
+    }
+    total = sum(result.case.tensor.numel for results in series.values() for result in results)
+    members = {result.case.tensor.member for results in series.values() for result in results}
+    recorded = {member: input_amaxes(checkpoint.archives[member][1]) for member in members}
+
+    def amax(result: Result) -> float | None:
+        """A spike is in few tokens, so those that were kept are likely to miss it."""
+        tensor = result.case.tensor
+        own = tensor.name.removeprefix(checkpoint.archives[tensor.member][0])
+        return (recorded[tensor.member] or {}).get(own, result.row["amax"])
+
+    trends = []
+    for (name, rank), results in series.items():
+        ratios: dict[int, NDArray[np.float64]] = {}
+        for result in results:
+            if result.row["step"] not in ratios:
+                ratios[result.row["step"]] = column_ratios(result.case, report.host)
+            progress(result.case.tensor.numel, total)
+        hot = _hot_channels(list(ratios.values()))
+        for (fmt, way), own in grouped(results, lambda r: format_and_orientation(r.row)).items():
+            own.sort(key=lambda result: result.row["step"])
+            rows = [result.row | {"amax": amax(result)} for result in own]
+            trends.append(
+                {"name": name, "format": fmt, "orientation": way, "rank": rank}
+                | {"steps": [row["step"] for row in rows]}
+                | {key: [row[key] for row in rows] for key in TRENDED}
+                | {"hot_channels": hot}
+                | {"sampled": any(recorded[result.case.tensor.member] for result in own)}
+            )
+    if trends:
+        report.extra["trends"] = trends
+
+
+def _identity_over_steps(result: Result) -> tuple[str, int | None]:
+    return name_without_place(result.case.tensor), result.case.tensor.rank
+
+
+def _hot_channels(steps: Sequence[NDArray[np.float64]]) -> list[Row]:
+    """Those that are outliers in most steps, the steadiest and then the largest first."""
+    if len({len(ratios) for ratios in steps}) > 1:
+        return []  # the last axis is not the same channels in every step
+    ratios = np.stack(steps)
+    counts = (ratios >= OUTLIER_RATIO).sum(axis=0)
+    hot = np.flatnonzero(2 * counts > len(steps))
+    medians = np.median(ratios[:, hot], axis=0)
+    return [
+        {"index": int(hot[n]), "steps": int(counts[hot[n]]), "rms_ratio": float(medians[n])}
+        for n in np.lexsort((-medians, -counts[hot]))[:MAX_OUTLIERS]
+    ]

@@ -1,0 +1,153 @@
+"""Runs a Hugging Face causal language model over text, with the next-token loss."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpqcli.engines.roles import is_head
+from fpqcli.errors import FileError, FpqError
+from fpqcli.models.linear_layers import layer_names
+from fpqcli.models.recorder import name_filter, recording
+from fpqcli.models.steps import Sampling
+
+try:
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as _CAUSAL
+except ImportError:
+    raise FpqError("capture needs the hf extra. Run: pip install 'fpqcli[hf]'") from None
+
+#: More than any ordinary text has. Of a longer text, only this much is tokenized.
+_CHARACTERS_PER_TOKEN = 32
+
+
+@dataclass(frozen=True)
+class Calibration:
+    text: str
+    steps: int
+    length: int
+    max_tokens: int
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+
+
+def capture_model(
+    location: str,
+    folder: Path,
+    wanted: Calibration,
+    device: str,
+    progress: Callable[[int, int], None] = lambda *_: None,
+) -> tuple[int, int]:
+    """Returns how many sequences were run, and the tokens in each."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    with _loading(location) as load:
+        kind = load(transformers.PreTrainedConfig, "get_config_dict")[0].get("model_type")
+        if kind is None or (kind in transformers.CONFIG_MAPPING and kind not in _CAUSAL):
+            advice = "Record any other torch model in Python, with fpqcli.capture(model, DIR)."
+            raise FileError(location, f"this is not a causal language model. {advice}")
+        config = load(transformers.AutoConfig)
+        if getattr(config, "quantization_config", None):
+            raise FileError(location, "this model is already quantized. Capture its original.")
+        limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+        length = min(wanted.length, limit or wanted.length)
+        batches = sequences(load(transformers.AutoTokenizer), wanted.text, wanted.steps, length)
+        is_narrow = getattr(config, "dtype", None) in (torch.bfloat16, torch.float16)
+        dtype = torch.bfloat16 if is_narrow and _has_fast_bfloat16(device) else torch.float32
+        model, info = load(transformers.AutoModelForCausalLM, dtype=dtype, output_loading_info=True)
+    if missing := sorted(info["missing_keys"]):
+        problem = f"it has no weight for {missing[0]}, which would be random"
+        raise FileError(location, f"{problem}. Pass a whole causal language model.")
+    # Gradients are wanted for the layers' outputs only, which spares the weights' memory and time.
+    model.eval().requires_grad_(False)
+    model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"  # or GPT-2 warns
+    model.enable_input_require_grads()
+    # The head's gradient is as wide as the vocabulary, and the head is seldom quantized.
+    named = any("head" in pattern or is_head(pattern) for pattern in wanted.include)
+    exclude = [*wanted.exclude, *(n for n in layer_names(model) if is_head(n) and not named)]
+    takes = name_filter(model, wanted.include, exclude)
+    sampling = Sampling(1, wanted.max_tokens, torch.bfloat16 if is_narrow else None)
+    try:
+        model.to(device)
+        with recording(model, folder, takes, sampling):
+            for tokens in batches.to(device):
+                model(input_ids=tokens[None], labels=tokens[None], use_cache=False).loss.backward()
+                progress(1, len(batches))
+    except torch.OutOfMemoryError:
+        advice = "Lower --length, use --device cpu, or use fpqcli.capture on a sharded model."
+        raise FpqError(f"{device} ran out of memory. {advice}") from None
+    except (RuntimeError, IndexError) as error:
+        advice = "Try a lower --length, and check that the tokenizer is this model's."
+        raise FileError(location, f"cannot run it ({_reason(error)}). {advice}") from error
+    return batches.shape[0], batches.shape[1]
+
+
+def sequences(tokenizer: Any, text: str, count: int, length: int) -> Tensor:
+    """Up to `count` rows of tokens, spread over the text. Equal lengths weigh tokens equally."""
+    piece = length * _CHARACTERS_PER_TOKEN
+    if len(text) > count * piece:
+        starts = (n * (len(text) // count) for n in range(count))
+        text = "\n".join(text[start : start + piece] for start in starts)
+    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    first = tokenizer.bos_token_id
+    opening = [first] if tokenizer("a")["input_ids"][:1] == [first] else []
+    size = min(length - len(opening), len(tokens))
+    if not size or size + len(opening) < 2:
+        raise FpqError("the text gives fewer than two tokens. Check it, and the model's tokenizer.")
+    count = min(count, len(tokens) // size)
+    starts = (n * (len(tokens) // count) for n in range(count))
+    return torch.tensor([opening + tokens[start : start + size] for start in starts])
+
+
+def _has_fast_bfloat16(device: str) -> bool:
+    """Without it fp32 is many times faster. fp16 is no choice: gradients underflow in it."""
+    if device == "cpu":
+        return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    with torch.cuda.device(device):
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+
+
+@contextmanager
+def _loading(location: str) -> Iterator[Callable[..., Any]]:
+    path, revision = Path(location).expanduser(), None
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for long names)
+        raise FileError(location, "this is a file. Pass the model's folder, with its config.json.")
+    if os.path.isdir(path):  # noqa: PTH112
+        name = str(path)
+    elif found := re.fullmatch(r"(?:hf://)?(\w[\w.-]*(?:/[\w.-]+)?)(?:@(.+))?", location):
+        name, revision = found.groups()
+    else:
+        raise FileError(location, "this is neither a folder nor a name such as org/model.")
+    logging: Any = transformers.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    if not os.isatty(2):
+        logging.disable_progress_bar()
+
+    def load(kind: Any, method: str = "from_pretrained", **options: Any) -> Any:
+        return getattr(kind, method)(name, revision=revision, trust_remote_code=False, **options)
+
+    try:
+        yield load
+    except (FpqError, MemoryError):
+        raise
+    except Exception as error:  # each loader and each file format has errors of its own
+        if "trust_remote_code" in str(error):
+            problem = "it needs code of its own, which fpq never runs"
+            raise FileError(location, f"{problem}. Load it yourself for fpqcli.capture.") from error
+        advice = "Pass the folder or the hub name of a causal language model."
+        raise FileError(location, f"cannot load it ({_reason(error)}). {advice}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

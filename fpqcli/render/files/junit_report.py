@@ -1,0 +1,63 @@
+"""JUnit XML: a test case for each row, and one for each failure that has no row."""
+
+from collections.abc import Sequence
+from typing import TextIO
+from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
+
+from fpqcli.render.text import printable
+from fpqcli.results.report import Report, grouped
+from fpqcli.workflows.check.failures import Failure, failures_of
+
+
+def write_report(stream: TextIO, report: Report) -> None:
+    command = f"fpq {report.command}"
+    suite = Element("testsuite", name=printable(f"{command} {report.source}"))
+    by_name = grouped(failures_of(report), lambda failure: failure.name)
+    placed: set[Failure] = set()
+
+    def add(
+        name: str | None, fmt: str | None, way: str | None, failures: Sequence[Failure]
+    ) -> Element:
+        group = ".".join(filter(None, ("fpq", report.command, fmt, way)))
+        case = SubElement(
+            suite, "testcase", classname=printable(group), name=printable(name or report.source)
+        )
+        if failures:
+            message = printable(" ".join(failure.message for failure in failures))
+            lines = dict.fromkeys(line for f in failures for line in (str(f), f.command) if line)
+            node = SubElement(case, "failure", type=failures[0].code, message=message)
+            node.text = "\n".join(map(printable, lines))
+        placed.update(failures)
+        return case
+
+    for row in report.rows:
+        key = row["format"], row["orientation"]
+        own = [
+            failure
+            for failure in by_name.get(row["name"], ())
+            if (failure.format, failure.orientation) == key
+            or (failure.format is None and not row["passed"])
+        ]
+        add(row["name"], *key, own)
+    loose = (f for failures in by_name.values() for f in failures if f not in placed)
+    for place, failures in grouped(loose, lambda f: (f.name, f.format, f.orientation)).items():
+        add(place[0], place[1], place[2], failures)
+    for name, items in grouped(report.skipped, lambda item: item.name).items():
+        if name not in by_name:
+            SubElement(add(name, None, None, ()), "skipped", message=printable(items[0].reason))
+    notes = (f for f in report.findings if f.severity != "error")
+    lines = (": ".join(filter(None, (f.severity, f.code, f.name, f.message))) for f in notes)
+    SubElement(suite, "system-out").text = "\n".join(map(printable, lines))
+
+    counts = {
+        "tests": str(len(suite.findall("testcase"))),
+        "failures": str(len(suite.findall("testcase/failure"))),
+        "errors": "0",
+    }
+    suite.attrib |= counts | {"skipped": str(len(suite.findall("testcase/skipped")))}
+    root = Element("testsuites", counts, name=command)
+    root.append(suite)
+    indent(root)
+    stream.write('<?xml version="1.0" encoding="utf-8"?>\n')
+    ElementTree(root).write(stream, encoding="unicode")
+    stream.write("\n")

@@ -1,0 +1,38 @@
+"""`fpq check` on the terminal."""
+
+from fpqcli.render.notes import show_skipped, skipped_summary
+from fpqcli.render.terminal.screen import SCREEN_LINES, Screen
+from fpqcli.render.terminal.stats import show_totals
+from fpqcli.render.text import counted
+from fpqcli.render.verdicts import baseline_advice, gate_metrics, verdict_text
+from fpqcli.workflows.check.failures import failures_of
+from fpqcli.workflows.stats import StatsReport
+
+
+def show_check(screen: Screen, report: StatsReport, everything: bool, reserved: int) -> None:
+    names = {row["name"] for row in report.rows}
+    screen.title(report.source, f"{counted(len(names), 'tensor')}, {report.backend} kernels")
+    screen.line()
+    show_totals(screen, report, gate_metrics(report))
+    screen.line()
+
+    failures = failures_of(report)
+    for shown, failure in enumerate(failures):
+        lines = screen.wrapped(str(failure), "  ")
+        # A command is never wrapped, so that it can be pasted.
+        height = len(lines) + -(-len(failure.command or "") // screen.width)
+        if shown and not everything and screen.lines + height + reserved > SCREEN_LINES - 4:
+            screen.line(f"... and {len(failures) - shown:,} more: --all lists them", "dim")
+            break
+        for line in lines:
+            screen.line(line, "red")
+        if failure.command:
+            screen.line(f"  {failure.command}", "dim")
+            screen.lines += height - len(lines) - 1
+    if everything and report.skipped:
+        show_skipped(screen, report.skipped)
+        screen.line()
+    else:
+        screen.paragraph(skipped_summary(report.skipped), "dim")
+    screen.paragraph(baseline_advice(report))
+    screen.line(verdict_text(report), "bold red" if failures else "bold green")

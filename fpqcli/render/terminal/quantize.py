@@ -1,0 +1,40 @@
+"""`fpq quantize` on the terminal."""
+
+import shlex
+
+from fpqcli.render.notes import show_skipped, skipped_summary
+from fpqcli.render.terminal.screen import Screen
+from fpqcli.render.text import byte_size, counted, large_count, metric_text
+from fpqcli.results.report import Report, grouped, size_totals
+
+
+def show_quantized(screen: Screen, report: Report, everything: bool) -> None:
+    output, size = report.extra["output"], byte_size(report.extra["model_bytes"])
+    screen.title(output, f"{size}, with {counted(len(report.rows), 'layer')} quantized")
+    screen.line()
+    groups = grouped(report.rows, lambda row: (row["format"], row["weight_only"]))
+    screen.table(
+        [["format", "inputs", "layers", "weights", "size", "bits"]],
+        [
+            [
+                fmt,
+                "as they are" if weight_only else "quantized",
+                f"{total['tensor_count']:,}",
+                large_count(total["numel"]),
+                *(metric_text(key, total) for key in ("total_bytes", "bits_per_element")),
+            ]
+            for (fmt, weight_only), rows in groups.items()
+            for total in size_totals(rows)
+        ],
+        left=2,
+    )
+    if everything:
+        screen.line()
+        listed = [[row["name"], row["format"]] for row in report.rows]
+        screen.table([["layer", "format"]], listed, left=2, whole_names=True)
+        show_skipped(screen, report.skipped)
+    screen.line()
+    screen.paragraph(skipped_summary(report.skipped), "dim")
+    if all(weight_only for _, weight_only in groups):
+        screen.line("It is weight-only. With --dump, inputs are quantized too.", "dim")
+    screen.line(f"Next: {shlex.join(['fpq', 'lint', output, '--reference', report.source])}", "dim")

@@ -1,0 +1,1 @@
+"""The plain records that workflows return and renderers draw: reports, rows and failures."""

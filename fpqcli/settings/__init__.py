@@ -1,0 +1,1 @@
+"""What the user configured: fpq.toml, rules for tensors, and limits."""

@@ -1,0 +1,116 @@
+"""The baseline file. docs/gate.md gives its format."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fpqcli.checkpoints.containers.archive import is_count
+from fpqcli.checkpoints.opening import natural_order
+from fpqcli.errors import FileError
+from fpqcli.measuring.figures import Result
+from fpqcli.results.report import Row
+from fpqcli.runtime.text_files import read_text
+from fpqcli.workflows.check.failures import figure
+
+VERSION = 1
+METRICS = ("sqnr_db", "block_sqnr_db")
+#: Far above the differences between back ends, so that machines rarely disagree.
+DECIMALS = 3
+
+_REWRITE = "Mend it, or delete it and run with --update-baseline."
+#: Lossless, and an original of zeros with a copy that is not.
+_SPECIAL = {None: math.inf, "-inf": -math.inf}
+_FIELDS: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(("name", "format"), lambda value: isinstance(value, str)),
+    "orientation": lambda value: value in ("rowwise", "columnwise"),
+    "origin": lambda value: value in ("simulated", "stored", "requantized"),
+    "shape": lambda value: isinstance(value, list) and all(map(is_count, value)),
+    **dict.fromkeys(
+        METRICS, lambda v: v in (*_SPECIAL,) or (type(v) in (int, float) and abs(v) < 1e6)
+    ),
+}
+
+#: A name, a format and an orientation.
+Key = tuple[str, str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    origin: str
+    shape: tuple[int, ...]
+    #: For each of METRICS. Lossless is Inf.
+    decibels: tuple[float, ...]
+
+
+Baseline = dict[Key, Entry]
+
+
+def key_of(row: Row) -> Key:
+    return row["name"], row["format"], row["orientation"]
+
+
+def baseline_of(results: Iterable[Result]) -> Baseline:
+    baseline = {}
+    for result in results:
+        values = (figure(result, metric) for metric in METRICS)
+        # Adding zero turns -0.0 into 0.0.
+        decibels = tuple(math.inf if v is None else round(v, DECIMALS) + 0.0 for v in values)
+        row = result.row
+        baseline[key_of(row)] = Entry(row["origin"], tuple(row["shape"]), decibels)
+    return baseline
+
+
+def baseline_rows(baseline: Baseline) -> Iterator[Row]:
+    special = {value: spelling for spelling, value in _SPECIAL.items()}
+    for key in sorted(baseline, key=lambda key: (natural_order(key[0]), key)):
+        entry = baseline[key]
+        yield {
+            **dict(zip(("name", "format", "orientation"), key, strict=True)),
+            "origin": entry.origin,
+            "shape": list(entry.shape),
+            **{m: special.get(v, v) for m, v in zip(METRICS, entry.decibels, strict=True)},
+        }
+
+
+def load_baseline(path: Path, updating: bool) -> Baseline:
+    """Only one that is about to be written may be absent or empty."""
+    if not path.exists():
+        if updating:
+            return {}
+        raise FileError(path, "there is no such baseline. Write it with --update-baseline.")
+    text = read_text(path, "the baseline")
+    baseline: Baseline = {}
+    for n, row in enumerate(_rows(path, text) if text.strip() else (), 1):
+        for field, is_valid in _FIELDS.items():
+            if not (isinstance(row, dict) and field in row and is_valid(row[field])):
+                raise FileError(path, f"row {n} of the baseline has no valid {field}. {_REWRITE}")
+        decibels = tuple(_SPECIAL.get(row[metric], row[metric]) for metric in METRICS)
+        entry = Entry(row["origin"], tuple(row["shape"]), decibels)
+        if baseline.setdefault(key_of(row), entry) != entry:
+            raise FileError(path, f"it has two different rows for {row['name']}. {_REWRITE}")
+    if not baseline and not updating:
+        raise FileError(path, "the baseline has no rows. Write it with --update-baseline.")
+    return baseline
+
+
+def _rows(path: Path, text: str) -> list[Any]:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        merging = any(line.startswith("<<<<<<<") for line in text.splitlines())
+        problem = "has a merge conflict" if merging else f"is not valid JSON ({error})"
+        raise FileError(path, f"the baseline {problem}. {_REWRITE}") from None
+    match document:
+        case {"schema_version": int(version)} if version > VERSION:
+            problem = f"its schema_version is {version}, and this fpq reads {VERSION}"
+            raise FileError(path, f"{problem}. Upgrade fpq.")
+        case {"schema_version": version, "baseline": list(rows)} if version == VERSION:
+            return rows
+        case {"schema_version": _, "tensors": _}:
+            what = "a report, not a baseline"
+        case _:
+            what = "not a baseline"
+    raise FileError(path, f"this is {what}. Write one to another file with --update-baseline.")

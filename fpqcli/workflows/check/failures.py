@@ -1,0 +1,114 @@
+"""Why a gate or a lint failed."""
+
+import glob
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fpqcli.findings import Finding
+from fpqcli.measuring.figures import Result
+from fpqcli.results.report import Report
+
+_WORST_BLOCKS = "worst:5"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Failure:
+    """An error finding, with its figures. A field that does not apply is None."""
+
+    code: str
+    name: str | None
+    format: str | None = None
+    orientation: str | None = None
+    metric: str | None = None
+    #: What the value had to keep to, or else what it was.
+    limit: float | None = None
+    baseline: float | None = None
+    value: float | None = None
+    message: str
+    #: For a shell. It shows where in the tensor the fault is.
+    command: str | None = None
+
+    @property
+    def finding(self) -> Finding:
+        return Finding(self.code, "error", self.name, self.message)
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.message}" if self.name else self.message
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """How the checkpoint was opened and measured, as words for a shell."""
+
+    path: str
+    #: Flags that `stats` and `lint` both take.
+    opening: Sequence[str] = ()
+    measuring: Sequence[str] = ()
+    #: Whether anything sets an orientation, so that the default cannot be relied on.
+    oriented: bool = False
+
+    def worst_blocks(self, result: Result) -> str:
+        case, row = result.case, result.row
+        words = [*self._start("stats", row["name"]), *self.measuring]
+        if case.origin != "stored":
+            words += ["--format", row["format"]]
+        if case.origin == "requantized":
+            words += ["--requantize"]
+        if case.amax is not None:
+            words += ["--amax", repr(case.amax)]
+        if case.columnwise or self.oriented:
+            words += ["--orientation", row["orientation"]]
+        if case.has_blocks and case.has_error:
+            words += ["--block", _WORST_BLOCKS]
+        return shlex.join(words)
+
+    def nonfinite_values(self, name: str) -> str:
+        return shlex.join(self._start("lint", name))
+
+    def _start(self, command: str, name: str) -> list[str]:
+        path = f"./{self.path}" if self.path.startswith("-") else self.path
+        return ["fpq", command, path, "--tensor", glob.escape(name), *self.opening]
+
+
+def row_failure(
+    result: Result,
+    rerun: Rerun,
+    code: str,
+    metric: str,
+    value: float,
+    how: str,
+    *,
+    limit: float | None = None,
+    baseline: float | None = None,
+) -> Failure:
+    """`how` follows the row's format and the metric in the message."""
+    return Failure(
+        code=code,
+        name=result.row["name"],
+        format=result.row["format"],
+        orientation=result.row["orientation"],
+        metric=metric,
+        limit=limit,
+        baseline=baseline,
+        value=value,
+        message=f"{result.case.label} {metric} {how}.",
+        command=rerun.worst_blocks(result),
+    )
+
+
+def figure(result: Result, metric: str) -> float | None:
+    """None where it does not exist and so breaks no limit, as for a lossless tensor."""
+    row = result.row
+    if metric == "sqnr_db" and row[metric] is None and row["mse"]:
+        return -math.inf  # the original is all zeros, and this is not
+    value: float | None = row[metric]
+    return value
+
+
+def failures_of(report: Report) -> list[Failure]:
+    if "failures" in report.extra:
+        return [Failure(**row) for row in report.extra["failures"]]
+    errors = (finding for finding in report.findings if finding.severity == "error")
+    return [Failure(code=f.code, name=f.name, message=f.message) for f in errors]

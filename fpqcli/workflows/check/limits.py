@@ -1,0 +1,68 @@
+"""Minimums and maximums, and NaN and Inf."""
+
+from fpqcli.findings import Finding
+from fpqcli.measuring.figures import Result
+from fpqcli.results.metrics import NEEDS_ORIGINAL
+from fpqcli.settings.rules import LimitKey, Selection
+from fpqcli.workflows.check.failures import Failure, Rerun, figure, row_failure
+from fpqcli.workflows.stats import StatsReport
+
+_NONFINITE = ("max", "nonfinite")
+
+
+def limited_metrics(selection: Selection) -> list[str]:
+    return list(dict.fromkeys(metric for rule in selection.rules for _, metric in rule.limits))
+
+
+def broken_limits(report: StatsReport, selection: Selection, rerun: Rerun) -> list[Failure]:
+    """NaN and Inf first. For each limit, the furthest from it first."""
+    broken: dict[LimitKey, list[tuple[float, Failure]]] = {_NONFINITE: []}
+    for name, count in report.skipped_nonfinite.items():
+        if count > (allowed := selection.settings(name).limits.get(_NONFINITE, 0.0)):
+            broken[_NONFINITE].append((allowed - count, _nonfinite(name, count, allowed, rerun)))
+    for result in report.results:
+        row = result.row
+        limits = selection.settings(row["name"]).limits
+        if row["amax"] == 0 == row["mse"] and any(metric in NEEDS_ORIGINAL for _, metric in limits):
+            report.findings.append(all_zeros(row["name"]))
+        for key, bound in {_NONFINITE: 0.0, **limits}.items():
+            side, metric = key
+            value = figure(result, metric)
+            if value is None or (value >= bound if side == "min" else value <= bound):
+                continue
+            row["passed"] = False
+            failure = (
+                _nonfinite(row["name"], value, bound, rerun)
+                if key == _NONFINITE
+                else _past_limit(result, key, value, bound, rerun)
+            )
+            broken.setdefault(key, []).append((-abs(value - bound), failure))
+    ranked = (pair for pairs in broken.values() for pair in sorted(pairs, key=lambda pair: pair[0]))
+    return list(dict.fromkeys(failure for _, failure in ranked))
+
+
+def all_zeros(name: str) -> Finding:
+    return Finding("all-zeros", "warning", name, "it is all zeros, which any format holds exactly.")
+
+
+def _past_limit(result: Result, key: LimitKey, value: float, bound: float, rerun: Rerun) -> Failure:
+    side, metric = key
+    # Enough digits to show that the value is on the wrong side.
+    texts = (f"{value:.{digits}g}" for digits in range(5, 18))
+    shown = next(t for t in texts if (float(t) < bound if side == "min" else float(t) > bound))
+    where = "below the minimum" if side == "min" else "above the maximum"
+    how = f"is {shown}, {where} of {bound:.15g}"
+    return row_failure(result, rerun, "limit", metric, value, how, limit=bound)
+
+
+def _nonfinite(name: str, count: float, allowed: float, rerun: Rerun) -> Failure:
+    limit = f"; the limit is {allowed:g}" if allowed else ""
+    return Failure(
+        code="nonfinite",
+        name=name,
+        metric="nonfinite",
+        limit=allowed,
+        value=count,
+        message=f"{count:,} NaN or Inf{limit}.",
+        command=rerun.nonfinite_values(name),
+    )

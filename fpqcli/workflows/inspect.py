@@ -1,0 +1,123 @@
+"""`fpq inspect`: what a checkpoint holds, from its headers alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from fpqcli.checkpoints.stored import Size
+from fpqcli.checkpoints.tensors import Checkpoint, Tensor
+from fpqcli.results.metrics import IDENTITY, SIZES
+from fpqcli.results.report import (
+    Report,
+    Row,
+    Skipped,
+    dump_keys,
+    grouped,
+    identity,
+    size_keys,
+    size_totals,
+    sorted_rows,
+)
+from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection
+from fpqcli.workflows.size.workflow import size_report, whole_model
+
+_NO_RULE = Rule()
+
+
+def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | None) -> Report:
+    findings = list(checkpoint.findings)
+    tensors = selection.choose(checkpoint, findings)
+    extra_keys = dump_keys(tensors)
+    rows = stored_rows(tensors, extra_keys)
+    unread = [t for t in tensors if t.kind in ("unsupported", "auxiliary")]
+    what_if = replace(selection, rules=[*selection.rules, Rule(formats=DEFAULT_FORMATS)])
+
+    def kind(tensor: Tensor) -> object:
+        settings = what_if.settings(tensor.name)
+        return _storage(tensor), id(settings), what_if.why_not(tensor, settings)
+
+    counts = {group[0]: len(group) for group in grouped(tensors, kind).values()}
+    sized = size_report(replace(checkpoint, tensors=list(counts)), what_if)
+    return Report(
+        command="inspect",
+        source=checkpoint.label,
+        rows=sorted_rows(rows, sort),
+        totals=size_totals(rows),
+        columns=[*IDENTITY, *extra_keys, *(metric.name for metric in SIZES), "producer"],
+        skipped=[Skipped(t, selection.why_not(t, _NO_RULE) or "") for t in unread],
+        findings=findings,
+        extra={
+            "summary": _summary(checkpoint, counts),
+            "overall": whole_model(counts, sized.rows),
+        },
+    )
+
+
+def stored_rows(tensors: Sequence[Tensor], extra_keys: Sequence[str]) -> list[Row]:
+    """A row for each copy. A model has few kinds of tensor, and each kind is worked out once."""
+    known: dict[object, list[Row]] = {}
+    rows = []
+    for tensor in tensors:
+        if (alike := known.get(key := _storage(tensor))) is None:
+            alike = known[key] = _rows(tensor)
+        for template in alike:
+            rows.append(row := template.copy())
+            row["name"] = tensor.name
+            for extra in extra_keys:
+                row[extra] = getattr(tensor, extra)
+    return rows
+
+
+def _storage(tensor: Tensor) -> object:
+    """Equal for tensors that differ only in their names and their values."""
+    copies = [(c.format.name, c.columnwise, c.size) for c in tensor.copies] if tensor.copies else ()
+    original = tensor.values and tensor.values.dtype
+    return (
+        tensor.kind,
+        tensor.dtype,
+        tensor.shape,
+        tensor.view,
+        tensor.nbytes,
+        tensor.producer,
+        original,
+        *copies,
+    )
+
+
+def _rows(tensor: Tensor) -> list[Row]:
+    copies = [
+        (tensor.dtype, copy.format.name, copy.columnwise, copy.size) for copy in tensor.copies
+    ]
+    if tensor.values is not None:
+        copies.append((tensor.values.dtype, tensor.values.dtype, False, Size(tensor.nbytes)))
+    elif tensor.kind == "unsupported":
+        copies.append((tensor.dtype, "unsupported", False, Size(tensor.nbytes)))
+    return [
+        identity(tensor, dtype, name, columnwise, "stored")
+        | size_keys(size, tensor.numel)
+        | {"producer": tensor.producer}
+        for dtype, name, columnwise, size in copies
+    ]
+
+
+def _summary(checkpoint: Checkpoint, tensors: Mapping[Tensor, int]) -> Row:
+    """Each tensor comes with the number that it stands for."""
+
+    def bytes_of(*kinds: str) -> int:
+        return sum(tensor.nbytes * n for tensor, n in tensors.items() if tensor.kind in kinds)
+
+    logical = {tensor: n for tensor, n in tensors.items() if tensor.kind != "auxiliary"}
+    stored = sum((copy.size * n for tensor, n in tensors.items() for copy in tensor.copies), Size())
+    return {
+        "container": checkpoint.container,
+        "producer": ", ".join(sorted({t.producer for t in tensors if t.producer})) or None,
+        "file_count": checkpoint.file_count,
+        "file_bytes": checkpoint.file_bytes,
+        "tensor_count": sum(logical.values()),
+        "parameters": sum(tensor.numel * n for tensor, n in logical.items()),
+        "code_bytes": stored.data_bytes,
+        "scale_bytes": stored.scale_bytes,
+        "padding_bytes": stored.padding_bytes,
+        "unquantized_bytes": bytes_of("plain", "quantized"),
+        "unsupported_bytes": bytes_of("unsupported"),
+        "auxiliary_bytes": bytes_of("auxiliary"),
+    }

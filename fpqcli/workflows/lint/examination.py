@@ -1,0 +1,78 @@
+"""Everything that takes a tensor's data, and no other tensor's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fpq_kernels.backend import Backend
+from fpq_kernels.sums import Sums, ValueSums
+from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
+from fpqcli.checkpoints.pairing import Original
+from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.findings import Finding
+from fpqcli.measuring.cases import Case
+from fpqcli.measuring.tensors import Advance
+from fpqcli.workflows.lint import contents
+from fpqcli.workflows.lint.diagnosis import diagnosed
+from fpqcli.workflows.lint.magnitudes import bad_scale, weight_scale_fault
+from fpqcli.workflows.lint.scale_names import is_activation_scale
+
+
+@dataclass(slots=True)
+class Examined:
+    findings: list[Finding] = field(default_factory=list)
+    #: A weight's tensor scale as stored, or an activation scale's value. 0 if none is sound.
+    scale: float = 0.0
+    #: For each case.
+    sums: list[tuple[ValueSums, Sums]] = field(default_factory=list)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Examined, (self.findings, self.scale, self.sums)
+
+
+def examine(
+    tensor: Tensor,
+    cases: Sequence[Case],
+    arrangements: Sequence[Original],
+    backend: Backend[Any],
+    advance: Advance,
+) -> Examined:
+    """`cases` are its copies that have an original."""
+    found = Examined()
+    findings = found.findings
+    if tensor.values is not None:
+        findings += contents.nonfinite_values(tensor, tensor.values)
+    elif is_activation_scale(tensor) and tensor.dtype in HIGH_PRECISION and tensor.numel:
+        values = tensor.arrays[0].floats()
+        if fault := bad_scale(tensor.name, "this scale", values):
+            findings.append(fault)
+        else:
+            found.scale = float(values.flat[0])
+    elif tensor.kind == "auxiliary":
+        findings += contents.nonfinite_values(tensor, tensor.arrays[0])
+    if (given := tensor.input_scale) and given.dtype in HIGH_PRECISION:
+        findings += filter(None, [bad_scale(tensor.name, "its input scale", given.floats())])
+
+    for copy in tensor.copies:
+        largest = contents.largest_scale(tensor, copy)
+        if largest is None and not copy.format.is_one_block:
+            findings += contents.bad_block_scales(tensor, copy)
+        findings += contents.nonfinite_codes(tensor, copy)
+        second = copy.tensor_scale.array.floats() if copy.tensor_scale else None
+        if fault := weight_scale_fault(tensor, copy, second, largest):
+            findings.append(fault)
+        elif second is not None:
+            found.scale = float(second.flat[0])
+
+    if not cases:
+        return found
+    # What the original shows overrules what the magnitudes suggest.
+    guessed = [finding for finding in findings if finding.code == "inverted-global-scale"]
+    explained = ("unexplained-error", "scale-gain") * (len(findings) > len(guessed))
+    for case in cases:
+        sums, diagnosis = diagnosed(case, arrangements, backend, advance)
+        found.sums.append(sums)
+        findings += [f for f in diagnosis if f.code not in explained]
+        if all(finding.code != "unexplained-error" for finding in diagnosis):
+            found.findings = findings = [finding for finding in findings if finding not in guessed]
+    return found

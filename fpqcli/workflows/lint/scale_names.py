@@ -1,0 +1,47 @@
+"""Which weight a scale belongs to, by its name."""
+
+import re
+
+from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.engines.roles import module_of
+
+#: After an underscore only a stack of experts has scales. Gemma's `correct_output_scale` is none.
+_JOINT = r"(^|[./]_?|((?<=proj)|(?<=w13)|(?<=w2))_)"
+_INPUT = re.compile(_JOINT + r"(input_(global_)?scale(_2|_inv)?|scale_input|activation_scale)$")
+_ACTIVATION = re.compile(
+    _JOINT + r"((input|output|k|v|q|prob|pre_quant)_(global_)?scale(_2|_inv|_ub)?|scale_input)$"
+)
+_WEIGHT = re.compile(
+    r"(\._?weight_(global_|per_tensor_)?scale(_2|_inv)?|\.scale_weight|_weight_scale(_2)?"
+    r"|(?<=proj)_scale(s|_inv)?)$"
+)
+#: Norms and gates have parameters with these names too.
+_MAYBE_WEIGHT = re.compile(r"\.(scales?|global_scale)$")
+_NUMBER = re.compile("[0-9]+")
+
+
+def is_activation_scale(tensor: Tensor) -> bool:
+    """Of an input, an output or the KV cache."""
+    return tensor.kind == "auxiliary" and _before(_ACTIVATION, tensor.name) is not None
+
+
+def input_owner(name: str) -> str | None:
+    return _before(_INPUT, name)
+
+
+def weight_owner(name: str) -> str | None:
+    return _before(_WEIGHT, name)
+
+
+def possible_weight_owner(name: str) -> str | None:
+    return _before(_MAYBE_WEIGHT, name)
+
+
+def kin(name: str) -> str:
+    """What a weight shares with the same one in other layers and experts."""
+    return _NUMBER.sub("*", module_of(name))
+
+
+def _before(ending: re.Pattern[str], name: str) -> str | None:
+    found = ending.search(name, max(0, len(name) - 32))
+    return name[: found.start()] if found else None

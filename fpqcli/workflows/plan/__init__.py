@@ -1,0 +1,1 @@
+"""`fpq plan` chooses a format for each linear layer, within a size budget."""

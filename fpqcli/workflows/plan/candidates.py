@@ -1,0 +1,118 @@
+"""The formats that a plan may give each layer, with their sizes and their damage."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fpq_kernels.backend import Backend
+from fpq_kernels.formats import parse_format
+from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
+from fpqcli.checkpoints.dumps import Dump
+from fpqcli.checkpoints.pairing import Original
+from fpqcli.checkpoints.stored import Size
+from fpqcli.checkpoints.tensors import Checkpoint, Tensor, planes_of
+from fpqcli.engines.roles import expert_block
+from fpqcli.errors import FileError, FpqError
+from fpqcli.findings import Finding
+from fpqcli.measuring.cases import Case
+from fpqcli.measuring.format_sizes import format_size
+from fpqcli.measuring.output_error.products import Trial
+from fpqcli.measuring.output_error.sums import OutputSums
+from fpqcli.results.report import Row, identity, size_keys
+from fpqcli.settings.rules import Selection
+from fpqcli.workflows.quantize.layers import Unit, input_ranges, scale_sets, weight_range
+
+DEFAULT_CANDIDATES = ("nvfp4", "mxfp8")
+
+
+class Candidates:
+    def __init__(self, checkpoint: Checkpoint, selection: Selection, dump: Dump) -> None:
+        self.source, self.selection = checkpoint.label, selection
+        self.recordings = dump.recordings(checkpoint)
+
+    def obstacle(self, unit: Unit) -> str | None:
+        # An expert may be absent only because no token was routed to it.
+        required = [] if expert_block(unit[0].name) else unit
+        if not (input_ranges(unit, self.input_amax) and self.recordings.keys() >= set(required)):
+            return "not in the dump"
+        if all(name in BITS for name in self.names(unit)):
+            return "no candidate fits: its inputs are not a whole number of blocks"
+        return None
+
+    def input_amax(self, tensor: Tensor) -> float | None:
+        return self.recordings[tensor].amax if tensor in self.recordings else None
+
+    def is_input_first(self, tensor: Tensor) -> bool:
+        return tensor in self.recordings and self.recordings[tensor].input_first
+
+    def names(self, unit: Unit) -> list[str]:
+        asked = [self.selection.settings(t.name).formats or DEFAULT_CANDIDATES for t in unit]
+        shared = [name for name in asked[0] if all(name in own for own in asked)]
+        if not shared:
+            problem = f"{unit[0].name} and the layers fused with it have no format in common"
+            raise FileError(self.source, f"{problem}. Give them the same rule.")
+        for name in shared:
+            if name in BITS and name not in HIGH_PRECISION:
+                raise FpqError(f"{name} is no candidate: give a format with scales, or bfloat16.")
+        widths = {tensor.view.matrix[not self.is_input_first(tensor)] for tensor in unit}
+        return [
+            name
+            for name in shared
+            if name in BITS or not any(w % (parse_format(name).block_cols or 1) for w in widths)
+        ]
+
+    def size(self, tensor: Tensor, name: str) -> Size:
+        if name in BITS:
+            return Size(tensor.nbytes)
+        return format_size(parse_format(name), tensor.view.matrix, self.is_input_first(tensor))
+
+    def row(self, tensor: Tensor, name: str, damage: float) -> Row:
+        """A plain dtype leaves a layer as it is, whichever dtype that is."""
+        shown, columnwise = tensor.dtype, False
+        if name not in BITS:
+            shown, columnwise = name, self.is_input_first(tensor)
+        row = identity(tensor, tensor.dtype, shown, columnwise, "simulated")
+        return row | size_keys(self.size(tensor, name), tensor.numel) | {"damage": damage}
+
+    def trials(self, unit: Unit, weight_only: bool, backend: Backend[Any]) -> list[Trial]:
+        """With the tensor scales and input scales that `fpq quantize` would write."""
+        formats = [parse_format(name) for name in self.names(unit) if name not in BITS]
+        ranges, trials = input_ranges(unit, self.input_amax), []
+        for tensors in scale_sets(unit):
+            amax = weight_range(tensors, backend, self.source)
+            for tensor in filter(self.recordings.__contains__, tensors):
+                assert tensor.values is not None
+                basis = Original(planes_of(tensor.values, tensor.view), tensor.dtype)
+                cases = [
+                    Case(
+                        *(tensor, fmt, self.is_input_first(tensor), "simulated", basis),
+                        amax=amax if fmt.has_one_amax and not fmt.rht else None,
+                    )
+                    for fmt in formats
+                ]
+                recording = self.recordings[tensor]
+                trials.append(Trial(cases, recording, None if weight_only else ranges[tensor]))
+        return trials
+
+
+def predicted_damages(
+    trials: Sequence[Trial], sums: dict[Case, OutputSums], findings: list[Finding]
+) -> tuple[str, dict[tuple[Tensor, str], float]]:
+    """The name of the measure, and its value for each layer and format."""
+    lacking = [t.cases[0].tensor.name for t in trials if not t.recording.has_gradients]
+    # Gradients that are all zero say nothing either.
+    blind = any(s.error for s in sums.values()) and not any(s.damage for s in sums.values())
+    if not (lacking or blind):
+        return "sensitivity", {(c.tensor, c.format.name): found.damage for c, found in sums.items()}
+    where = f" for {lacking[0]}" if 0 < len(lacking) < len(trials) else ""
+    message = (
+        f"the dump has no gradients{where}, so the plan rests on output error, which predicts "
+        "damage less well. Capture a backward pass too."
+    )
+    findings.append(Finding("no-gradients", "warning", None, message))
+    most = max(trial.recording.tokens for trial in trials)
+    return "output_error", {
+        (case.tensor, case.format.name): found.error / found.signal * trial.recording.tokens / most
+        for trial in trials
+        for case in trial.cases
+        if (found := sums[case]).signal
+    }

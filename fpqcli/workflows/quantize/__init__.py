@@ -1,0 +1,1 @@
+"""`fpq quantize` writes a checkpoint in the compressed-tensors layout."""

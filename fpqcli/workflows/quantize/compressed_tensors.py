@@ -1,0 +1,168 @@
+"""The compressed-tensors layout: the arrays of a layer, and the `quantization_config`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.elements import E2M1, E4M3, FLOAT32_MAX
+from fpq_kernels.formats import Format
+from fpq_kernels.geometry import Pair
+from fpqcli.checkpoints.writing.header import Entry
+from fpqcli.engines.roles import expert_block, module_of
+
+#: By the element, the width of a block and the dtype of its scale.
+_LAYOUTS = {
+    (E2M1, 16, "float8_e4m3fn"): "nvfp4-pack-quantized",
+    (E2M1, 32, "float8_e8m0fnu"): "mxfp4-pack-quantized",
+    (E4M3, 32, "float8_e8m0fnu"): "mxfp8-quantized",
+}
+#: Loaders add, drop and reorder these at the front of a module's name.
+_WRAPPERS = r"(?:(?:model|transformer|language_model|backbone)\.)*"
+#: A whole word of a name that has been escaped.
+_NUMBER = re.compile(r"(?<![^.])[0-9]+(?=\\\.|\Z)")
+#: Words of a module's name that transformers may change as it loads, each with what it becomes.
+_RENAMED = (
+    (re.compile(r"(?<=block_sparse_moe\.)gate$"), "router"),
+    (re.compile(r"(?<![^.])block_sparse_moe(?![^.])"), "mlp"),
+    (re.compile(r"^(embed_out|output|head)$"), "lm_head"),
+)
+
+
+class Scheme(NamedTuple):
+    format: Format
+    #: Whether the layer's inputs are quantized too.
+    activations: bool
+
+
+class Arrays(NamedTuple):
+    codes: Entry
+    scales: Entry
+    tensor_scale: Entry | None
+    input_scale: Entry | None
+
+
+def can_hold(fmt: Format) -> bool:
+    """Options that only choose the codes and scales make no difference to a reader."""
+    return _layout(fmt) is not None and not (fmt.rht or fmt.row_scaled)
+
+
+def arrays_of(name: str, shape: Pair, scheme: Scheme) -> Arrays:
+    fmt, (rows, cols), module = scheme.format, shape, module_of(name)
+    two_level = fmt.has_tensor_scale
+    return Arrays(
+        Entry(f"{name}_packed", "uint8", (rows, cols // 2))
+        if fmt.element is E2M1
+        else Entry(name, fmt.element.dtype, shape),
+        Entry(f"{name}_scale", _scale_dtype(fmt), (rows, cols // fmt.block_cols)),
+        Entry(f"{name}_global_scale", "float32", (1,)) if two_level else None,
+        Entry(f"{module}.input_global_scale", "float32", (1,))
+        if two_level and scheme.activations
+        else None,
+    )
+
+
+def global_scale(amax: float, scale_max: float = E4M3.max) -> NDArray[np.float32]:
+    """What the kernels multiplied by, and a reader divides by."""
+    with np.errstate(all="ignore"):
+        scale = np.float32(E2M1.max * scale_max) / np.array([amax], np.float32)
+    return np.minimum(scale, np.float32(FLOAT32_MAX)) if amax else np.ones(1, np.float32)
+
+
+def quantization_config(
+    schemes: Mapping[str, Scheme], left: Sequence[str], every_linear: bool
+) -> dict[str, Any]:
+    """`schemes` and `left` have the names of weights.
+
+    With `every_linear`, each nn.Linear but `left` and a tied head is in `schemes`. Otherwise the
+    targets are all names: beside a class, vLLM would take the class's scheme for a fused layer.
+    """
+    groups: dict[tuple[str | None, bool], list[str]] = defaultdict(list)
+    # transformers takes the experts' scheme from the first group whose pattern says "experts".
+    for name in sorted(schemes, key=lambda name: not expert_block(name)):
+        groups[_layout(schemes[name].format), schemes[name].activations].append(name)
+    by_class = every_linear and len(groups) == 1
+    modules = {module_of(name) for name in (*schemes, *left)}
+    # A pattern may stand for other spellings only if they are no other module's.
+    loose = len({_bare(_as_loaded(module)) for module in modules}) == len(modules)
+    ignore = _patterns(left, loose)
+    layouts = {layout for layout, _ in groups}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {
+            f"group_{n}": {
+                "format": layout,
+                "targets": ["Linear"] if by_class else _patterns(names, loose),
+                "weights": _arguments(schemes[names[0]].format, False),
+                "input_activations": _arguments(schemes[names[0]].format, True) if both else None,
+                "output_activations": None,
+            }
+            for n, ((layout, both), names) in enumerate(groups.items())
+        },
+        "ignore": list(dict.fromkeys(ignore + ["lm_head"] * by_class)),
+        "kv_cache_scheme": None,
+    }
+
+
+def _layout(fmt: Format) -> str | None:
+    return _LAYOUTS.get((fmt.element, fmt.block_cols, fmt.scale_dtype))
+
+
+def _scale_dtype(fmt: Format) -> str:
+    return fmt.scale_dtype if fmt.has_tensor_scale else "uint8"
+
+
+def _arguments(fmt: Format, for_inputs: bool) -> dict[str, Any]:
+    return {
+        "num_bits": fmt.element.bits,
+        "type": "float",
+        "symmetric": True,
+        "strategy": "tensor_group" if fmt.has_tensor_scale else "group",
+        "group_size": fmt.block_cols,
+        # "local": the block scales are found at run time, under a stored tensor scale.
+        "dynamic": for_inputs and ("local" if fmt.has_tensor_scale else True),
+        "scale_dtype": f"torch.{_scale_dtype(fmt)}",
+    }
+
+
+def _patterns(names: Sequence[str], loose: bool) -> list[str]:
+    """One for all the layers of a kind. Engines rename experts' projections, so those are cut."""
+    numbers: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for module, end in dict.fromkeys(
+        (block, r"\.") if (block := expert_block(name)) else (module_of(name), "$")
+        for name in names
+    ):
+        spellings = map(_bare, (module, _as_loaded(module))) if loose else [module]
+        words = [
+            _either([re.escape(word) for word in dict.fromkeys(pair)])
+            for pair in zip(*(spelling.split(".") for spelling in spellings), strict=True)
+        ]
+        text = r"\.".join(words)
+        found = _NUMBER.search(text)
+        start, stop = found.span() if found else (0, 0)
+        numbers[text[:start], text[stop:] + end][text[start:stop]] = None
+    return [
+        "lm_head"
+        if (before, after) == ("", "lm_head$") and "lm_head.weight" in names
+        else f"re:{_WRAPPERS * loose}{before}{_either(list(own))}{after}"
+        for (before, after), own in numbers.items()
+    ]
+
+
+def _bare(module: str) -> str:
+    return re.sub(f"^{_WRAPPERS}", "", module)
+
+
+def _as_loaded(module: str) -> str:
+    for word, renamed in _RENAMED:
+        module = word.sub(renamed, module)
+    return module
+
+
+def _either(words: Sequence[str]) -> str:
+    return words[0] if len(words) == 1 else f"({'|'.join(words)})"

@@ -1,0 +1,86 @@
+"""`fpq selftest`: the C++ kernels against the reference, and a GPU's against the CPU."""
+
+import platform
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, product
+from typing import Any
+
+from fpq_kernels.backend import Backend, BackendError, select_backend
+from fpq_kernels.cpu.threads import default_threads
+from fpq_kernels.elements import INPUT_DTYPES
+from fpq_kernels.formats import parse_format
+from fpqcli.results.report import Row
+from fpqcli.runtime.devices import Compute, gpu_count, require_gpu
+from fpqcli.workflows.formats import format_catalogue
+
+
+@dataclass(frozen=True)
+class Outcome:
+    backend: str
+    device: str
+    format: str
+    problems: list[str]
+
+
+def environment() -> dict[str, str]:
+    from importlib import metadata
+
+    from fpq_kernels.selfcheck import gpu_descriptions
+
+    facts = {"python": platform.python_version(), "platform": platform.platform()}
+    for package in ("fpqcli", "torch", "triton", "numpy"):
+        facts[package] = "not installed"
+        with suppress(metadata.PackageNotFoundError):
+            facts[package] = metadata.version(package)
+    try:
+        facts["cpu kernels"] = (
+            f"{getattr(select_backend('cpu'), 'isa', '')}, {default_threads()} threads"
+        )
+    except BackendError as error:
+        facts["cpu kernels"] = str(error)
+    return facts | (gpu_descriptions() or {"gpu": "none found"})
+
+
+def run_checks(compute: Compute) -> Iterator[Outcome]:
+    """Refuses a missing GPU at once. The checks run as the iterator is read."""
+    if device := compute.required_gpu:
+        require_gpu(device)
+    elif compute.device == "auto" and gpu_count():
+        device = "cuda"
+    return _all_checks(device)
+
+
+def _all_checks(gpu: str | None) -> Iterator[Outcome]:
+    trusted = select_backend("reference")
+    for name, device in [("cpu", "cpu"), *([("triton", gpu)] if gpu else [])]:
+        try:
+            backend = select_backend(name, device)
+        except BackendError as error:
+            yield Outcome(name, device, "all", [str(error)])
+            continue
+        yield from _checks(backend, device, trusted)
+
+
+def _checks(backend: Backend[Any], device: str, trusted: Backend[Any]) -> Iterator[Outcome]:
+    from fpq_kernels.selfcheck import SelfCheck
+
+    check = SelfCheck(backend, device, trusted)
+    ways = list(product((False, True), INPUT_DTYPES))
+
+    def outcome(index: int, row: Row) -> Outcome:
+        fmt = parse_format(row["format"])
+        # Each orientation and dtype is a kernel to compile on a GPU, so formats take turns at them.
+        own = ways if device == "cpu" else [ways[index % len(ways)]]
+        jobs = product((check.quantizing, check.measuring, check.surveying), own)
+        problems = [problem for job, way in jobs for problem in job(fmt, *way)]
+        name = backend.name if backend.has_kernels(fmt) else "reference"
+        return Outcome(name, device, fmt.name, problems)
+
+    pool = ThreadPoolExecutor(1 if device == "cpu" else default_threads())
+    try:
+        yield from pool.map(outcome, count(), format_catalogue())
+    finally:
+        pool.shutdown(cancel_futures=True)
