@@ -23,11 +23,12 @@ import synthetic
 from fpq_kernels import fake_quantize, measure, quantize, quantize_both
 from fpq_kernels.backend import select_backend
 from fpqcli.checkpoints.opening import open_checkpoint
-from fpqcli.measuring.case_finder import Request
+from fpqcli.measuring.case_finder import Subject
+from fpqcli.measuring.report import Wanted
 from fpqcli.runtime.devices import Compute
 from fpqcli.settings.rules import Selection
 from fpqcli.workflows.formats import format_catalogue
-from fpqcli.workflows.stats import Wanted, add_hotspots, stats_report
+from fpqcli.workflows.stats import add_hotspots, stats_report
 from timing import duration, faster, line, missed, timed, within
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -131,7 +132,7 @@ def stored(x: torch.Tensor) -> None:
         save_file({"w.weight": x}, original)
 
         def ours() -> float:
-            request = Request(open_checkpoint(quantized), Selection(), open_checkpoint(original))
+            request = Subject(open_checkpoint(quantized), Selection(), open_checkpoint(original))
             return stats_report(request, Compute("cpu"), Wanted()).totals[0]["sqnr_db"]
 
         theirs = partial(peers.compressed_tensors_sums, quantized, original)
@@ -151,7 +152,7 @@ def one_tensor(x: torch.Tensor) -> None:
         save_file({"w.weight": x}, path := f"{folder}/x.safetensors")
 
         def stats(located: bool) -> None:
-            request = Request(open_checkpoint(path), Selection())
+            request = Subject(open_checkpoint(path), Selection())
             report = stats_report(request, Compute("cpu"), Wanted(hotspots=located))
             if located:
                 add_hotspots(report, lambda *_: None)

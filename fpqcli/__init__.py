@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from fpqcli.errors import FpqError
     from fpqcli.findings import Finding
     from fpqcli.models import capture
-    from fpqcli.workflows.check.failures import Failure
+    from fpqcli.results.failures import Failure
 
 __all__ = ["Failure", "Finding", "FpqError", "Report", "capture", "check", "lint", "stats"]
 
 _MODULES = {
     **dict.fromkeys(("Report", "check", "lint", "stats"), "api"),
-    "Failure": "workflows.check.failures",
+    "Failure": "results.failures",
     "Finding": "findings",
     "FpqError": "errors",
     "capture": "models",

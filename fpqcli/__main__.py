@@ -14,9 +14,9 @@ def run() -> None:
     # fpq has no use for numpy's BLAS threads, which spin on every core for a while after import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        from fpqcli.checkpoints.containers.lost_pages import survive_lost_pages
         from fpqcli.commands.application import make_app
         from fpqcli.runtime import forking
+        from fpqcli.runtime.lost_pages import survive_lost_pages
 
         # Once glibc has freed a block this large, it reuses smaller ones rather than unmap them.
         bytes(1 << 24)

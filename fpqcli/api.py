@@ -11,20 +11,21 @@ from typing import Any, TypedDict, Unpack
 from fpqcli.commands.check import check_report, gate_of
 from fpqcli.commands.lint import ignored_codes
 from fpqcli.commands.measured import DumpChoice, measured_report
-from fpqcli.commands.running import Setup, chosen_metrics, compute, set_up
+from fpqcli.commands.running import Setup, compute, set_up
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
-from fpqcli.measuring.case_finder import Request
+from fpqcli.measuring.case_finder import Subject
+from fpqcli.measuring.report import Wanted
 from fpqcli.render.files import json_report
 from fpqcli.render.files.writers import TABLES_AND_PAGE, VERDICTS, Outputs, Writer
 from fpqcli.render.text import counted, printable
 from fpqcli.render.verdicts import verdict_text
 from fpqcli.results import report as reports
+from fpqcli.results.failures import Failure, failures_of
 from fpqcli.runtime.devices import Compute
-from fpqcli.settings.rules import LimitKey, parse_limit
-from fpqcli.workflows.check.failures import Failure, failures_of
+from fpqcli.settings.parsing import chosen_metrics, parse_limit
+from fpqcli.settings.rules import LimitKey
 from fpqcli.workflows.lint.report import Lint, lint_report
-from fpqcli.workflows.stats import Wanted
 
 StrPath = str | os.PathLike[str]
 Texts = str | Sequence[str]
@@ -160,7 +161,7 @@ def _asked(options: Mapping[str, Any]) -> tuple[DumpChoice, Wanted]:
 
 def _request(
     setup: Setup, path: StrPath | None, options: Mapping[str, Any], trust_index: bool = True
-) -> Request:
+) -> Subject:
     return setup.request(
         _text(path),
         _text(options.get("reference")),
@@ -178,7 +179,7 @@ def _where(options: Mapping[str, Any]) -> Compute:
     return compute(options.get("device", "auto"), None, threads)
 
 
-def _finished(setup: Setup, report: reports.Report) -> Report:
+def _finished(setup: Setup, report: reports.CommandReport) -> Report:
     setup.outputs.write(report, io.StringIO(), setup.confirm_unchanged)
     json_report.write_report(text := io.StringIO(), report)
     document = json.loads(text.getvalue())

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from fpq_kernels.formats import FAMILIES
 from fpqcli.main import app
 from fpqcli.results.metrics import METRICS
-from fpqcli.workflows.lint import CODES
+from fpqcli.workflows.lint.codes import CODES
 from support.cli import ROOT, SAMPLES, fpq
 from support.tensors import assert_same_bits
 

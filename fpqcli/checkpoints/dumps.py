@@ -12,7 +12,7 @@ from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.containers.files import LocalFile, parse_json_object
 from fpqcli.checkpoints.names import NameIndex
 from fpqcli.checkpoints.opening import natural_order
-from fpqcli.checkpoints.tensors import Checkpoint, Tensor
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.errors import DamagedError, FileError
 
 VERSION = 1
@@ -71,14 +71,14 @@ class Dump:
         for file in self.files:
             file.confirm_unchanged()
 
-    def recordings(self, checkpoint: Checkpoint) -> dict[Tensor, Recording]:
+    def recordings(self, checkpoint: Checkpoint) -> dict[TensorInfo, Recording]:
         """For the weights that it has a layer for. Wrappers in either name do not matter."""
         weights = [t for t in checkpoint.tensors if len(t.shape or ()) == 2]
         own = {
-            Tensor(member_name(name, "weight"), None, "", "plain"): layer
+            TensorInfo(member_name(name, "weight"), None, "", "plain"): layer
             for name, layer in self.layers.items()
         }
-        index, found = NameIndex(weights, own), dict[Tensor, Recording]()
+        index, found = NameIndex(weights, own), dict[TensorInfo, Recording]()
         for wanted, layer in own.items():
             if (tensor := index.named(wanted.name)) is None:
                 continue

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 
 Key = tuple[str, ...]
 
@@ -67,20 +67,20 @@ def key_of(name: str) -> Key:
 class NameIndex:
     """Answers only where one tensor fits."""
 
-    def __init__(self, tensors: Iterable[Tensor], rivals: Iterable[Tensor]) -> None:
+    def __init__(self, tensors: Iterable[TensorInfo], rivals: Iterable[TensorInfo]) -> None:
         """`rivals` are the tensors being looked for. An exact match is no one else's."""
-        self.by_name: dict[str, Tensor] = {}
-        self.by_key: dict[Key, list[Tensor]] = defaultdict(list)
+        self.by_name: dict[str, TensorInfo] = {}
+        self.by_key: dict[Key, list[TensorInfo]] = defaultdict(list)
         for tensor in tensors:
             self.by_name[tensor.name] = tensor
             self.by_key[key_of(tensor.name)].append(tensor)
         self.taken = {key_of(tensor.name) for tensor in rivals}
-        self._by_suffix: dict[Key, list[Tensor]] | None = None
+        self._by_suffix: dict[Key, list[TensorInfo]] | None = None
 
-    def named(self, name: str) -> Tensor | None:
+    def named(self, name: str) -> TensorInfo | None:
         return self.by_name.get(name) or self.find(key_of(name))
 
-    def find(self, key: Key) -> Tensor | None:
+    def find(self, key: Key) -> TensorInfo | None:
         """By the key itself, or else with an unknown prefix on either side."""
         found = self.by_key.get(key) or self._suffixes().get(key)
         for start in range(1, len(key) - 1):
@@ -88,7 +88,7 @@ class NameIndex:
                 found = self.by_key.get(key[start:])
         return found[0] if found and len(found) == 1 else None
 
-    def _suffixes(self) -> dict[Key, list[Tensor]]:
+    def _suffixes(self) -> dict[Key, list[TensorInfo]]:
         if self._by_suffix is None:
             self._by_suffix = defaultdict(list)
             for key, tensors in self.by_key.items():

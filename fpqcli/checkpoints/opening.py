@@ -9,7 +9,7 @@ from fpqcli.checkpoints.containers.archive import Archive, check_count
 from fpqcli.checkpoints.containers.folders import Folder, LocalFolder
 from fpqcli.checkpoints.containers.shards import require_indexed
 from fpqcli.checkpoints.layouts import read_tensors
-from fpqcli.checkpoints.tensors import Checkpoint, Tensor
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.findings import Finding
 
 _STEP = re.compile(r"(?<![a-z])(?:iter(?:ation)?|step|checkpoint)[_=-]?([0-9]{1,18})", re.I)
@@ -30,7 +30,7 @@ def open_checkpoint(
         [(name, discovery.read_member(folder, name))] if name else discovery.read_folder(folder)
     )
 
-    tensors: list[Tensor] = []
+    tensors: list[TensorInfo] = []
     findings: list[Finding] = []
     by_path = len(archives) > 1 or "/" in archives[0][0]
     for number, (member, archive) in enumerate(archives):
@@ -72,7 +72,7 @@ def find_folder(location: str, opened: list[Path]) -> tuple[Folder, str]:
     return LocalFolder(path.parent, opened), path.name
 
 
-def name_without_place(tensor: Tensor) -> str:
+def name_without_place(tensor: TensorInfo) -> str:
     """What a dump's tensor is called in every step and rank."""
     name = tensor.name
     for pattern, number in ((_STEP, tensor.step), (_RANK, tensor.rank)):
@@ -89,7 +89,7 @@ def natural_order(name: str) -> list[str | int]:
     return parts
 
 
-def _name(tensors: list[Tensor], member: str, archive: Archive, by_path: bool) -> None:
+def _name(tensors: list[TensorInfo], member: str, archive: Archive, by_path: bool) -> None:
     """In a folder of dumps a name starts with the file's path, which gives the step and rank."""
     for tensor in tensors:
         if by_path or not tensor.name:

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.geometry import Pair, matrix_shape, round_up
+from fpq_kernels.internal import Pair, matrix_shape, round_up
 from fpqcli.checkpoints.containers.archive import Array, costly
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.names import Key, NameIndex, key_of
-from fpqcli.checkpoints.tensors import Checkpoint, Plane, Tensor, View, planes_of
+from fpqcli.checkpoints.tensors import Checkpoint, Plane, TensorInfo, View, planes_of
 
 Matrix = NDArray[Any]
 
@@ -50,7 +50,7 @@ class _Experts:
 
 class Reference:
     def __init__(
-        self, checkpoint: Checkpoint, reference: Checkpoint, decode: Callable[[Tensor], Matrix]
+        self, checkpoint: Checkpoint, reference: Checkpoint, decode: Callable[[TensorInfo], Matrix]
     ) -> None:
         """`decode` gives the values of a tensor that is quantized in the reference too."""
         self.checkpoint, self.reference, self.decode = checkpoint, reference, decode
@@ -59,20 +59,20 @@ class Reference:
         self.own = {tensor.name: tensor for tensor in ours}
         self.only = theirs[0] if len(ours) == len(theirs) == 1 else None
         #: The reference's tensors that have been paired, or at least found by name.
-        self.used: set[Tensor] = set()
+        self.used: set[TensorInfo] = set()
 
-    def originals(self, tensor: Tensor) -> list[Original]:
+    def originals(self, tensor: TensorInfo) -> list[Original]:
         """Empty if nothing fits. Removes from the tensor any padding that the original shows."""
         source = self.index.named(tensor.name) or self.only
         found = list(self._whole(tensor, self._array(source))) if source else []
         return found or list(self._from_experts(tensor))
 
-    def guessed_partner(self, tensor: Tensor) -> str | None:
+    def guessed_partner(self, tensor: TensorInfo) -> str | None:
         """The name of the tensor's original, if that does not follow from its own."""
         source = self.index.named(tensor.name) or self.only
         return source.name if source and key_of(source.name) != key_of(tensor.name) else None
 
-    def left_over(self) -> list[Tensor]:
+    def left_over(self) -> list[TensorInfo]:
         """The reference's tensors that no tensor of the checkpoint stands for."""
         for tensor in self.checkpoint.tensors:
             if source := self.index.named(tensor.name):
@@ -81,12 +81,12 @@ class Reference:
                 self.originals(tensor)
         return [tensor for tensor in self.index.by_name.values() if tensor not in self.used]
 
-    def why_unpaired(self, tensor: Tensor) -> str:
+    def why_unpaired(self, tensor: TensorInfo) -> str:
         if source := self.index.named(tensor.name):
             return f"{source.name} in the reference has shape {list(source.shape or ())}"
         return "no one tensor in the reference has its name"
 
-    def column_factors(self, tensor: Tensor) -> NDArray[np.float32] | None:
+    def column_factors(self, tensor: TensorInfo) -> NDArray[np.float32] | None:
         """What undoes the exporter's rescaling, or None if that is lost."""
         rescaling, factors = tensor.rescaling, None
         if rescaling and rescaling.factors and rescaling.factors.dtype in HIGH_PRECISION:
@@ -100,13 +100,13 @@ class Reference:
             return None
         return factors.ravel() if np.isfinite(factors).all() else None
 
-    def _array(self, source: Tensor) -> Array:
+    def _array(self, source: TensorInfo) -> Array:
         self.used.add(source)
         return source.values or Array(
             "float32", source.shape or (), costly(partial(self.decode, source))
         )
 
-    def _whole(self, tensor: Tensor, array: Array) -> Iterator[Original]:
+    def _whole(self, tensor: TensorInfo, array: Array) -> Iterator[Original]:
         shape, theirs = tensor.shape or (), array.shape
         if len(theirs) == 2 and tuple(round_up(n, tensor.padded_to) for n in theirs) == shape:
             tensor.shape = shape = theirs
@@ -124,7 +124,7 @@ class Reference:
         if len(shape) > 1 and swapped == shape and (theirs != shape or view.parts > 1):
             yield Original(planes_of(array.swapped(), view), array.dtype, "transposed", array)
 
-    def _row_orders(self, tensor: Tensor) -> Iterator[NDArray[np.intp]]:
+    def _row_orders(self, tensor: TensorInfo) -> Iterator[NDArray[np.intp]]:
         """For Llama-like models, llama.cpp interleaves the halves of each q and k head."""
         role, rows = key_of(tensor.name)[-2:-1], tensor.view.matrix[0]
         in_gguf = [c for c in (self.checkpoint, self.reference) if c.container == "gguf"]
@@ -139,7 +139,7 @@ class Reference:
             order = np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
             yield order if in_gguf[0] is self.checkpoint else np.argsort(order)
 
-    def _from_experts(self, tensor: Tensor) -> Iterator[Original]:
+    def _from_experts(self, tensor: TensorInfo) -> Iterator[Original]:
         """Between stacked and separate experts, and fused and separate gate and up projections."""
         key, (parts, shape) = key_of(tensor.name), tensor.view
         if key[-2:-1] == ("experts",):
@@ -198,7 +198,7 @@ class Reference:
         )
 
 
-def _has_values(tensor: Tensor) -> bool:
+def _has_values(tensor: TensorInfo) -> bool:
     return tensor.kind == "quantized" or (tensor.kind == "plain" and tensor.dtype in HIGH_PRECISION)
 
 

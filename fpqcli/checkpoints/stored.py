@@ -7,10 +7,16 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.formats import Format
-from fpq_kernels.geometry import Pair, Window, ceil_div
-from fpq_kernels.scale_tables import E4M3_VALUES, E8M0_VALUES, two_level
-from fpq_kernels.stored import StoredMatrix
+from fpq_kernels.internal import (
+    E4M3_VALUES,
+    E8M0_VALUES,
+    Format,
+    Pair,
+    StoredMatrix,
+    Window,
+    ceil_div,
+    two_level,
+)
 from fpqcli.checkpoints.containers.archive import Array, Items, gathered, to_float32
 
 #: From a part and a range of its oriented rows to those rows.

@@ -10,8 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from fpq_kernels.geometry import Pair, Window, matrix_shape
-from fpq_kernels.host import HostMatrix
+from fpq_kernels.internal import HostMatrix, Pair, Window, matrix_shape
 from fpqcli.checkpoints.containers.archive import (
     Archive,
     Array,
@@ -22,9 +21,9 @@ from fpqcli.checkpoints.containers.archive import (
     gathered,
     to_float32,
 )
-from fpqcli.checkpoints.containers.lost_pages import confirm_no_lost_pages
 from fpqcli.checkpoints.stored import Size, Stored
 from fpqcli.findings import Finding
+from fpqcli.runtime.lost_pages import confirm_no_lost_pages
 
 _STACK = re.compile(r"expert|_exps\b|moe|switch_mlp|(^|[./_])(weight|w[0-9]*)$", re.IGNORECASE)
 _ACTIVATION = re.compile(r"(in|out)puts?$|(^|[./_])(acts?|activations?|hidden(_states)?)$", re.I)
@@ -91,7 +90,7 @@ class Rescaling:
 
 
 @dataclass(slots=True, eq=False)
-class Tensor:
+class TensorInfo:
     name: str
     #: None if an unsupported layout hides it.
     shape: Shape | None
@@ -133,14 +132,14 @@ class Tensor:
         return sum((copy.size for copy in self.copies), Size(self.nbytes))
 
 
-def plain_tensor(name: str, array: Array) -> Tensor:
+def plain_tensor(name: str, array: Array) -> TensorInfo:
     view = view_of(name, array.shape)
-    return Tensor(
+    return TensorInfo(
         name, array.shape, array.dtype, "plain", view, array, (), array.nbytes, arrays=(array,)
     )
 
 
-def conv1d_weights(tensors: Sequence[Tensor]) -> set[Tensor]:
+def conv1d_weights(tensors: Sequence[TensorInfo]) -> set[TensorInfo]:
     """GPT-2's, which are [in, out]. Other models reuse its names: a bias tells them apart."""
     named = [t for t in tensors if t.name.endswith(_GPT2_LAYERS) and len(t.shape or ()) == 2]
     shapes = {tensor.name: tensor.shape for tensor in tensors} if named else {}
@@ -155,7 +154,7 @@ def conv1d_weights(tensors: Sequence[Tensor]) -> set[Tensor]:
 class Checkpoint:
     label: str
     container: str
-    tensors: list[Tensor]
+    tensors: list[TensorInfo]
     file_count: int
     file_bytes: int
     #: Every local file that was read, so that no output replaces one.
@@ -174,3 +173,12 @@ class Checkpoint:
             for file in archive.files:
                 file.confirm_unchanged()
         confirm_no_lost_pages(self.label)
+
+
+def model_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    return checkpoint.archives[0][1].configs.get("config.json", {})
+
+
+def architectures(checkpoint: Checkpoint) -> str:
+    """The classes that transformers loads it as, to search in."""
+    return str(model_config(checkpoint).get("architectures") or "")

@@ -11,7 +11,7 @@ from fpqcli.checkpoints.dumps import open_dump, why_not_a_dump
 from fpqcli.commands import options as o
 from fpqcli.commands.running import guarded, standard_output
 from fpqcli.errors import FileError
-from fpqcli.render.terminal.progress import Progress
+from fpqcli.render.terminal.progress import ProgressBar
 from fpqcli.render.text import byte_size, counted
 from fpqcli.runtime.devices import Compute, require_gpu
 from fpqcli.runtime.drafts import Destination
@@ -68,7 +68,7 @@ def capture(
     from fpqcli.models.language_model import Calibration, capture_model
 
     wanted = Calibration(text, steps, length, max_tokens, include or (), exclude or ())
-    with destination.staged() as draft, Progress(sys.stderr, "ran", "sequences") as progress:
+    with destination.staged() as draft, ProgressBar(sys.stderr, "ran", "sequences") as progress:
         count, tokens = capture_model(model, draft, wanted, where.device, progress)
     dump = open_dump(output)
     size = byte_size(sum(file.size for file in dump.files))

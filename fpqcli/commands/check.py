@@ -9,20 +9,21 @@ from typing import Annotated, TextIO
 
 from fpqcli.commands import options as o
 from fpqcli.commands.measured import DumpChoice, measured_report
-from fpqcli.commands.running import Setup, chosen_metrics, compute, guarded, set_up, sort_key
+from fpqcli.commands.running import Setup, compute, guarded, set_up
 from fpqcli.errors import FpqError
-from fpqcli.measuring.case_finder import Request
+from fpqcli.measuring.case_finder import Subject
+from fpqcli.measuring.report import StatsReport, Wanted
 from fpqcli.render.files.json_report import write_document
 from fpqcli.render.files.writers import TABLES, VERDICTS, Outputs
 from fpqcli.render.terminal.check import show_check
-from fpqcli.results.report import Report
+from fpqcli.results.report import CommandReport
 from fpqcli.runtime.devices import Compute
-from fpqcli.settings.rules import LimitKey, parse_limit
+from fpqcli.settings.parsing import chosen_metrics, parse_limit, sort_key
+from fpqcli.settings.rules import LimitKey
 from fpqcli.workflows.check import baseline as baselines
-from fpqcli.workflows.check.failures import Rerun
 from fpqcli.workflows.check.limits import limited_metrics
+from fpqcli.workflows.check.row_failures import Rerun
 from fpqcli.workflows.check.verdict import DEFAULT_TOLERANCE_DB, HOW_TO_LIMIT, Gate, apply_gate
-from fpqcli.workflows.stats import StatsReport, Wanted
 
 Minimums = Annotated[
     list[str] | None,
@@ -121,7 +122,7 @@ def gate_of(
 
 def check_report(
     setup: Setup,
-    request: Request,
+    request: Subject,
     gate: Gate,
     where: Compute,
     wanted: Wanted,
@@ -133,7 +134,7 @@ def check_report(
     report = measured_report(setup, request, where, wanted, dump, log)
     if (updated := apply_gate(report, gate, _rerun(setup, request))) and gate.baseline_path:
 
-        def write(stream: TextIO, _: Report) -> None:
+        def write(stream: TextIO, _: CommandReport) -> None:
             rows = {"baseline": baselines.baseline_rows(updated)}
             write_document(stream, "check", rows, baselines.VERSION)
 
@@ -141,7 +142,7 @@ def check_report(
     return report
 
 
-def _rerun(setup: Setup, request: Request) -> Rerun:
+def _rerun(setup: Setup, request: Subject) -> Rerun:
     def words(flags: Mapping[str, object]) -> list[str]:
         return [word for flag, value in flags.items() if value for word in (flag, str(value))]
 

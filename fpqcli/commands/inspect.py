@@ -1,11 +1,12 @@
 """`fpq inspect`."""
 
 from fpqcli.commands import options as o
-from fpqcli.commands.running import guarded, set_up, sort_key
+from fpqcli.commands.running import guarded, set_up
 from fpqcli.render.files.writers import Outputs
 from fpqcli.render.terminal.size import show_inspect
 from fpqcli.results.metrics import SIZES
 from fpqcli.runtime.process import long_lived
+from fpqcli.settings.parsing import sort_key
 from fpqcli.workflows.inspect import inspect_report
 
 

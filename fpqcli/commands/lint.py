@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from fpqcli.commands import options as o
-from fpqcli.commands.running import compute, guarded, one_of, set_up
+from fpqcli.commands.running import compute, guarded, set_up
 from fpqcli.render.files.writers import VERDICTS, Outputs
 from fpqcli.render.terminal.lint import show_lint
-from fpqcli.render.terminal.progress import Progress
-from fpqcli.workflows.lint import CODES
+from fpqcli.render.terminal.progress import ProgressBar
+from fpqcli.settings.parsing import one_of
+from fpqcli.workflows.lint.codes import CODES
 from fpqcli.workflows.lint.report import Lint, lint_report
 
 Degree = Annotated[
@@ -42,7 +43,7 @@ def lint(
     where = compute("cpu", None, threads)
     setup = set_up(config, include, exclude, Outputs(output or (), writers=VERDICTS))
     request = setup.request(path, reference, scale_layout, trust_index=False)
-    with Progress(sys.stderr, "read") as progress:
+    with ProgressBar(sys.stderr, "read") as progress:
         report = lint_report(request, wanted, where, progress)
     setup.finish(report, as_json, everything, lambda s, _: show_lint(s, report, everything))
 

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import TextIO
 
 from fpqcli.commands.running import Setup
-from fpqcli.measuring.case_finder import Request
+from fpqcli.measuring.case_finder import Subject
 from fpqcli.measuring.outliers.trends import add_trends
 from fpqcli.measuring.output_error.metrics import add_output_metrics, dump_for
-from fpqcli.render.terminal.progress import Progress
+from fpqcli.measuring.report import StatsReport, Wanted
+from fpqcli.render.terminal.progress import ProgressBar
 from fpqcli.runtime.devices import Compute
-from fpqcli.workflows.stats import StatsReport, Wanted, add_hotspots, flattered_totals, stats_report
+from fpqcli.workflows.stats import add_hotspots, flattered_totals, stats_report
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class DumpChoice:
 
 def measured_report(
     setup: Setup,
-    request: Request,
+    request: Subject,
     where: Compute,
     wanted: Wanted,
     choice: DumpChoice,
@@ -31,17 +32,17 @@ def measured_report(
     keys = [*wanted.metrics, *wanted.also, wanted.sort]
     if dump := dump_for(choice.folder, keys, choice.weight_only):
         setup.outputs.check(dump.paths)
-    with Progress(log) as progress:
+    with ProgressBar(log) as progress:
         report = stats_report(request, where, wanted, progress)
     if dump:
-        with Progress(log, "multiplied", "pairs") as progress:
+        with ProgressBar(log, "multiplied", "pairs") as progress:
             add_output_metrics(
                 report, request.checkpoint, dump, choice.weight_only, where.threads, progress
             )
     if wanted.hotspots:
         report.findings += flattered_totals(report.results)
-        with Progress(log, "searched") as progress:
+        with ProgressBar(log, "searched") as progress:
             add_hotspots(report, progress)
-        with Progress(log, "followed") as progress:
+        with ProgressBar(log, "followed") as progress:
             add_trends(report, request.checkpoint, progress)
     return report

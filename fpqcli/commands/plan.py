@@ -10,17 +10,17 @@ from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.containers.folders import LocalFolder
 from fpqcli.checkpoints.dumps import HOW_TO_CAPTURE, open_dump
 from fpqcli.checkpoints.opening import find_folder
-from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.checkpoints.tensors import Checkpoint, model_config
 from fpqcli.commands import options as o
 from fpqcli.commands.running import guarded, set_up
 from fpqcli.errors import FileError, FpqError, writing
-from fpqcli.render.files.plan_rules import is_plan, write_rules
+from fpqcli.render.files.plan_rules import write_rules
 from fpqcli.render.files.writers import TABLES_AND_PAGE, Outputs
 from fpqcli.render.terminal.plan import show_plan
-from fpqcli.render.terminal.progress import Progress
+from fpqcli.render.terminal.progress import ProgressBar
+from fpqcli.settings.plan_file import is_plan
 from fpqcli.workflows.plan.budget import parse_budget
 from fpqcli.workflows.plan.workflow import Goal, plan_report
-from fpqcli.workflows.quantize.layers import model_config
 
 #: How a report starts, in JSON, CSV and HTML.
 _REPORT = re.compile(
@@ -86,7 +86,7 @@ def plan(
     checkpoint = setup.open(path)
     for file in output or ():
         _require_replaceable(file, checkpoint)
-    with Progress(sys.stderr, "multiplied", "pairs") as progress:
+    with ProgressBar(sys.stderr, "multiplied", "pairs") as progress:
         report = plan_report(checkpoint, setup.selection, dump, goal, threads, progress)
 
     advice = "Pass --output plan.toml to save it as rules."

@@ -9,19 +9,18 @@ from typing import Annotated
 from fpqcli.checkpoints.containers.folders import LocalFolder
 from fpqcli.checkpoints.dumps import open_dump
 from fpqcli.checkpoints.opening import find_folder
-from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.checkpoints.tensors import Checkpoint, model_config
 from fpqcli.checkpoints.writing.model_folder import Companions, find_companions, why_not_replaceable
 from fpqcli.commands import options as o
 from fpqcli.commands.capture import Folder, Force
 from fpqcli.commands.running import guarded, set_up
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
-from fpqcli.render.files.plan_rules import is_weight_only_plan
 from fpqcli.render.files.writers import Outputs
-from fpqcli.render.terminal.progress import Progress
+from fpqcli.render.terminal.progress import ProgressBar
 from fpqcli.render.terminal.quantize import show_quantized
 from fpqcli.runtime.drafts import Destination
-from fpqcli.workflows.quantize.layers import model_config
+from fpqcli.settings.plan_file import is_weight_only_plan
 
 Format = Annotated[
     list[str] | None,
@@ -47,13 +46,13 @@ def quantize(
 ) -> None:
     """Write a compressed-tensors checkpoint. Without --dump it is weight-only."""
     # Imported here, so that --help works without the C++ kernels.
-    from fpqcli.workflows.quantize.manifest import plan_export
-    from fpqcli.workflows.quantize.writer import needed_bytes, write_export
+    from fpqcli.workflows.quantize.manifest import manifest_of
+    from fpqcli.workflows.quantize.writer import needed_bytes, write_checkpoint
 
     setup = set_up(config, include, exclude, Outputs(), formats, rules)
     checkpoint = setup.open(path)
     dump = None if dump_folder is None else open_dump(dump_folder)
-    export = plan_export(checkpoint, setup.selection, dump)
+    export = manifest_of(checkpoint, setup.selection, dump)
     if dump and setup.config.path and is_weight_only_plan(setup.config.path):
         message = (
             "the plan is for inputs in high precision, but --dump quantizes them. Leave out "
@@ -64,9 +63,9 @@ def quantize(
     destination = Destination(output, force, partial(why_not_replaceable, companions.files))
     destination.check([*checkpoint.inputs, *(dump.paths if dump else ())])
     destination.require_space(needed_bytes(export, companions))
-    with destination.staged() as draft, Progress(sys.stderr, "wrote") as progress:
+    with destination.staged() as draft, ProgressBar(sys.stderr, "wrote") as progress:
         try:
-            write_export(export, companions, draft, threads, progress)
+            write_checkpoint(export, companions, draft, threads, progress)
         finally:
             # A file that shrank would explain any other error.
             setup.confirm_unchanged()

@@ -14,34 +14,23 @@ from typing import ParamSpec
 
 import typer
 
-from fpq_kernels.backend import BACKENDS, BackendError
-from fpq_kernels.cpu.threads import default_threads
-from fpq_kernels.elements import FLOAT32_MAX
-from fpq_kernels.formats import suggest
-from fpq_kernels.geometry import SCALE_LAYOUTS
+from fpq_kernels.internal import BACKENDS, FLOAT32_MAX, SCALE_LAYOUTS, BackendError, default_threads
 from fpqcli.checkpoints.discovery import default_checkpoint
 from fpqcli.checkpoints.opening import open_checkpoint
 from fpqcli.checkpoints.tensors import Checkpoint
 from fpqcli.errors import FpqError
-from fpqcli.measuring.case_finder import Request
+from fpqcli.measuring.case_finder import Subject
 from fpqcli.render.files import json_report
 from fpqcli.render.files.writers import Outputs
 from fpqcli.render.notes import finding_lines
 from fpqcli.render.terminal.screen import Screen, in_github_actions
-from fpqcli.results.metrics import DUMP_KEYS, IDENTITY, METRICS, NEEDS_DUMP, known_key
-from fpqcli.results.report import Report
+from fpqcli.results.report import CommandReport
 from fpqcli.runtime import launch, process
 from fpqcli.runtime.devices import Compute
 from fpqcli.runtime.ranks import ShareDoneError
 from fpqcli.settings.config import Config, load_config
-from fpqcli.settings.rules import (
-    LimitKey,
-    Rule,
-    Selection,
-    parse_formats,
-    parse_orientations,
-    parse_rule,
-)
+from fpqcli.settings.parsing import one_of, parse_formats, parse_orientations, parse_rule
+from fpqcli.settings.rules import LimitKey, Rule, Selection
 
 GATE_FAILED, COULD_NOT_RUN = 1, 2
 
@@ -128,17 +117,21 @@ class Setup:
         amax: float | None = None,
         seed: int = 0,
         trust_index: bool = True,
-    ) -> Request:
+    ) -> Subject:
         if amax is not None and not (math.isfinite(amax) and 0 < amax <= FLOAT32_MAX):
             raise FpqError(f"--amax must be above zero and finite in fp32, not {amax}.")
         if not isinstance(seed, Integral):
             raise FpqError(f"the seed must be an integer, not {seed!r}.")
         checkpoint = self.open(location, scale_layout, trust_index)
         original = None if reference is None else self.open(reference)
-        return Request(checkpoint, self.selection, original, requantize, amax, int(seed))
+        return Subject(checkpoint, self.selection, original, requantize, amax, int(seed))
 
     def finish(
-        self, report: Report, as_json: bool, everything: bool, view: Callable[[Screen, int], None]
+        self,
+        report: CommandReport,
+        as_json: bool,
+        everything: bool,
+        view: Callable[[Screen, int], None],
     ) -> None:
         """`view` is told how many lines the warnings will take. Exits if a verdict is bad."""
         self.outputs.write(report, sys.stderr, self.confirm_unchanged)
@@ -207,12 +200,6 @@ def standard_output() -> Iterator[Screen]:
             raise FpqError(f"cannot write to standard output ({error.strerror}).") from error
 
 
-def one_of(text: str, choices: Iterable[str], flag: str) -> str:
-    if (word := text.strip().lower()) not in choices:
-        raise FpqError(f"{flag}: there is no {text!r}. {suggest(word, choices)}")
-    return word
-
-
 def compute(device: str, backend: str | None, threads: int | None) -> Compute:
     ranks = launch.ranks()
     if ranks.local_size > 1 and threads is None and not os.environ.get("FPQ_NUM_THREADS"):
@@ -220,13 +207,3 @@ def compute(device: str, backend: str | None, threads: int | None) -> Compute:
     return Compute(
         device.lower(), backend and one_of(backend, BACKENDS, "--backend"), threads, ranks
     )
-
-
-def chosen_metrics(texts: Texts, with_dump: bool = False) -> list[str]:
-    words = [known_key(w, "--metrics", "all") for text in texts or () for w in text.split(",")]
-    every = [key for key in METRICS if with_dump or key in words or key not in NEEDS_DUMP]
-    return every if "all" in words else list(dict.fromkeys(words))
-
-
-def sort_key(text: str | None, metrics: Iterable[str] = METRICS) -> str | None:
-    return text and one_of(text, [*metrics, *IDENTITY, *DUMP_KEYS], "--sort")

@@ -1,19 +1,18 @@
 """`fpq size`."""
 
-import math
-import re
 from typing import Annotated
 
 from fpqcli.commands import options as o
-from fpqcli.commands.running import guarded, one_of, set_up, sort_key
+from fpqcli.commands.running import guarded, set_up
 from fpqcli.errors import FpqError
 from fpqcli.render.files.writers import Outputs
 from fpqcli.render.terminal.size import show_size
 from fpqcli.results.metrics import SIZES
-from fpqcli.workflows.size.workflow import COLLECTIVES, Parallel, shapes_as_checkpoint, size_report
+from fpqcli.settings.parsing import one_of, sort_key
+from fpqcli.workflows.size.parallelism import COLLECTIVES, Parallel, parse_seconds
+from fpqcli.workflows.size.workflow import shapes_as_checkpoint, size_report
 
 _AXES = ("rows", "cols")
-_SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
 
 Shapes = Annotated[
     list[str] | None,
@@ -88,7 +87,7 @@ def size(
         None if axis is None else _AXES.index(one_of(axis, _AXES, "--tp-axis")),
         None if collective is None else one_of(collective, COLLECTIVES, "--collective"),
         world_size or 1,
-        None if time is None else _seconds(time),
+        None if time is None else parse_seconds(time),
     )
     key = sort_key(sort, [metric.name for metric in SIZES])
     setup = set_up(config, include, exclude, Outputs(output or ()), formats, rules, orientation)
@@ -97,13 +96,3 @@ def size(
     setup.finish(
         report, as_json, everything, lambda s, n: show_size(s, report, bool(shapes), everything, n)
     )
-
-
-def _seconds(text: str) -> float:
-    found = re.fullmatch(
-        r"((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?) ?(\w*)", text.strip().lower()
-    )
-    seconds = float(found[1]) * _SECONDS.get(found[2], 0) if found else 0
-    if not 0 < seconds < math.inf:
-        raise FpqError(f"--time {text!r}: write a time above zero in s, ms, us or ns, as in 1.5ms.")
-    return seconds

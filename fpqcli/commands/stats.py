@@ -6,11 +6,12 @@ from typing import Annotated
 
 from fpqcli.commands import options as o
 from fpqcli.commands.measured import DumpChoice, measured_report
-from fpqcli.commands.running import chosen_metrics, compute, guarded, set_up, sort_key
+from fpqcli.commands.running import compute, guarded, set_up
 from fpqcli.measuring.blocks.choice import parse_blocks
+from fpqcli.measuring.report import Wanted
 from fpqcli.render.files.writers import TABLES_AND_PAGE, Outputs
 from fpqcli.render.terminal.stats import show_stats
-from fpqcli.workflows.stats import Wanted
+from fpqcli.settings.parsing import chosen_metrics, sort_key
 
 Block = Annotated[
     str | None,

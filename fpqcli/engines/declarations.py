@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fpq_kernels.formats import WHOLE
-from fpq_kernels.geometry import Pair
+from fpq_kernels.internal import WHOLE, Pair
 from fpqcli.checkpoints.containers.archive import Archive, Array
 from fpqcli.checkpoints.layouts.pool import metadata_table, table
 from fpqcli.checkpoints.layouts.scaled_weights import as_tile
 from fpqcli.engines.patterns import Patterns
 from fpqcli.engines.roles import is_embedding
-from fpqcli.results.report import grouped
+from fpqcli.results.rows import grouped
 
 Table = Mapping[str, Any]
 
@@ -26,7 +25,7 @@ _TILES = {
 
 
 @dataclass(frozen=True)
-class Scheme:
+class DeclaredScheme:
     #: In the configuration's own words.
     name: str
     #: The families of formats that it allows, and the length of a block. Empty and 0: any.
@@ -41,8 +40,8 @@ class Scheme:
 class Declaration:
     source: str
     #: The scheme of the modules that each list names, most binding first, and of any other.
-    named: list[tuple[Patterns, Scheme]] = field(default_factory=list)
-    default: Scheme | None = None
+    named: list[tuple[Patterns, DeclaredScheme]] = field(default_factory=list)
+    default: DeclaredScheme | None = None
     excluded: Patterns = field(default_factory=lambda: Patterns(()))
     exclusion_key: str = ""
     #: A quantized layer that it does not cover is loaded as if it were not quantized.
@@ -52,9 +51,9 @@ class Declaration:
     #: Whether its loaders look for FP4 in `weight_packed`. None: it does not matter.
     packed: bool | None = None
     #: The schemes that it gives to classes of modules other than Linear.
-    by_class: dict[str, Scheme] = field(default_factory=dict)
+    by_class: dict[str, DeclaredScheme] = field(default_factory=dict)
 
-    def scheme(self, module: str) -> Scheme | None:
+    def scheme(self, module: str) -> DeclaredScheme | None:
         for names, scheme in self.named:
             if names.match(module):
                 return scheme
@@ -100,7 +99,7 @@ def _compressed_tensors(source: str, settings: Table) -> Declaration:
         if bits == 4:
             families = ("nvfp4",) if weights.get("strategy") == "tensor_group" else ("mxfp4",)
         is_float = weights.get("type") == "float"
-        scheme = Scheme(
+        scheme = DeclaredScheme(
             f"{bits}-bit {families[-1] if is_float else weights.get('type')}",
             families if is_float else ("int",),
             size if type(size) is int and size > 0 else 0,
@@ -117,12 +116,14 @@ def _compressed_tensors(source: str, settings: Table) -> Declaration:
 
 
 def _modelopt(source: str, settings: Table) -> Declaration | None:
-    def scheme(words: str) -> Scheme:
+    def scheme(words: str) -> DeclaredScheme:
         algorithm, _, size = words.partition(" in blocks of ")
         family = next((f for f in ("nvfp4", "mxfp4", "mxfp8", "fp8") if f in words.lower()), None)
         static = algorithm == "FP8" or algorithm.startswith(("NVFP4", "W4A8"))
         block = int(size) if family == "nvfp4" and size.isdecimal() else 0
-        return Scheme(algorithm, (family,) if family else (), block, static, _TILES.get(algorithm))
+        return DeclaredScheme(
+            algorithm, (family,) if family else (), block, static, _TILES.get(algorithm)
+        )
 
     def words(layer: Table) -> str:
         return f"{layer.get('quant_algo')} in blocks of {layer.get('group_size')}"
@@ -144,13 +145,13 @@ def _quark(source: str, settings: Table) -> Declaration:
         value = table(config).get(key)
         return [table(stage) for stage in (value if isinstance(value, list) else [value]) if stage]
 
-    def scheme(config: object) -> Scheme:
+    def scheme(config: object) -> DeclaredScheme:
         weight = stages(config, "weight")
         dtype = str(weight[0].get("dtype")) if weight else ""
         families = ("fp8", "mxfp8") if dtype.startswith("fp8") else ()
         fp4 = ("nvfp4" if len(weight) > 1 else "mxfp4",) * (dtype == "fp4")
         static = any(stage.get("is_dynamic") is False for stage in stages(config, "input_tensors"))
-        return Scheme(fp4[0] if fp4 else dtype, fp4 or families, 0, static)
+        return DeclaredScheme(fp4[0] if fp4 else dtype, fp4 or families, 0, static)
 
     layers = table(settings.get("layer_quant_config"))
     alike = grouped(layers, lambda name: scheme(layers[name]))
@@ -170,27 +171,27 @@ def _fp8(source: str, settings: Table) -> Declaration:
     # FP4 experts are kept under this method too.
     families = ("fp8", "mxfp8", "mxfp4", *["nvfp4"] * ("nvfp4" in str(settings).lower()))
     static = settings.get("activation_scheme") == "static"
-    scheme = Scheme("fp8", families, 0, static, as_tile(settings.get("weight_block_size")))
+    scheme = DeclaredScheme("fp8", families, 0, static, as_tile(settings.get("weight_block_size")))
     excluded = Patterns([text for key in keys for text in _items(settings, key)], True)
     return Declaration(source, [], scheme, excluded, keys[0], known_layers_only=True, packed=False)
 
 
 def _mxfp4(source: str, settings: Table) -> Declaration:
     key = "modules_to_not_convert"
-    experts = Patterns(["*.experts.*_proj"]), Scheme("mxfp4", ("mxfp4",))
+    experts = Patterns(["*.experts.*_proj"]), DeclaredScheme("mxfp4", ("mxfp4",))
     return Declaration(source, [experts], None, _list(settings, key, True), key, exhaustive=False)
 
 
 def _mlx(settings: Table) -> Declaration:
     modes = {n: str(v.get("mode", "affine")) for n, v in settings.items() if isinstance(v, dict)}
-    named = _listed(modes, lambda mode: Scheme(mode, (mode,)))
+    named = _listed(modes, lambda mode: DeclaredScheme(mode, (mode,)))
     excluded = Patterns(name for name, value in settings.items() if value is False)
     return Declaration("config.json", named, None, excluded, "quantization", exhaustive=False)
 
 
-def _comfy(name: str) -> Scheme:
+def _comfy(name: str) -> DeclaredScheme:
     family = "fp8" if name.startswith("float8") else name
-    return Scheme(name, (family,) if family in ("fp8", "nvfp4", "mxfp8") else ())
+    return DeclaredScheme(name, (family,) if family in ("fp8", "nvfp4", "mxfp8") else ())
 
 
 def _comfy_marks(archive: Archive) -> Iterator[tuple[str, object]]:
@@ -203,8 +204,8 @@ def _comfy_marks(archive: Archive) -> Iterator[tuple[str, object]]:
 
 
 def _listed(
-    words: Mapping[str, str], scheme: Callable[[str], Scheme], nested: bool = False
-) -> list[tuple[Patterns, Scheme]]:
+    words: Mapping[str, str], scheme: Callable[[str], DeclaredScheme], nested: bool = False
+) -> list[tuple[Patterns, DeclaredScheme]]:
     names = grouped(words, words.__getitem__)
     return [(Patterns(group, nested), scheme(text)) for text, group in names.items()]
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 
-from fpq_kernels.elements import E4M3
-from fpq_kernels.formats import Format
-from fpqcli.checkpoints.tensors import Checkpoint, Tensor
+from fpq_kernels.internal import E4M3, Format
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, architectures, model_config
 from fpqcli.engines.roles import expert_block
 from fpqcli.findings import Finding
-from fpqcli.workflows.quantize.layers import architectures, model_config
 
 
-def loading_notes(checkpoint: Checkpoint, formats: Mapping[Tensor, Format]) -> Iterator[Finding]:
+def loading_notes(
+    checkpoint: Checkpoint, formats: Mapping[TensorInfo, Format]
+) -> Iterator[Finding]:
     if problem := _expert_problem(checkpoint, formats):
         message = f"transformers 5.27 {problem}. Load it in an engine."
         yield Finding("experts-need-engine", "warning", None, message)
@@ -33,7 +33,7 @@ def loading_notes(checkpoint: Checkpoint, formats: Mapping[Tensor, Format]) -> I
         yield Finding("load-as-bfloat16", "warning", None, message)
 
 
-def _expert_problem(checkpoint: Checkpoint, formats: Mapping[Tensor, Format]) -> str | None:
+def _expert_problem(checkpoint: Checkpoint, formats: Mapping[TensorInfo, Format]) -> str | None:
     """transformers decodes all experts by one scheme as it stacks them, with no tensor scale."""
     used = {fmt for tensor, fmt in formats.items() if expert_block(tensor.name)}
     if not all(fmt.name.startswith("mxfp4") for fmt in used):

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.formats import parse_format
+from fpq_kernels.internal import Backend, parse_format
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
 from fpqcli.checkpoints.pairing import Original, Reference
-from fpqcli.checkpoints.tensors import Checkpoint, Tensor, conv1d_weights, planes_of
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, conv1d_weights, planes_of
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import Case, decode
-from fpqcli.results.report import Skipped, orientation_name
-from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection, scaled_format
+from fpqcli.results.report import Skipped
+from fpqcli.results.rows import orientation_name
+from fpqcli.settings.parsing import scaled_format
+from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection
 
 #: The rows of a tensor that tell apart the ways in which its original might be arranged.
 _SAMPLE_ROWS = 128
@@ -24,7 +25,7 @@ UNPAIRED = "unpaired"
 
 
 @dataclass(frozen=True)
-class Request:
+class Subject:
     checkpoint: Checkpoint
     selection: Selection
     reference: Checkpoint | None = None
@@ -34,25 +35,25 @@ class Request:
 
 
 @dataclass
-class Plan:
+class CaseList:
     #: For each tensor that has any.
     cases: list[list[Case]] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     #: Floating tensors that are part of the model and were not ruled out, but have no case.
-    unmeasured: list[Tensor] = field(default_factory=list)
+    unmeasured: list[TensorInfo] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     #: Where names and shapes left several originals open: all of them.
-    arrangements: dict[Tensor, list[Original]] = field(default_factory=dict)
+    arrangements: dict[TensorInfo, list[Original]] = field(default_factory=dict)
 
 
-def make_plan(request: Request, backend: Backend[Any]) -> Plan:
-    return _Planner(request, backend).run()
+def find_cases(request: Subject, backend: Backend[Any]) -> CaseList:
+    return _CaseFinder(request, backend).run()
 
 
-class _Planner:
-    def __init__(self, request: Request, backend: Backend[Any]) -> None:
+class _CaseFinder:
+    def __init__(self, request: Subject, backend: Backend[Any]) -> None:
         self.request, self.backend = request, backend
-        self.plan = Plan(findings=list(request.checkpoint.findings))
+        self.plan = CaseList(findings=list(request.checkpoint.findings))
         self.conv1d = conv1d_weights(request.checkpoint.tensors)
         self.reference = None
         if request.reference is not None:
@@ -60,7 +61,7 @@ class _Planner:
                 request.checkpoint, request.reference, partial(_decoded, backend)
             )
 
-    def run(self) -> Plan:
+    def run(self) -> CaseList:
         selection, plan = self.request.selection, self.plan
         tensors = selection.choose(self.request.checkpoint, plan.findings)
         # A rule may keep a tensor in a plain dtype, as a plan does. --format cannot measure one.
@@ -86,7 +87,7 @@ class _Planner:
         self.check_reference()
         return plan
 
-    def plain(self, tensor: Tensor, settings: Rule) -> list[Case]:
+    def plain(self, tensor: TensorInfo, settings: Rule) -> list[Case]:
         own = _own_values(tensor)
         assert own is not None
         if own.dtype == "float64":
@@ -125,7 +126,7 @@ class _Planner:
             self.plan.findings.append(Finding("stack-of-experts", "info", tensor.name, message))
         return cases
 
-    def quantized(self, tensor: Tensor, settings: Rule) -> list[Case]:
+    def quantized(self, tensor: TensorInfo, settings: Rule) -> list[Case]:
         orientations = settings.orientations or (tensor.copies[0].columnwise,)
         copies = [c for c in tensor.copies if c.columnwise in orientations] or [tensor.copies[0]]
         cases = [Case(tensor, c.format, c.columnwise, "stored", c, c) for c in copies]
@@ -218,20 +219,20 @@ class _Planner:
             if selection.takes(name) and not selection.why_not(tensor, selection.settings(name)):
                 self.warn("unpaired-reference", tensor, "it is in the reference only.")
 
-    def skip(self, tensor: Tensor, reason: str) -> None:
+    def skip(self, tensor: TensorInfo, reason: str) -> None:
         self.plan.skipped.append(Skipped(tensor, reason))
 
-    def warn(self, code: str, tensor: Tensor, message: str) -> None:
+    def warn(self, code: str, tensor: TensorInfo, message: str) -> None:
         self.plan.findings.append(Finding(code, "warning", tensor.name, message))
 
 
-def _own_values(tensor: Tensor) -> Original | None:
+def _own_values(tensor: TensorInfo) -> Original | None:
     if (values := tensor.values) is None:
         return None
     return Original(planes_of(values, tensor.view), values.dtype, "", values)
 
 
-def _decoded(backend: Backend[Any], tensor: Tensor) -> NDArray[np.float32]:
+def _decoded(backend: Backend[Any], tensor: TensorInfo) -> NDArray[np.float32]:
     parts, (rows, cols) = tensor.view
     whole = slice(0, rows), slice(0, cols)
     arrays = [

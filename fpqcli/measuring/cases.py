@@ -7,15 +7,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.formats import Format
-from fpq_kernels.geometry import Geometry, Window
-from fpq_kernels.recipe import Recipe
-from fpq_kernels.scan import Scan
-from fpq_kernels.stored import StoredMatrix
+from fpq_kernels.internal import Backend, Format, Geometry, Recipe, Scan, StoredMatrix, Window
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.stored import Stored
-from fpqcli.checkpoints.tensors import Plane, Tensor
+from fpqcli.checkpoints.tensors import Plane, TensorInfo
 
 #: Elements read at once on the CPU. Small enough that a second format finds them in the cache.
 BAND_ITEMS = 1 << 23
@@ -23,7 +18,7 @@ BAND_ITEMS = 1 << 23
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    tensor: Tensor
+    tensor: TensorInfo
     format: Format
     columnwise: bool
     origin: Literal["simulated", "stored", "requantized"]

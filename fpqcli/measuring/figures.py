@@ -6,15 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Self
 
-from fpq_kernels.measurement import derived
-from fpq_kernels.records import record
-from fpq_kernels.sums import ErrorSums, ScaleSums, Summable, Sums, ValueSums
+from fpq_kernels.internal import ErrorSums, ScaleSums, Summable, Sums, ValueSums, derived, record
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.stored import Size, Stored
 from fpqcli.measuring.cases import Case
 from fpqcli.measuring.format_sizes import format_size
 from fpqcli.results.metrics import ERRORS, SCALES
-from fpqcli.results.report import Row, identity, pooled_identity, size_keys
+from fpqcli.results.rows import Row, identity, pooled_identity, size_keys
 
 _SCALE_KEYS = (*(m.name for m in SCALES), "scale_histogram")
 _ERROR_KEYS = tuple(m.name for m in ERRORS)
@@ -85,7 +83,7 @@ class Figures(Summable):
 
 
 @record
-class Result:
+class CaseResult:
     case: Case
     figures: Figures
     row: Row
@@ -93,17 +91,17 @@ class Result:
 
 def result_of(
     case: Case, figures: Figures, with_block_range: bool, dump_keys: Iterable[str]
-) -> Result:
+) -> CaseResult:
     tensor, simulated = case.tensor, case.origin == "simulated"
     dtype = case.basis.dtype if simulated and isinstance(case.basis, Original) else tensor.dtype
     row = identity(tensor, dtype, case.format.name, case.columnwise, case.origin)
     for key in dump_keys:
         row[key] = getattr(tensor, key)
     row.update(figures.keys(with_block_range))
-    return Result(case, figures, row)
+    return CaseResult(case, figures, row)
 
 
-def pooled(results: Iterable[Result]) -> Row:
+def pooled(results: Iterable[CaseResult]) -> Row:
     """One row for them all: sums are pooled, and decibels never averaged."""
     group = list(results)
     figures = Figures.total([result.figures for result in group])
@@ -112,3 +110,7 @@ def pooled(results: Iterable[Result]) -> Row:
         figures = replace(figures, sums=replace(figures.sums, errors=ErrorSums()))
     with_block_range = "max_blockwise_dynamic_range" in group[0].row
     return pooled_identity([result.row for result in group]) | figures.keys(with_block_range)
+
+
+#: For each of one tensor's cases.
+Measured = list[tuple[ValueSums, Sums]]

@@ -3,8 +3,7 @@
 import math
 from functools import lru_cache
 
-from fpq_kernels.formats import Format
-from fpq_kernels.geometry import Geometry, Pair, ceil_div, swap_if
+from fpq_kernels.internal import Format, Geometry, Pair, ceil_div, swap_if
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.stored import Size
 

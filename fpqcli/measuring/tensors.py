@@ -1,23 +1,27 @@
 """Runs the kernels over each tensor, reading it once for all of its formats."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.geometry import Window
-from fpq_kernels.recipe import Recipe
-from fpq_kernels.scan import patches
-from fpq_kernels.sums import Sums, ValueSums
-from fpqcli.checkpoints.tensors import Tensor, planes_of
+from fpq_kernels.internal import Backend, Recipe, Sums, ValueSums, Window, patches
+from fpqcli.checkpoints.tensors import TensorInfo, planes_of
+from fpqcli.measuring.case_finder import Subject
 from fpqcli.measuring.cases import BAND_ITEMS, Case
-from fpqcli.measuring.figures import Figures
-from fpqcli.measuring.outliers.channels import Channels, channel_scan, stacked_window
-from fpqcli.results.report import grouped
-
-Advance = Callable[[int], None]
-#: For each of one tensor's cases.
-Measured = list[tuple[ValueSums, Sums]]
+from fpqcli.measuring.figures import Figures, Measured
+from fpqcli.measuring.gpu.choice import Gpu
+from fpqcli.measuring.gpu.late_start import LateGpu
+from fpqcli.measuring.outliers.channels import (
+    Channels,
+    channel_scan,
+    empty_channels,
+    stacked_window,
+)
+from fpqcli.results.rows import grouped
+from fpqcli.runtime.devices import Compute, host_backend
+from fpqcli.runtime.parallel import Job, Work, map_tensors
+from fpqcli.runtime.progress import Advance, Progress
 
 
 def is_plain_simulation(cases: Sequence[Case]) -> bool:
@@ -47,7 +51,7 @@ def measure_on_host(
     return [found[case] for case in cases]
 
 
-def count_nonfinite(tensor: Tensor, backend: Backend[Any]) -> int:
+def count_nonfinite(tensor: TensorInfo, backend: Backend[Any]) -> int:
     planes = map(
         planes_of(tensor.values or tensor.arrays[0], tensor.view), range(tensor.view.parts)
     )
@@ -94,3 +98,68 @@ def _measure_window(
     if own_values is not None:
         values.add(spans, own_values)
     return sums
+
+
+def measure_tensors(
+    request: Subject,
+    compute: Compute,
+    items: Sequence[tuple[TensorInfo, list[Case]]],
+    ranged: bool,
+    channels: dict[Case, Channels] | None,
+    gpu: Gpu | None,
+    late: LateGpu[Gpu] | None,
+    progress: Progress,
+) -> tuple[list[tuple[list[Figures], int]], Gpu | None]:
+    """What `_work` gives for each item, and the GPU if it measured any of them."""
+    used: list[Gpu] = []
+
+    def relief(count: int, total: int) -> Work[Any, Any] | None:
+        ready = late.advance(count, total) if late else None
+        return partial(_work, ready, ranged, channels, used) if ready else None
+
+    work = partial(_work, gpu, ranged, channels, used)
+    jobs = [Job.reading(*item) for item in items]
+    with late or nullcontext():
+        found = map_tensors(request, compute, work, items, jobs, progress, relief)
+    return found, next(iter(used), None)
+
+
+def _work(
+    gpu: Gpu | None,
+    ranged: bool,
+    channels: dict[Case, Channels] | None,
+    used: list[Gpu],
+    share: Sequence[tuple[TensorInfo, list[Case]]],
+    compute: Compute,
+    advance: Advance,
+) -> Iterator[tuple[list[Figures], int]]:
+    """For each tensor, the figures of its cases. Or if it has none, its count of NaN and Inf.
+
+    It adds the GPU to `used` if that takes any tensor. Unless `channels` is None, it adds to them
+    those of each tensor that the host measures to the end.
+    """
+    host = host_backend(compute, [])
+    with ExitStack() as stack:
+        movable = [cases for _, cases in share if gpu and cases and is_plain_simulation(cases)]
+        if gpu and movable:
+            from fpqcli.measuring.gpu.streaming import measure_streamed  # It imports torch.
+
+            used.append(gpu)
+            # The reference on the CPU has torch's threads.
+            threads = 1 if gpu.device == "cpu" else compute.threads
+            stream = measure_streamed(movable, *gpu, advance, threads)
+            streamed = stack.enter_context(closing(stream))
+        for tensor, cases in share:
+            if not cases:
+                yield [], count_nonfinite(tensor, host)
+                advance(tensor.numel)
+                continue
+            if gpu and is_plain_simulation(cases):
+                measured = next(streamed)
+            elif channels is None:
+                measured = measure_on_host(cases, host, advance)
+            else:
+                measured = measure_on_host(cases, host, advance, own := empty_channels(cases))
+                channels.update(own)
+            pairs = zip(cases, measured, strict=True)
+            yield [figures_of(*pair, host if ranged else None) for pair in pairs], 0

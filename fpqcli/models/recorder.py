@@ -27,7 +27,7 @@ from fpqcli.models.linear_layers import (
     picked,
     token_rows,
 )
-from fpqcli.models.steps import Call, Sampling, Step
+from fpqcli.models.steps import LayerCall, Sampling, Step
 from fpqcli.settings.rules import matches
 
 #: Steps that may wait for their backward pass at once. Each holds a file open.
@@ -147,7 +147,7 @@ class _GradientHook:
     ) -> None:
         self.owner, self.seen, self.backward, self.width = owner, seen, backward, width
         self.gaps = gaps
-        self.calls: list[Call | None] = []
+        self.calls: list[LayerCall | None] = []
 
     def record_inputs(self) -> None:
         self.calls += map(self.owner.step.add_inputs, self.seen)

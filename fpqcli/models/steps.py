@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fpq_kernels.elements import dtype_name
+from fpq_kernels.internal import dtype_name
 from fpqcli.checkpoints.dumps import file_metadata, member_name, step_file
-from fpqcli.checkpoints.writing.header import Entry, lay_out
+from fpqcli.checkpoints.writing.header import HeaderEntry, lay_out
 from fpqcli.errors import writing
 from fpqcli.models.linear_layers import Seen, picked
 
@@ -32,7 +32,7 @@ class _Piece(NamedTuple):
 
 
 @dataclass
-class Call:
+class LayerCall:
     """One use of a layer."""
 
     tokens: int
@@ -46,7 +46,7 @@ class _Layer:
     out_features: int
     input_first: bool
     amax: float = 0.0
-    calls: list[Call] = field(default_factory=list)
+    calls: list[LayerCall] = field(default_factory=list)
 
 
 class Step:
@@ -60,18 +60,18 @@ class Step:
             # It has no name, so not even a kill leaves it behind.
             self.spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (`discard` closes it)
 
-    def add_inputs(self, seen: Seen) -> Call | None:
+    def add_inputs(self, seen: Seen) -> LayerCall | None:
         """None once the step is closed."""
         with self.lock:
             if self.spool.closed:
                 return None
-            call = Call(seen.tokens, self._store(seen.rows))
+            call = LayerCall(seen.tokens, self._store(seen.rows))
             layer = self.layers.setdefault(seen.layer, _Layer(seen.out_features, seen.input_first))
             layer.amax = max(layer.amax, seen.amax)
             layer.calls.append(call)
             return call
 
-    def add_gradients(self, call: Call, rows: Tensor) -> None:
+    def add_gradients(self, call: LayerCall, rows: Tensor) -> None:
         with self.lock:
             if not self.spool.closed:
                 call.gradients.append(self._store(rows))
@@ -92,7 +92,7 @@ class Step:
 
     def _write(self, path: Path) -> None:
         # For each array: the pieces to add up and the rows to keep, for each call.
-        arrays: dict[Entry, list[tuple[list[_Piece], Tensor]]] = {}
+        arrays: dict[HeaderEntry, list[tuple[list[_Piece], Tensor]]] = {}
         described: dict[str, dict[str, object]] = {}
         for name, layer in self.layers.items():
             # A call that the loss does not depend on has no gradient to pair its inputs with.
@@ -106,7 +106,7 @@ class Step:
                 if pieces[0]:
                     dtype = reduce(torch.promote_types, (p.dtype for ps in pieces for p in ps))
                     shape = sum(map(len, kept)), pieces[0][0].shape[1]
-                    entry = Entry(member_name(name, role), dtype_name(dtype), shape)
+                    entry = HeaderEntry(member_name(name, role), dtype_name(dtype), shape)
                     arrays[entry] = list(zip(pieces, kept, strict=True))
             described[name] = {
                 "tokens": sum(call.tokens for call in calls),
@@ -125,7 +125,7 @@ class Step:
             file.flush()
             os.fsync(file.fileno())
 
-    def _kept_rows(self, calls: list[Call]) -> list[Tensor]:
+    def _kept_rows(self, calls: list[LayerCall]) -> list[Tensor]:
         """Calls share the cap in proportion to their tokens."""
         tokens = sum(call.tokens for call in calls)
         held = [call.inputs.shape[0] for call in calls]

@@ -5,8 +5,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from fpqcli.measuring.blocks.choice import BlockBatch
-from fpqcli.results.report import Row
+from fpqcli.results.blocks import BlockBatch
+from fpqcli.results.rows import Row
 
 
 def block_rows(batch: BlockBatch) -> Iterator[Row]:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from fpqcli.findings import Finding
 from fpqcli.render.terminal.screen import Screen
 from fpqcli.render.text import counted, folded
-from fpqcli.results.report import Skipped, grouped
+from fpqcli.results.report import Skipped
+from fpqcli.results.rows import grouped
 
 _FIGURES = re.compile(r"(?<![A-Za-z0-9])[-+]?(0x[0-9a-fA-F]+|[0-9][0-9,.]*(e[-+]?[0-9]+)?)")
 _LABELS = {

@@ -1,11 +1,11 @@
 """What the terminal, Markdown and JUnit views of a gate or a lint share."""
 
+from fpqcli.measuring.report import StatsReport
 from fpqcli.render.text import counted
-from fpqcli.results.report import Report
-from fpqcli.workflows.stats import StatsReport
+from fpqcli.results.report import CommandReport
 
 
-def verdict_text(report: Report) -> str:
+def verdict_text(report: CommandReport) -> str:
     names = {row["name"] for row in report.rows}
     errors = [finding for finding in report.findings if finding.severity == "error"]
     if not errors:
@@ -17,7 +17,7 @@ def verdict_text(report: Report) -> str:
     return f"FAILED: {len(failing):,} of {counted(len(names | failing), 'tensor')}."
 
 
-def baseline_advice(report: Report) -> str:
+def baseline_advice(report: CommandReport) -> str:
     drifted = any(f.severity == "error" and f.code.startswith("baseline") for f in report.findings)
     return "If the change is intended, run with --update-baseline." * drifted
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fpq_kernels.formats import suggest
+from fpq_kernels.internal import suggest
 from fpqcli.errors import FpqError
 
 Unit = Literal["value", "count", "bytes", "dB", "percent", "octaves", "ratio", "bits"]

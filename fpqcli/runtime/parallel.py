@@ -5,24 +5,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from fpq_kernels.cpu.threads import default_threads
+from fpq_kernels.internal import default_threads
 from fpqcli.checkpoints.containers.archive import Array
-from fpqcli.checkpoints.containers.read_ahead import reading_ahead
 from fpqcli.checkpoints.pairing import Original
-from fpqcli.checkpoints.tensors import Tensor
-from fpqcli.measuring.case_finder import Request
+from fpqcli.checkpoints.tensors import TensorInfo
+from fpqcli.measuring.case_finder import Subject
 from fpqcli.measuring.cases import Case
-from fpqcli.measuring.tensors import Advance
 from fpqcli.runtime import forking
 from fpqcli.runtime.devices import Compute
+from fpqcli.runtime.progress import Advance, Progress
 from fpqcli.runtime.ranks import shares
+from fpqcli.runtime.read_ahead import reading_ahead
 
 T = TypeVar("T")
 R = TypeVar("R")
 #: Gives a result for each item, in order.
 Work = Callable[[Sequence[T], Compute, Advance], Iterator[R]]
-#: Hears how many elements have just been done, and how many there are in all.
-Progress = Callable[[int, int], None]
 
 #: Below this many elements, the Python around a kernel call keeps other threads waiting.
 _SMALL = 1 << 22
@@ -45,7 +43,7 @@ class Job:
     is_large: bool
 
     @classmethod
-    def reading(cls, tensor: Tensor, cases: Sequence[Case]) -> "Job":
+    def reading(cls, tensor: TensorInfo, cases: Sequence[Case]) -> "Job":
         arrays, numel = tensor.arrays, tensor.numel
         if not cases and tensor.copies and tensor.copies[0].format.element.bits == 4:
             # With no case only NaN is looked for, and FP4 codes cannot be that.
@@ -67,8 +65,8 @@ class _RelievedError(Exception):
         self.work = work
 
 
-def divided(
-    request: Request,
+def map_tensors(
+    request: Subject,
     compute: Compute,
     work: Work[T, R],
     items: Sequence[T],

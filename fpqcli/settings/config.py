@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fpq_kernels.formats import suggest
+from fpq_kernels.internal import suggest
 from fpqcli.errors import FileError
 from fpqcli.runtime.text_files import read_text
-from fpqcli.settings.rules import Rule, parse_formats, parse_limit, parse_orientations
+from fpqcli.settings.parsing import parse_formats, parse_limit, parse_orientations
+from fpqcli.settings.rules import Rule
 
 VERSION = 1
 _KEYS = ("version", "checkpoint", "baseline", "rule")

@@ -1,25 +1,20 @@
 """Which tensors a command works on, and with which settings."""
 
 import fnmatch
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from fpq_kernels.formats import Format, FormatError, parse_format, suggest
-from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
-from fpqcli.checkpoints.tensors import Checkpoint, Tensor
+from fpq_kernels.internal import suggest
+from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
-from fpqcli.results.metrics import known_key
 
 DEFAULT_FORMATS = ("mxfp8", "nvfp4")
-#: As values of `columnwise`.
-ORIENTATIONS = {"rowwise": (False,), "columnwise": (True,), "both": (False, True)}
 
-_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _OPTIMIZER_STATE = re.compile(
     r"(^|[./])(optim(izer)?(_?states?)?(_dict)?|opt_state)[./]"
     r"|(^|[./])((max_)?exp_avg(_sq)?|momentum_buffer)($|[./])"
@@ -60,7 +55,7 @@ class Selection:
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
 
-    def choose(self, checkpoint: Checkpoint, findings: list[Finding]) -> list[Tensor]:
+    def choose(self, checkpoint: Checkpoint, findings: list[Finding]) -> list[TensorInfo]:
         names = [tensor.name for tensor in checkpoint.tensors]
         if not names:
             raise FpqError(f"{checkpoint.label}: it holds no tensors.")
@@ -125,7 +120,7 @@ class Selection:
             {key: bound for rule in reversed(rules) for key, bound in rule.limits.items()},
         )
 
-    def why_not(self, tensor: Tensor, settings: Rule, any_axes: bool = False) -> str | None:
+    def why_not(self, tensor: TensorInfo, settings: Rule, any_axes: bool = False) -> str | None:
         """Why a tensor can be neither measured nor quantized, if so."""
         if settings.skip:
             return f"skipped by rule: {settings.match}"
@@ -168,50 +163,3 @@ def _pattern_hint(pattern: str, names: list[str]) -> str:
         return f"A pattern must match the whole name: try '*{pattern}*'."
     nearest = suggest(pattern, names[:5000])
     return nearest if nearest.startswith("Did") else "`fpq inspect --all` lists the names."
-
-
-def parse_formats(texts: Sequence[str], where: str) -> tuple[str, ...] | None:
-    """Standard spellings of formats, or of plain dtypes, from comma-separated lists."""
-    names = []
-    for word in (word.strip().lower() for text in texts for word in text.split(",")):
-        dtype = _DTYPE_ALIASES.get(word, word.removeprefix("torch.").removesuffix("_x2"))
-        try:
-            names.append(dtype if dtype in BITS else parse_format(word).name)
-        except FormatError as error:
-            near_dtype = suggest(word, BITS)
-            vague = "Did you mean" not in str(error) and ":" not in word and "Did" in near_dtype
-            problem = f"unknown format {word!r}. {near_dtype}" if vague else error
-            raise FpqError(f"{where}: {problem}") from None
-    return tuple(dict.fromkeys(names)) or None
-
-
-def scaled_format(name: str) -> Format:
-    if name in BITS:
-        raise FpqError(f"{name} is a plain dtype, which only `fpq size` takes. See `fpq formats`.")
-    return parse_format(name)
-
-
-def parse_orientations(text: object, where: str) -> tuple[bool, ...]:
-    if (key := str(text).strip().lower()) not in ORIENTATIONS:
-        raise FpqError(f"{where}: there is no orientation {text!r}. {suggest(key, ORIENTATIONS)}")
-    return ORIENTATIONS[key]
-
-
-def parse_rule(text: str) -> Rule:
-    pattern, _, formats = text.rpartition("=")
-    if not pattern:
-        raise FpqError(f"--rule {text!r}: write GLOB=FORMAT, as in '*.mlp.*=nvfp4'.")
-    if formats.strip().lower() == "skip":
-        return Rule(pattern, skip=True, source="--rule")
-    return Rule(pattern, parse_formats([formats], f"--rule {text!r}"), source="--rule")
-
-
-def parse_limit(side: str, metric: str, bound: object, where: str) -> tuple[LimitKey, float]:
-    key = known_key(metric, where, "numel")
-    try:
-        number = float(bound) if isinstance(bound, str | int | float) else math.nan
-    except (ValueError, OverflowError):
-        number = math.nan
-    if math.isnan(number) or isinstance(bound, bool):
-        raise FpqError(f"{where}: the limit on {key} must be a number, not {bound!r}.")
-    return (side, key), number

@@ -1,7 +1,7 @@
 """`fpq formats`: each format, and each of its options by itself."""
 
-from fpq_kernels.formats import FAMILIES, parse_format
-from fpqcli.results.report import Row
+from fpq_kernels.internal import FAMILIES, parse_format
+from fpqcli.results.rows import Row
 
 
 def format_catalogue() -> list[Row]:

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fpqcli.checkpoints.stored import Size
-from fpqcli.checkpoints.tensors import Checkpoint, Tensor
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.results.metrics import IDENTITY, SIZES
-from fpqcli.results.report import (
-    Report,
+from fpqcli.results.report import CommandReport, Skipped
+from fpqcli.results.rows import (
     Row,
-    Skipped,
     dump_keys,
     grouped,
     identity,
@@ -23,7 +22,7 @@ from fpqcli.workflows.size.workflow import size_report, whole_model
 _NO_RULE = Rule()
 
 
-def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | None) -> Report:
+def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | None) -> CommandReport:
     findings = list(checkpoint.findings)
     tensors = selection.choose(checkpoint, findings)
     extra_keys = dump_keys(tensors)
@@ -31,13 +30,13 @@ def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | Non
     unread = [t for t in tensors if t.kind in ("unsupported", "auxiliary")]
     what_if = replace(selection, rules=[*selection.rules, Rule(formats=DEFAULT_FORMATS)])
 
-    def kind(tensor: Tensor) -> object:
+    def kind(tensor: TensorInfo) -> object:
         settings = what_if.settings(tensor.name)
         return _storage(tensor), id(settings), what_if.why_not(tensor, settings)
 
     counts = {group[0]: len(group) for group in grouped(tensors, kind).values()}
     sized = size_report(replace(checkpoint, tensors=list(counts)), what_if)
-    return Report(
+    return CommandReport(
         command="inspect",
         source=checkpoint.label,
         rows=sorted_rows(rows, sort),
@@ -52,7 +51,7 @@ def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | Non
     )
 
 
-def stored_rows(tensors: Sequence[Tensor], extra_keys: Sequence[str]) -> list[Row]:
+def stored_rows(tensors: Sequence[TensorInfo], extra_keys: Sequence[str]) -> list[Row]:
     """A row for each copy. A model has few kinds of tensor, and each kind is worked out once."""
     known: dict[object, list[Row]] = {}
     rows = []
@@ -67,7 +66,7 @@ def stored_rows(tensors: Sequence[Tensor], extra_keys: Sequence[str]) -> list[Ro
     return rows
 
 
-def _storage(tensor: Tensor) -> object:
+def _storage(tensor: TensorInfo) -> object:
     """Equal for tensors that differ only in their names and their values."""
     copies = [(c.format.name, c.columnwise, c.size) for c in tensor.copies] if tensor.copies else ()
     original = tensor.values and tensor.values.dtype
@@ -83,7 +82,7 @@ def _storage(tensor: Tensor) -> object:
     )
 
 
-def _rows(tensor: Tensor) -> list[Row]:
+def _rows(tensor: TensorInfo) -> list[Row]:
     copies = [
         (tensor.dtype, copy.format.name, copy.columnwise, copy.size) for copy in tensor.copies
     ]
@@ -99,7 +98,7 @@ def _rows(tensor: Tensor) -> list[Row]:
     ]
 
 
-def _summary(checkpoint: Checkpoint, tensors: Mapping[Tensor, int]) -> Row:
+def _summary(checkpoint: Checkpoint, tensors: Mapping[TensorInfo, int]) -> Row:
     """Each tensor comes with the number that it stands for."""
 
     def bytes_of(*kinds: str) -> int:

@@ -8,11 +8,15 @@ from dataclasses import dataclass
 from itertools import count, product
 from typing import Any
 
-from fpq_kernels.backend import Backend, BackendError, select_backend
-from fpq_kernels.cpu.threads import default_threads
-from fpq_kernels.elements import INPUT_DTYPES
-from fpq_kernels.formats import parse_format
-from fpqcli.results.report import Row
+from fpq_kernels.internal import (
+    INPUT_DTYPES,
+    Backend,
+    BackendError,
+    default_threads,
+    parse_format,
+    select_backend,
+)
+from fpqcli.results.rows import Row
 from fpqcli.runtime.devices import Compute, gpu_count, require_gpu
 from fpqcli.workflows.formats import format_catalogue
 

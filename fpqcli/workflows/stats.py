@@ -1,95 +1,37 @@
 """`fpq stats`: scale statistics, errors and blocks."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.cpu.threads import default_threads
-from fpqcli.checkpoints.tensors import Tensor
+from fpq_kernels.internal import Backend, default_threads
 from fpqcli.findings import Finding
-from fpqcli.measuring.blocks.choice import BlockChoice, choose_blocks
-from fpqcli.measuring.case_finder import Request, make_plan
+from fpqcli.measuring.blocks.choice import choose_blocks
+from fpqcli.measuring.case_finder import Subject, find_cases
 from fpqcli.measuring.cases import Case
-from fpqcli.measuring.figures import Figures, Result, pooled, result_of
+from fpqcli.measuring.figures import CaseResult, pooled, result_of
+from fpqcli.measuring.gpu.choice import Gpu, any_gpu, first_gpu, may_choose_gpu, surveyor
 from fpqcli.measuring.gpu.late_start import LateGpu
-from fpqcli.measuring.outliers.channels import MAX_LINES, Channels, empty_channels
-from fpqcli.measuring.outliers.hotspots import Hotspots, find_hotspots, sum_channels
-from fpqcli.measuring.output_error.sums import OutputSums
-from fpqcli.measuring.tensors import (
-    Advance,
-    count_nonfinite,
-    figures_of,
-    is_plain_simulation,
-    measure_on_host,
-)
+from fpqcli.measuring.outliers.channels import MAX_LINES, Channels
+from fpqcli.measuring.outliers.hotspots import find_hotspots, sum_channels
+from fpqcli.measuring.report import StatsReport, Wanted
+from fpqcli.measuring.tensors import is_plain_simulation, measure_tensors
 from fpqcli.results.metrics import IDENTITY, METRICS
-from fpqcli.results.report import (
-    Report,
-    Row,
-    dump_keys,
-    format_and_orientation,
-    grouped,
-    sorted_rows,
-)
-from fpqcli.runtime.devices import (
-    Compute,
-    Gpu,
-    any_gpu,
-    first_gpu,
-    host_backend,
-    may_choose_gpu,
-    surveyor,
-)
-from fpqcli.runtime.parallel import Job, Progress, Work, divided
+from fpqcli.results.rows import Row, dump_keys, format_and_orientation, grouped, sorted_rows
+from fpqcli.runtime.devices import Compute, host_backend
+from fpqcli.runtime.progress import Progress
 
 #: No stored format is this bad on its own original.
 _IMPLAUSIBLE_DB = 6.0
 _FLATTERY_DB = 1.0
 
 
-@dataclass(frozen=True)
-class Wanted:
-    """What to work out beyond the usual figures."""
-
-    #: The columns to show.
-    metrics: Sequence[str] = ()
-    #: Metrics that something else needs.
-    also: Sequence[str] = ()
-    sort: str | None = None
-    blocks: BlockChoice | None = None
-    #: Where the outliers are: in a single tensor, or over the steps of a dump.
-    hotspots: bool = False
-    #: Look for NaN and Inf in the floating tensors that are not quantized, too.
-    skipped_nonfinite: bool = False
-
-
-@dataclass(kw_only=True)
-class StatsReport(Report):
-    results: list[Result]
-    wanted: Wanted
-    #: For reading the tensors again.
-    host: Backend[Any]
-    #: Gives the back end that maps and ranks a case's blocks.
-    surveyor: Callable[[Case], Backend[Any]]
-    #: Only for a single tensor.
-    hotspots: list[Hotspots] = field(default_factory=list)
-    #: What `hotspots` come from, if it was summed while the tensor was measured.
-    channels: dict[Case, Channels] = field(default_factory=dict)
-    skipped_nonfinite: dict[str, int] = field(default_factory=dict)
-    #: Only with a dump.
-    output_sums: dict[Case, OutputSums] | None = None
-
-
 def stats_report(
-    request: Request, compute: Compute, wanted: Wanted, progress: Progress = lambda *_: None
+    request: Subject, compute: Compute, wanted: Wanted, progress: Progress = lambda *_: None
 ) -> StatsReport:
     findings: list[Finding] = []
     host = host_backend(compute, findings)
-    plan = make_plan(request, host)
+    plan = find_cases(request, host)
     findings += plan.findings
     cases = [case for group in plan.cases for case in group]
     if wanted.blocks:
@@ -109,7 +51,7 @@ def stats_report(
         start = partial(any_gpu, compute, host, moved, findings)
         late = LateGpu(movable, compute.threads or default_threads(), start)
     channels: dict[Case, Channels] | None = {} if wanted.hotspots and len(items) == 1 else None
-    found, used = _measure(request, compute, items, ranged, channels, gpu, late, progress)
+    found, used = measure_tensors(request, compute, items, ranged, channels, gpu, late, progress)
     extra_keys = dump_keys(case.tensor for case in cases)
     results = [
         result_of(case, figures, ranged, extra_keys)
@@ -163,77 +105,12 @@ def add_hotspots(report: StatsReport, progress: Progress) -> None:
     report.extra["hotspots"] = [row for found in report.hotspots for row in found.rows()]
 
 
-def _measure(
-    request: Request,
-    compute: Compute,
-    items: Sequence[tuple[Tensor, list[Case]]],
-    ranged: bool,
-    channels: dict[Case, Channels] | None,
-    gpu: Gpu | None,
-    late: LateGpu[Gpu] | None,
-    progress: Progress,
-) -> tuple[list[tuple[list[Figures], int]], Gpu | None]:
-    """What `_work` gives for each item, and the GPU if it measured any of them."""
-    used: list[Gpu] = []
-
-    def relief(count: int, total: int) -> Work[Any, Any] | None:
-        ready = late.advance(count, total) if late else None
-        return partial(_work, ready, ranged, channels, used) if ready else None
-
-    work = partial(_work, gpu, ranged, channels, used)
-    jobs = [Job.reading(*item) for item in items]
-    with late or nullcontext():
-        found = divided(request, compute, work, items, jobs, progress, relief)
-    return found, next(iter(used), None)
-
-
-def _work(
-    gpu: Gpu | None,
-    ranged: bool,
-    channels: dict[Case, Channels] | None,
-    used: list[Gpu],
-    share: Sequence[tuple[Tensor, list[Case]]],
-    compute: Compute,
-    advance: Advance,
-) -> Iterator[tuple[list[Figures], int]]:
-    """For each tensor, the figures of its cases. Or if it has none, its count of NaN and Inf.
-
-    It adds the GPU to `used` if that takes any tensor. Unless `channels` is None, it adds to them
-    those of each tensor that the host measures to the end.
-    """
-    host = host_backend(compute, [])
-    with ExitStack() as stack:
-        movable = [cases for _, cases in share if gpu and cases and is_plain_simulation(cases)]
-        if gpu and movable:
-            from fpqcli.measuring.gpu.streaming import measure_streamed  # It imports torch.
-
-            used.append(gpu)
-            # The reference on the CPU has torch's threads.
-            threads = 1 if gpu.device == "cpu" else compute.threads
-            stream = measure_streamed(movable, *gpu, advance, threads)
-            streamed = stack.enter_context(closing(stream))
-        for tensor, cases in share:
-            if not cases:
-                yield [], count_nonfinite(tensor, host)
-                advance(tensor.numel)
-                continue
-            if gpu and is_plain_simulation(cases):
-                measured = next(streamed)
-            elif channels is None:
-                measured = measure_on_host(cases, host, advance)
-            else:
-                measured = measure_on_host(cases, host, advance, own := empty_channels(cases))
-                channels.update(own)
-            pairs = zip(cases, measured, strict=True)
-            yield [figures_of(*pair, host if ranged else None) for pair in pairs], 0
-
-
 def _backend_name(backend: Backend[Any], tensors: list[list[Case]]) -> str:
     formats = {case.format for cases in tensors for case in cases}
     return backend.name if any(map(backend.has_kernels, formats)) else "reference"
 
 
-def _overall(results: list[Result]) -> list[Row]:
+def _overall(results: list[CaseResult]) -> list[Row]:
     """The whole model, where tensors differ in format but each has only one."""
     return [
         pooled(group)
@@ -243,10 +120,10 @@ def _overall(results: list[Result]) -> list[Row]:
     ]
 
 
-def flattered_totals(results: list[Result]) -> list[Finding]:
+def flattered_totals(results: list[CaseResult]) -> list[Finding]:
     """A mask or a table of constants adds signal but no error."""
 
-    def signal(result: Result) -> float:
+    def signal(result: CaseResult) -> float:
         return result.figures.sums.errors.xx
 
     for group in grouped(results, lambda result: format_and_orientation(result.row)).values():
@@ -262,7 +139,7 @@ def flattered_totals(results: list[Result]) -> list[Finding]:
     return []
 
 
-def _findings(result: Result) -> list[Finding]:
+def _findings(result: CaseResult) -> list[Finding]:
     row, case = result.row, result.case
     messages = {}
     if row["nonfinite"]:

@@ -1,6 +1,6 @@
 """Stateless MXFP8, NVFP4 and FP8 kernels: plain tensors in; data, scale_inv and amax out.
 
-The names in `__all__` are the public interface. The submodules serve the `fpq` command and may
+The names in `__all__` are the public interface. The `fpq` command also uses `internal`, which may
 change. Importing this package does not import torch; using one of the functions does.
 """
 

@@ -17,11 +17,12 @@ import torch
 from fpqcli.checkpoints.containers import limits
 from fpqcli.checkpoints.opening import open_checkpoint
 from fpqcli.errors import FpqError
-from fpqcli.measuring.case_finder import Request
+from fpqcli.measuring.case_finder import Subject
+from fpqcli.measuring.report import Wanted
 from fpqcli.runtime.devices import Compute
 from fpqcli.settings.rules import Selection
 from fpqcli.workflows.inspect import inspect_report
-from fpqcli.workflows.stats import Wanted, stats_report
+from fpqcli.workflows.stats import stats_report
 from support.cli import error, report
 from support.writers import CONTAINERS, write
 
@@ -35,7 +36,7 @@ def analyse(path):
     try:
         checkpoint = open_checkpoint(str(path))
         inspect_report(checkpoint, Selection(), None)
-        stats_report(Request(checkpoint, Selection()), Compute("cpu"), Wanted())
+        stats_report(Subject(checkpoint, Selection()), Compute("cpu"), Wanted())
     except FpqError as refusal:
         return refusal
     return None

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fpqcli.render.files import writers
-from fpqcli.render.terminal.progress import Progress
+from fpqcli.render.terminal.progress import ProgressBar
 from support.cli import SAMPLES, error, fpq, in_subprocess, rows, saved
 from support.tensors import gaussian
 
@@ -159,7 +159,7 @@ def test_a_failed_write_leaves_the_old_file(monkeypatch):
 
 def test_a_long_run_shows_progress_and_a_short_one_does_not():
     stream, times = io.StringIO(), iter([0, 0.5, 6, 7, 12])
-    with Progress(stream, clock=lambda: next(times)) as progress:
+    with ProgressBar(stream, clock=lambda: next(times)) as progress:
         for _ in range(4):
             progress(25, 100)
     assert (
@@ -173,6 +173,6 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
     stream, times = io.StringIO(), iter([0, 2])
     stream.isatty = lambda: True
-    with Progress(stream, clock=lambda: next(times)) as progress:
+    with ProgressBar(stream, clock=lambda: next(times)) as progress:
         progress(40, 100)
     assert "40%" in stream.getvalue()

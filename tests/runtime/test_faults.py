@@ -27,8 +27,8 @@ COMMANDS = {
 every_command = pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
 #: With no least size for the work, even two small tensors go to two children.
 FORKING = (
-    "import os, fpqcli.runtime.parallel as teamwork\n"
-    "os.environ['FPQ_NUM_THREADS'], teamwork._FORK_COST = '2', 1\n"
+    "import os, fpqcli.runtime.parallel as parallel\n"
+    "os.environ['FPQ_NUM_THREADS'], parallel._FORK_COST = '2', 1\n"
 )
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, /proc or /dev/full")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from fpqcli.measuring.gpu import choice
 from fpqcli.runtime import devices
 from fpqcli.runtime.ranks import Ranks, shares
 from support.cli import SAMPLES, fpq, in_subprocess, saved
@@ -144,10 +145,10 @@ def test_shares_are_even_in_bytes():
     ],
 )
 def test_each_rank_takes_its_own_gpu(monkeypatch, device, expected):
-    monkeypatch.setattr(devices, "gpu_count", lambda: 2)
+    monkeypatch.setattr(choice, "gpu_count", lambda: 2)
     chosen = []
     for n in range(3):
         ranks = Ranks()
         ranks.size, ranks.local_rank = 3, n
-        chosen.append(devices._first_device(devices.Compute(device, ranks=ranks), device == "auto"))
+        chosen.append(choice._first_device(devices.Compute(device, ranks=ranks), device == "auto"))
     assert chosen == expected

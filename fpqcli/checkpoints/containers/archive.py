@@ -10,7 +10,7 @@ from typing import Any, Literal, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.host import HostMatrix
+from fpq_kernels.internal import HostMatrix
 from fpqcli.checkpoints.containers import limits
 from fpqcli.checkpoints.containers.dtypes import BITS, item_type
 from fpqcli.checkpoints.containers.files import Extent, File

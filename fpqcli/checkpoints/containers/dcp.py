@@ -24,7 +24,7 @@ from fpqcli.checkpoints.containers.archive import (
 from fpqcli.checkpoints.containers.dtypes import BITS, item_type
 from fpqcli.checkpoints.containers.files import File, Slice
 from fpqcli.checkpoints.containers.folders import Folder
-from fpqcli.checkpoints.containers.pickles import Call, Global, sizes
+from fpqcli.checkpoints.containers.pickles import Global, PickledCall, sizes
 from fpqcli.checkpoints.containers.zips import Zip
 from fpqcli.errors import DamagedError, FileError, LimitError
 
@@ -72,7 +72,7 @@ def read(folder: Folder) -> Archive:
 
     entries: dict[str, Array | Foreign] = {}
     for name, record in tensors.items():
-        if not isinstance(name, str) or not isinstance(record, Call):
+        if not isinstance(name, str) or not isinstance(record, PickledCall):
             raise DamagedError(file, "the record of a tensor is malformed")
         check_name(file, name)
         if record.name != "BytesStorageMetadata":
@@ -86,7 +86,9 @@ def _entry(
     shape = checked_shape(file, name, sizes(record.get("size")))
     match record:
         case {
-            "properties": Call(state=(Global(name=dtype), *_) | {"dtype": Global(name=dtype)}),
+            "properties": PickledCall(
+                state=(Global(name=dtype), *_) | {"dtype": Global(name=dtype)}
+            ),
             "chunks": list(records),
         }:
             chunks = {}
@@ -130,4 +132,4 @@ def _assemble(name: str, dtype: str, shape: Shape, chunks: list[_Chunk]) -> NDAr
 
 
 def _fields(node: object) -> dict[Any, Any]:
-    return node.attributes if isinstance(node, Call) else {}
+    return node.attributes if isinstance(node, PickledCall) else {}

@@ -4,7 +4,7 @@ import math
 import struct
 from typing import Any
 
-from fpq_kernels.geometry import round_up
+from fpq_kernels.internal import round_up
 from fpqcli.checkpoints.containers import limits
 from fpqcli.checkpoints.containers.archive import (
     Archive,

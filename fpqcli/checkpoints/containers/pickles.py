@@ -1,7 +1,7 @@
 """Reads a pickle as inert data.
 
 Python's unpickler is never used. This interpreter has no way to import or call anything: a class
-or function becomes a `Global`, and calling one makes a `Call` that only records its arguments.
+or function becomes a `Global`, and calling one makes a `PickledCall` that records its arguments.
 """
 
 import io
@@ -21,7 +21,7 @@ class Global:
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Call:
+class PickledCall:
     """An object: what would have been called to make it, and what would have been put in it."""
 
     function: Any
@@ -64,7 +64,9 @@ _LITERALS = frozenset(
 def sizes(value: object) -> object:
     """The tuple in a pickled torch.Size. Anything else comes back as it is."""
     return (
-        value.args[0] if isinstance(value, Call) and value.name == "Size" and value.args else value
+        value.args[0]
+        if isinstance(value, PickledCall) and value.name == "Size" and value.args
+        else value
     )
 
 
@@ -112,7 +114,7 @@ class _Machine:
                 stack.append(())
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 function, args, *_ = self.last(3 if name == "NEWOBJ_EX" else 2)
-                stack.append(Call(function, args if isinstance(args, tuple) else ()))
+                stack.append(PickledCall(function, args if isinstance(args, tuple) else ()))
             case "NEWTRUE" | "NEWFALSE":
                 stack.append(name == "NEWTRUE")
             case "BINPERSID" | "PERSID":
@@ -130,11 +132,11 @@ class _Machine:
                 flat = self.last(2) if name == "SETITEM" else self.since_mark()
                 if name == "DICT":
                     stack.append({})
-                target = stack[-1].items if isinstance(stack[-1], Call) else stack[-1]
+                target = stack[-1].items if isinstance(stack[-1], PickledCall) else stack[-1]
                 target.update(zip(map(_key, flat[0::2]), flat[1::2], strict=True))
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 values = self.last(1) if name == "APPEND" else self.since_mark()
-                target = stack[-1].appended if isinstance(stack[-1], Call) else stack[-1]
+                target = stack[-1].appended if isinstance(stack[-1], PickledCall) else stack[-1]
                 target.extend(values)
             case "GLOBAL":
                 stack.append(Global(*argument.split(" ", 1)))
@@ -144,10 +146,10 @@ class _Machine:
                 state = stack.pop()
                 stack[-1].state = state
             case "INST":
-                stack.append(Call(Global(*argument.split(" ", 1)), tuple(self.since_mark())))
+                stack.append(PickledCall(Global(*argument.split(" ", 1)), tuple(self.since_mark())))
             case "OBJ":
                 function, *args = self.since_mark()
-                stack.append(Call(function, tuple(args)))
+                stack.append(PickledCall(function, tuple(args)))
             case "EXT1" | "EXT2" | "EXT4":
                 stack.append(Global("copyreg", f"extension {argument}"))
             case "POP":
@@ -178,5 +180,5 @@ class _Machine:
 def _key(value: Any) -> Any:
     """Hashing a deeply nested tuple would overflow the C stack, so only flat ones are keys."""
     flat = value if isinstance(value, tuple) else (value,)
-    simple = all(isinstance(part, str | int | float | bytes | Call | None) for part in flat)
-    return value if simple else Call(None, (value,))
+    simple = all(isinstance(part, str | int | float | bytes | PickledCall | None) for part in flat)
+    return value if simple else PickledCall(None, (value,))

@@ -21,7 +21,7 @@ from fpqcli.checkpoints.containers.archive import (
 )
 from fpqcli.checkpoints.containers.dtypes import BITS, item_type
 from fpqcli.checkpoints.containers.files import File
-from fpqcli.checkpoints.containers.pickles import Call, Global, Persistent, sizes
+from fpqcli.checkpoints.containers.pickles import Global, Persistent, PickledCall, sizes
 from fpqcli.errors import DamagedError, LimitError
 
 STORAGE_DTYPES = {
@@ -55,7 +55,7 @@ class TensorFinder:
 
     def find(self, node: Any, name: str = "", depth: int = 0, joint: str = "/") -> None:
         """Names are nested keys joined by "/". Each container is entered once, so cycles end."""
-        if not isinstance(node, dict | list | tuple | Call):
+        if not isinstance(node, dict | list | tuple | PickledCall):
             return
         if depth > limits.NESTING:
             raise LimitError(self.file, "the depth of nesting", limits.NESTING)
@@ -70,14 +70,14 @@ class TensorFinder:
             return
         self.seen.add(id(node))
         for key, child in _children(node):
-            if isinstance(node, Call) and key in _MODULE_TABLES:
+            if isinstance(node, PickledCall) and key in _MODULE_TABLES:
                 self.find(child, name, depth + 1, ".")
-            elif isinstance(child, dict | list | tuple | Call):
+            elif isinstance(child, dict | list | tuple | PickledCall):
                 label = _label(key)[: limits.NAME_LENGTH + 1]
                 self.find(child, f"{name}{joint}{label}" if name else label, depth + 1)
 
     def tensor(self, node: Any, name: str, depth: int) -> Array | Foreign | None:
-        if not isinstance(node, Call):
+        if not isinstance(node, PickledCall):
             return None
         if depth > limits.NESTING:
             raise LimitError(self.file, "the depth of nesting", limits.NESTING)
@@ -100,9 +100,9 @@ class TensorFinder:
                 state,
             ):
                 if inner.name != "_rebuild_wrapper_subclass" or len(rest) < 3:
-                    return self.tensor(Call(inner, rest), name, depth + 1)
+                    return self.tensor(PickledCall(inner, rest), name, depth + 1)
                 shape = checked_shape(self.file, name, sizes(rest[2]))
-                fields = Call(None, (), state).attributes.items()
+                fields = PickledCall(None, (), state).attributes.items()
                 return self._foreign(f"{cls.module}.{cls.name}", shape, fields, name)
         parts = [part for arg in args for part in (arg if isinstance(arg, tuple) else [arg])]
         return self._foreign(f"torch {function.name[9:]}", None, enumerate(parts), name)
@@ -113,7 +113,7 @@ class TensorFinder:
         """Plain tensors among the fields become arrays; the rest stay inert."""
         converted = {
             key: self._strided(value.name, value.args, name)
-            if isinstance(value, Call)
+            if isinstance(value, PickledCall)
             and value.name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3")
             else value
             for key, value in fields
@@ -173,21 +173,21 @@ def _view(data: Loader, dtype: str, offset: int, shape: Shape, strides: Shape) -
     return np.ndarray(shape, item, data(), offset * item.itemsize, steps)
 
 
-def _callee(node: Call) -> Global | None:
+def _callee(node: PickledCall) -> Global | None:
     match node.function:
         case Global():
             return node.function
-        case Call(Global(name="getattr"), (Global(module), "_make_in_reduce_ex")):
+        case PickledCall(Global(name="getattr"), (Global(module), "_make_in_reduce_ex")):
             return Global(module, "_make_in_reduce_ex")
     return None
 
 
 def _children(
-    node: dict[Any, Any] | list[Any] | tuple[Any, ...] | Call,
+    node: dict[Any, Any] | list[Any] | tuple[Any, ...] | PickledCall,
 ) -> Iterable[tuple[Any, Any]]:
     if isinstance(node, dict):
         return node.items()
-    if not isinstance(node, Call):
+    if not isinstance(node, PickledCall):
         return enumerate(node)
     positional = enumerate((*node.args, *node.appended))
     return [*node.items.items(), *node.attributes.items(), *positional]

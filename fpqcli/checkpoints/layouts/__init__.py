@@ -18,7 +18,7 @@ from fpqcli.checkpoints.layouts import (
 )
 from fpqcli.checkpoints.layouts.pool import Pool
 from fpqcli.checkpoints.layouts.rescalings import mark_rescalings
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
 
 #: Most specific first. ModelOpt's names are also Quark's, and those of files with no producer.
@@ -39,7 +39,7 @@ _INPUT_FIRST_MODELS = ("gpt_oss", "llama4")
 
 def read_tensors(
     archive: Archive, scale_layout: str | None, findings: list[Finding]
-) -> list[Tensor]:
+) -> list[TensorInfo]:
     pool = Pool(archive, scale_layout, findings)
     for read in _READERS:
         read(pool)

@@ -6,7 +6,7 @@ from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.layouts.pool import Pool
 from fpqcli.checkpoints.layouts.scaled_weights import could_be_codes, scaled_weight
 from fpqcli.checkpoints.stored import TensorScale
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 
 _MARKS = (".comfy_quant", ".scale_weight")
 
@@ -28,7 +28,7 @@ def read(pool: Pool) -> None:
                 pool.claim(name, parts, partial(_build, pool, name, codes, scale), "comfyui")
 
 
-def _build(pool: Pool, name: str, codes: Array, scale: Array) -> Tensor:
+def _build(pool: Pool, name: str, codes: Array, scale: Array) -> TensorInfo:
     tensor_scale = TensorScale.of(pool.array(f"{name}_scale_2"))
     layout = pool.scale_layout or "swizzled"
     tensor = scaled_weight(

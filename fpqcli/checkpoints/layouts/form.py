@@ -5,13 +5,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from fpq_kernels.formats import Format
-from fpq_kernels.geometry import Pair, ceil_div, round_up
+from fpq_kernels.internal import Format, Pair, ceil_div, round_up
 from fpqcli.checkpoints.containers.archive import Array, Items, Shape
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.layouts.pool import MisfitError, UnreadableError
 from fpqcli.checkpoints.stored import Rows, Scales, Size, Stored, TensorScale
-from fpqcli.checkpoints.tensors import Tensor, View
+from fpqcli.checkpoints.tensors import TensorInfo, View
 
 ELEMENT_DTYPES = {
     "e4m3": "float8_e4m3fn",
@@ -120,9 +119,9 @@ def stored_copy(
     return Stored(fmt, columnwise, size, codes, scales, tensor_scale)
 
 
-def quantized_tensor(name: str, shape: Shape, view: View, *copies: Stored) -> Tensor:
+def quantized_tensor(name: str, shape: Shape, view: View, *copies: Stored) -> TensorInfo:
     dtype = ELEMENT_DTYPES[copies[0].format.element.name]
-    return Tensor(name, shape, dtype, "quantized", view, copies=copies)
+    return TensorInfo(name, shape, dtype, "quantized", view, copies=copies)
 
 
 @lru_cache(maxsize=1024)

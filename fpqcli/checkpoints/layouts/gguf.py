@@ -4,12 +4,12 @@ from functools import partial
 
 import numpy as np
 
-from fpq_kernels.formats import parse_format
+from fpq_kernels.internal import parse_format
 from fpqcli.checkpoints.containers.archive import Array, Foreign, Items
 from fpqcli.checkpoints.layouts.form import quantized_tensor, rows_of, stacked_view, stored_copy
 from fpqcli.checkpoints.layouts.pool import Pool
 from fpqcli.checkpoints.stored import Scales, TensorScale
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 
 #: The format, the encoding of its scales, and how many scales come before their codes.
 _TYPES = {"GGUF MXFP4": ("mxfp4", "e8m0", 1), "GGUF NVFP4": ("nvfp4", "e4m3", 4)}
@@ -24,7 +24,7 @@ def read(pool: Pool) -> None:
             pool.claim(name, parts, partial(_build, name, entry, tensor_scale), "gguf")
 
 
-def _build(name: str, entry: Foreign, tensor_scale: Array | None) -> Tensor:
+def _build(name: str, entry: Foreign, tensor_scale: Array | None) -> TensorInfo:
     spelling, encoding, count = _TYPES[entry.kind]
     fmt, shape = parse_format(spelling), entry.shape or ()
     view = stacked_view(shape)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from fpq_kernels.formats import parse_format
+from fpq_kernels.internal import parse_format
 from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.layouts.form import (
     code_rows,
@@ -12,7 +12,7 @@ from fpqcli.checkpoints.layouts.form import (
     stored_copy,
 )
 from fpqcli.checkpoints.layouts.pool import MisfitError, MissingPartError, Pool
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 
 
 def read(pool: Pool) -> None:
@@ -30,7 +30,7 @@ def read(pool: Pool) -> None:
                 pool.refuse(name, [f"{name}{joint}blocks"], missing, "gpt-oss")
 
 
-def _build(name: str, blocks: Array, scale: Array, columnwise: bool) -> Tensor:
+def _build(name: str, blocks: Array, scale: Array, columnwise: bool) -> TensorInfo:
     if len(scale.shape) < 2 or blocks.shape != (*scale.shape, 16):
         raise MisfitError(f"blocks {list(blocks.shape)} do not fit scales {list(scale.shape)}")
     *experts, rows, count = scale.shape

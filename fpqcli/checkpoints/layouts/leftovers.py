@@ -8,13 +8,13 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from fpq_kernels.geometry import matrix_shape
+from fpq_kernels.internal import matrix_shape
 from fpqcli.checkpoints.containers.archive import Array, Foreign
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
 from fpqcli.checkpoints.layouts.pool import MissingPartError, Pool, UnreadableError
 from fpqcli.checkpoints.layouts.scaled_weights import FP8_OPTIONS, scaled_weight
 from fpqcli.checkpoints.stored import Size
-from fpqcli.checkpoints.tensors import Tensor, View, plain_tensor
+from fpqcli.checkpoints.tensors import TensorInfo, View, plain_tensor
 from fpqcli.findings import Finding
 
 #: The member of a module that gives away each kind of integer quantization.
@@ -61,7 +61,7 @@ def read(pool: Pool) -> None:
         leaf = name.rpartition(".")[2]
         if _is_bookkeeping(leaf) or (leaf in ("scales", "biases") and pool.method and "." in name):
             pool.tensors.append(
-                Tensor(
+                TensorInfo(
                     name,
                     array.shape,
                     array.dtype,
@@ -131,7 +131,7 @@ def _unknown_layout(pool: Pool, members: dict[str, str]) -> tuple[str, Unreadabl
     return mark, MissingPartError(f"{weight.dtype} data whose scales are")
 
 
-def _unscaled(pool: Pool, name: str, array: Array) -> Tensor:
+def _unscaled(pool: Pool, name: str, array: Array) -> TensorInfo:
     """Values that were simply cast to FP8."""
     if any(f"{name}{end}" in pool.archive.entries for end in _SCALE_ENDS):
         raise UnreadableError(f"{array.dtype} data whose scales are in an unknown layout")

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from fpq_kernels.formats import parse_format
+from fpq_kernels.internal import parse_format
 from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.layouts.form import (
     code_rows,
@@ -19,7 +19,7 @@ from fpqcli.checkpoints.layouts.pool import (
     table,
 )
 from fpqcli.checkpoints.stored import TensorScale
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 
 #: How many words of codes go with one scale.
 _WORDS = {"nvfp4": 2, "mxfp4": 4, "mxfp8": 8}
@@ -34,7 +34,7 @@ def read(pool: Pool) -> None:
             pool.claim(name, parts, partial(_build, pool, module, codes, scale), "mlx")
 
 
-def _build(pool: Pool, module: str, codes: Array, scale: Array) -> Tensor:
+def _build(pool: Pool, module: str, codes: Array, scale: Array) -> TensorInfo:
     if f"{module}.biases" in pool.entries or scale.dtype != "uint8":
         raise UnreadableError("MLX integer quantization")
     parts, (rows, blocks) = stacked_view(scale.shape)

@@ -11,7 +11,7 @@ from fpqcli.checkpoints.layouts.scaled_weights import (
     scaled_weight,
 )
 from fpqcli.checkpoints.stored import TensorScale
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
 
 
@@ -26,7 +26,9 @@ def read(pool: Pool) -> None:
     tiles = configured_tiles(pool)
     two_level_file = pool.method or any(name.endswith("weight_scale_2") for name in pool.entries)
 
-    def build(name: str, scale_name: str, codes: Array, scale: Array, layout: str | None) -> Tensor:
+    def build(
+        name: str, scale_name: str, codes: Array, scale: Array, layout: str | None
+    ) -> TensorInfo:
         if pool.array(f"{name}_g_idx") or _has_zero_point(pool, name):
             raise UnreadableError("it has zero points or reordered groups")
         tensor_scale = TensorScale.of(pool.array(f"{scale_name}_2"))

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from fpqcli.checkpoints.containers.archive import Archive, Array, Foreign
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
 
 
@@ -38,7 +38,7 @@ class Pool:
         # Most entries are neither, and each layout looks through these.
         self._foreign = [name for name, entry in self.entries.items() if type(entry) is Foreign]
         self._suffixed = [name for name in self.entries if not name.endswith(".weight")]
-        self.tensors: list[Tensor] = []
+        self.tensors: list[TensorInfo] = []
         #: Unsupported for some reason other than quantization, as a sparse tensor is.
         self.oddities: set[str] = set()
 
@@ -57,7 +57,7 @@ class Pool:
         return [(n, e) for n, e in found if isinstance(e, Foreign) and e.kind.startswith(prefix)]
 
     def claim(
-        self, name: str, parts: list[str], build: Callable[[], Tensor], producer: str | None
+        self, name: str, parts: list[str], build: Callable[[], TensorInfo], producer: str | None
     ) -> None:
         """Makes one tensor of whichever of `parts` exist, or else lists them as unsupported."""
         try:
@@ -75,7 +75,7 @@ class Pool:
     ) -> None:
         entries = [self.entries.pop(part) for part in dict.fromkeys(parts) if part in self.entries]
         first = entries[0]
-        tensor = Tensor(
+        tensor = TensorInfo(
             name,
             first.shape if isinstance(first, Foreign) else None,
             first.kind if isinstance(first, Foreign) else first.dtype,

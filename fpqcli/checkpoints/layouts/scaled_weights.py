@@ -9,9 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from fpq_kernels.formats import WHOLE, Format, parse_format
-from fpq_kernels.geometry import Pair, ceil_div, swap_if
-from fpq_kernels.stored import BLOCK_SIDES
+from fpq_kernels.internal import BLOCK_SIDES, WHOLE, Format, Pair, ceil_div, parse_format, swap_if
 from fpqcli.checkpoints.containers.archive import Array, Shape
 from fpqcli.checkpoints.layouts.form import (
     code_rows,
@@ -30,7 +28,7 @@ from fpqcli.checkpoints.layouts.pool import (
     table,
 )
 from fpqcli.checkpoints.stored import Scales, TensorScale, swapped_nibbles
-from fpqcli.checkpoints.tensors import Tensor, View, view_of
+from fpqcli.checkpoints.tensors import TensorInfo, View, view_of
 
 FP8_OPTIONS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 _FP4_CARRIERS = ("uint8", "int8", "float4_e2m1fn")
@@ -51,7 +49,7 @@ def scaled_weight(
     scale_layout: str | None = None,
     high_nibble_first: bool = False,
     one_level: bool = False,
-) -> Tensor:
+) -> TensorInfo:
     """`scale_layout` settles shapes that fit either layout, and what padding means.
 
     NVFP4 must have its tensor scale unless `one_level`.
@@ -74,7 +72,7 @@ def scaled_weight(
     return _fp8_weight(name, codes, scale, tensor_scale, tiles)
 
 
-def layout_by_shape(tensor: Tensor, scale: Array) -> str | None:
+def layout_by_shape(tensor: TensorInfo, scale: Array) -> str | None:
     """What a shape shows: "compact", "padded", None for either, or "fixed" if never swizzled."""
     copy = tensor.copies[0]
     if copy.format.scale_bytes > 1 or copy.columnwise:
@@ -173,7 +171,7 @@ def _byte_scales(
 
 def _fp8_weight(
     name: str, codes: Array, scale: Array, tensor_scale: TensorScale | None, tiles: Sequence[Pair]
-) -> Tensor:
+) -> TensorInfo:
     view = stacked_view(codes.shape)
     if len(codes.shape) > 2 and codes.shape[-1] < 16:
         view = view_of(name, codes.shape)

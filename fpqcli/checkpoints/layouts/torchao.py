@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from fpq_kernels.formats import parse_format
-from fpq_kernels.geometry import ceil_div
+from fpq_kernels.internal import ceil_div, parse_format
 from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.containers.pickles import Global
 from fpqcli.checkpoints.layouts.form import (
@@ -25,7 +24,7 @@ from fpqcli.checkpoints.layouts.pool import (
 )
 from fpqcli.checkpoints.layouts.scaled_weights import FP8_OPTIONS, as_tile, scaled_weight
 from fpqcli.checkpoints.stored import TensorScale
-from fpqcli.checkpoints.tensors import Rescaling, Tensor
+from fpqcli.checkpoints.tensors import Rescaling, TensorInfo
 
 _MX_FORMATS = {
     "float8_e4m3fn": "mxfp8",
@@ -57,7 +56,7 @@ def read(pool: Pool) -> None:
         pool.claim(name, [f"{stem}_{n}" for n in names], build, "torchao")
 
 
-def _build(name: str, cls: str, fields: Mapping[Any, Any]) -> Tensor:
+def _build(name: str, cls: str, fields: Mapping[Any, Any]) -> TensorInfo:
     tensor = _decodable(name, cls, fields)
     if isinstance(factors := fields.get("act_pre_scale"), Array):
         tensor.rescaling = Rescaling("a smoothing factor", factors)
@@ -66,7 +65,7 @@ def _build(name: str, cls: str, fields: Mapping[Any, Any]) -> Tensor:
     return tensor
 
 
-def _decodable(name: str, cls: str, fields: Mapping[Any, Any]) -> Tensor:
+def _decodable(name: str, cls: str, fields: Mapping[Any, Any]) -> TensorInfo:
     codes, scale, block = fields.get("qdata"), fields.get("scale"), fields.get("block_size")
     listed = fields.get("_tensor_data_names")
     for field in ("scale", "per_tensor_scale") if cls in _CLASSES else ():

@@ -6,11 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fpq_kernels.formats import Format, FormatError, parse_format
-from fpq_kernels.geometry import Geometry, matrix_shape, round_up
+from fpq_kernels.internal import Format, FormatError, Geometry, matrix_shape, parse_format, round_up
 from fpqcli.checkpoints.containers.archive import Array, Foreign, is_count
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
-from fpqcli.checkpoints.containers.pickles import Call, sizes
+from fpqcli.checkpoints.containers.pickles import PickledCall, sizes
 from fpqcli.checkpoints.layouts.form import (
     code_rows,
     grid_scales,
@@ -20,7 +19,7 @@ from fpqcli.checkpoints.layouts.form import (
 )
 from fpqcli.checkpoints.layouts.pool import MissingPartError, Pool, UnreadableError
 from fpqcli.checkpoints.stored import Scales, Stored, TensorScale
-from fpqcli.checkpoints.tensors import Tensor, View, plain_tensor
+from fpqcli.checkpoints.tensors import TensorInfo, View, plain_tensor
 
 #: The arguments of each class's rebuild function. Older files lack some of the last.
 #: r and c are the rowwise and columnwise copy; d, s and a their data, scales and amax.
@@ -54,11 +53,13 @@ def read(pool: Pool) -> None:
         pool.claim("", ["high_precision"], lambda: tensor, _PRODUCER)
 
 
-def _build(name: str, entry: Foreign, original: Array | None) -> Tensor:
+def _build(name: str, entry: Foreign, original: Array | None) -> TensorInfo:
     kind = entry.kind.rpartition(".")[2]
     if kind not in _ARGUMENTS:
         raise UnreadableError(f"Transformer Engine's {kind}")
-    early = kind == "float8_blockwise_tensor" and not isinstance(entry.fields.get(0), Call | tuple)
+    early = kind == "float8_blockwise_tensor" and not isinstance(
+        entry.fields.get(0), PickledCall | tuple
+    )
     names = (_EARLY_BLOCKWISE if early else _ARGUMENTS[kind]).split()
     args = {argument: entry.fields.get(n) for n, argument in enumerate(names)}
     shape = sizes(args.get("shape"))
@@ -123,12 +124,14 @@ def _scales(scale: Array, geometry: Geometry, swizzled: bool) -> Scales:
 
 
 def _format(kind: str, args: Mapping[str, Any], columnwise: bool) -> Format:
-    quantizer = args["quantizer"].attributes if isinstance(args.get("quantizer"), Call) else {}
+    quantizer = (
+        args["quantizer"].attributes if isinstance(args.get("quantizer"), PickledCall) else {}
+    )
     tiled = ["2d"] if quantizer.get("with_2d_quantization") is True else []
     if kind == "nvfp4_tensor":
         return _nvfp4(args, quantizer, tiled, columnwise)
     match args["fmt"]:
-        case Call(args=(int(code),)) | int(code) if code in _ELEMENTS:
+        case PickledCall(args=(int(code),)) | int(code) if code in _ELEMENTS:
             element = _ELEMENTS[code]
         case _:
             raise UnreadableError("a Transformer Engine tensor of an unknown element type")

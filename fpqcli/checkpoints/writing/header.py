@@ -13,7 +13,7 @@ CODES = {dtype: code for code, dtype in DTYPES.items()}
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
-class Entry(NamedTuple):
+class HeaderEntry(NamedTuple):
     name: str
     dtype: str
     shape: Shape
@@ -23,7 +23,7 @@ class Entry(NamedTuple):
         return math.prod(self.shape) * BITS[self.dtype] // 8
 
 
-def entry_bytes(entry: Entry, file_bytes: int) -> int:
+def entry_bytes(entry: HeaderEntry, file_bytes: int) -> int:
     """The most that it adds to the header of a file whose arrays take at most `file_bytes`."""
     fields = _fields(CODES.get(entry.dtype, entry.dtype), entry.shape, file_bytes, file_bytes)
     return len(json.dumps(entry.name)) + len(_ENCODER.encode(fields)) + len(":,")
@@ -34,7 +34,9 @@ def empty_bytes(metadata: Mapping[str, str]) -> int:
     return 8 + len(_ENCODER.encode({"__metadata__": dict(metadata)})) + 7
 
 
-def lay_out(entries: Iterable[Entry], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+def lay_out(
+    entries: Iterable[HeaderEntry], metadata: Mapping[str, str]
+) -> tuple[bytes, dict[str, int]]:
     """The start of the file, and each array's offset in the file, in the order of the offsets."""
     header: dict[str, object] = {"__metadata__": dict(metadata)}
     starts, end = {}, 0

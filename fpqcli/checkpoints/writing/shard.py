@@ -10,20 +10,22 @@ from typing import Self
 import numpy as np
 
 from fpqcli.checkpoints.containers.archive import Items
-from fpqcli.checkpoints.writing.header import Entry, lay_out
+from fpqcli.checkpoints.writing.header import HeaderEntry, lay_out
 
 #: Pieces from this size are written by another thread, while the next is being computed.
 _BACKGROUND_BYTES = 1 << 18
 
 
 class Shard:
-    def __init__(self, path: Path, entries: Iterable[Entry], metadata: Mapping[str, str]) -> None:
+    def __init__(
+        self, path: Path, entries: Iterable[HeaderEntry], metadata: Mapping[str, str]
+    ) -> None:
         self.header, self.offsets = lay_out(entries, metadata)
         self.file = path.open("xb", buffering=0)
         self.writer = ThreadPoolExecutor(1)
         self.pending: list[Future[None]] = []
 
-    def put(self, entry: Entry, offset: int, items: Items) -> None:
+    def put(self, entry: HeaderEntry, offset: int, items: Items) -> None:
         """`offset` counts bytes from the start of the array."""
         data = np.ascontiguousarray(items).reshape(-1).view(np.uint8).data
         if len(data) < _BACKGROUND_BYTES:

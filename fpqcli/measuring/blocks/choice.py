@@ -7,16 +7,14 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.survey import Ranking
+from fpq_kernels.internal import Backend, Ranking
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
-from fpqcli.measuring.blocks.reader import BlockBatch, BlockReader
+from fpqcli.measuring.blocks.reader import BlockReader
 from fpqcli.measuring.cases import Case
-from fpqcli.measuring.figures import Result
-from fpqcli.results.report import format_and_orientation, grouped
-
-__all__ = ["BlockBatch", "BlockChoice", "choose_blocks", "parse_blocks"]
+from fpqcli.measuring.figures import CaseResult
+from fpqcli.results.blocks import BlockBatch
+from fpqcli.results.rows import format_and_orientation, grouped
 
 _NUMBER = "([0-9]{1,18})"
 
@@ -79,7 +77,7 @@ def parse_blocks(text: str) -> BlockChoice:
 
 def choose_blocks(
     choice: BlockChoice,
-    results: Sequence[Result],
+    results: Sequence[CaseResult],
     backend: Backend[Any],
     surveyor: Callable[[Case], Backend[Any]],
 ) -> tuple[int, Callable[[], Iterator[BlockBatch]]]:
@@ -102,8 +100,8 @@ def choose_blocks(
 
 
 def _worst(
-    results: Sequence[Result], count: int, surveyor: Callable[[Case], Backend[Any]]
-) -> list[tuple[Result, range]]:
+    results: Sequence[CaseResult], count: int, surveyor: Callable[[Case], Backend[Any]]
+) -> list[tuple[CaseResult, range]]:
     """Worst first; of equals, the earlier. Only `count` are held between bands."""
     # Blocks are numbered on from one result to the next.
     sizes = (result.case.geometry.block_count * result.case.tensor.view.parts for result in results)

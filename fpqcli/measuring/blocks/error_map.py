@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fpq_kernels.geometry import Pair, ceil_div, swap_if
-from fpq_kernels.survey import Floats, Ranking
+from fpq_kernels.internal import Floats, Pair, Ranking, ceil_div, swap_if
 from fpqcli.measuring.blocks.reader import BlockReader
 
 #: With more cells down or across, one of them could fall between a screen's pixels.

@@ -1,48 +1,32 @@
 """Reads ranges of one case's blocks, in bounded memory."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.geometry import Geometry, Pair, Window, swap_if
-from fpq_kernels.recipe import Recipe
-from fpq_kernels.scan import Scan
-from fpq_kernels.survey import BlockSurvey, Cells
+from fpq_kernels.internal import (
+    Backend,
+    BlockSurvey,
+    Cells,
+    Geometry,
+    Pair,
+    Recipe,
+    Scan,
+    Window,
+    swap_if,
+)
 from fpqcli.checkpoints.pairing import Original
-from fpqcli.measuring.figures import Result
+from fpqcli.measuring.figures import CaseResult
+from fpqcli.results.blocks import BlockBatch
 
 BATCH_ITEMS = 1 << 17
 
 
-@dataclass(frozen=True)
-class BlockBatch:
-    """Consecutive blocks of one row of a report. Each array has an entry for each block."""
-
-    name: str
-    format: str
-    orientation: str
-    index: NDArray[np.int64]
-    #: Start and stop, in the untransposed matrix.
-    rows: NDArray[np.int64]
-    cols: NDArray[np.int64]
-    scale_inv: NDArray[np.float32]
-    #: None if the scales are not bytes.
-    scale_code: NDArray[np.uint8] | None
-    amax: NDArray[np.float32]
-    #: This and `values` are None without an original.
-    mse: NDArray[np.float64] | None
-    #: These three are [blocks, height, width]. A short block is padded with zeros.
-    values: NDArray[np.float32] | None
-    codes: NDArray[np.uint8]
-    dequantized: NDArray[np.float32]
-
-
 class BlockReader:
-    def __init__(self, result: Result, backend: Backend[Any]) -> None:
+    def __init__(self, result: CaseResult, backend: Backend[Any]) -> None:
         self.result, self.case, self.backend = result, result.case, backend
         self.geometry = self.case.geometry
         self._recipes: dict[int, Recipe] = {}

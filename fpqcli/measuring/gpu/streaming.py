@@ -15,22 +15,26 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.cpu.threads import default_threads
-from fpq_kernels.elements import INPUT_DTYPES
-from fpq_kernels.geometry import Window
-from fpq_kernels.scan import Scan
-from fpq_kernels.sums import Sums, ValueSums
+from fpq_kernels.internal import (
+    INPUT_DTYPES,
+    Backend,
+    Scan,
+    Sums,
+    ValueSums,
+    Window,
+    default_threads,
+)
 from fpq_kernels.transfer import Source, Uploader, free_bytes, own_stream
 from fpqcli.checkpoints.containers.archive import KEPT_ARRAYS, dense_extent
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.containers.files import Extent
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.measuring.cases import Case
-from fpqcli.measuring.tensors import Advance, Measured
+from fpqcli.measuring.figures import Measured
+from fpqcli.runtime.progress import Advance
 
 if TYPE_CHECKING:
-    from fpq_kernels.gpu.queue import Queue
+    from fpq_kernels.internal import Queue
 
 #: On an H200, eight threads read 34 GB/s into the GPU and sixteen only 38.
 MAX_THREADS = 8

@@ -9,10 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.geometry import Pair, Window, swap_if
-from fpq_kernels.scan import Scan
-from fpq_kernels.survey import Cells, ChannelErrors, ChannelValues, Floats
+from fpq_kernels.internal import (
+    Backend,
+    Cells,
+    ChannelErrors,
+    ChannelValues,
+    Floats,
+    Pair,
+    Scan,
+    Window,
+    swap_if,
+)
 from fpqcli.measuring.cases import BAND_ITEMS, Case
 
 #: The most cells down and across a heat map.

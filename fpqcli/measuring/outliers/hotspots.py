@@ -6,20 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.scan import patches
-from fpq_kernels.survey import Floats
+from fpq_kernels.internal import Backend, Floats, patches
 from fpqcli.measuring.blocks.reader import BlockReader
 from fpqcli.measuring.cases import Case
-from fpqcli.measuring.figures import Result
+from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.outliers.channels import (
     Channels,
     channel_scan,
     empty_channels,
     stacked_window,
 )
-from fpqcli.results.report import Row
-from fpqcli.runtime.parallel import Progress
+from fpqcli.results.rows import Row
+from fpqcli.runtime.progress import Progress
 
 #: A row or column is an outlier if its RMS is this many times the median of the nonzero ones.
 OUTLIER_RATIO = 4.0
@@ -54,7 +52,7 @@ class Lines:
 
 @dataclass(frozen=True)
 class Hotspots:
-    result: Result
+    result: CaseResult
     lines: list[Lines]
     #: The mean squared error of each patch of whole blocks, laid out as the matrix is.
     heat: Floats | None
@@ -79,7 +77,7 @@ class Hotspots:
 
 
 def sum_channels(
-    results: Sequence[Result], backend: Backend[Any], progress: Progress
+    results: Sequence[CaseResult], backend: Backend[Any], progress: Progress
 ) -> dict[Case, Channels]:
     """Reads one tensor again, for cases that were measured without their channels."""
     channels = empty_channels([result.case for result in results])
@@ -100,7 +98,9 @@ def sum_channels(
     return channels
 
 
-def find_hotspots(results: Sequence[Result], channels: Mapping[Case, Channels]) -> list[Hotspots]:
+def find_hotspots(
+    results: Sequence[CaseResult], channels: Mapping[Case, Channels]
+) -> list[Hotspots]:
     """For those of one tensor's results whose cases have blocks."""
     found, ratios = [], {}
     for result in (result for result in results if result.case in channels):

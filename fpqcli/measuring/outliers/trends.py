@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from fpqcli.checkpoints.dumps import input_amaxes
 from fpqcli.checkpoints.opening import name_without_place
 from fpqcli.checkpoints.tensors import Checkpoint
-from fpqcli.measuring.figures import Result
+from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.outliers.hotspots import MAX_OUTLIERS, OUTLIER_RATIO, column_ratios
-from fpqcli.results.report import Row, format_and_orientation, grouped
-from fpqcli.runtime.parallel import Progress
-from fpqcli.workflows.stats import StatsReport
+from fpqcli.measuring.report import StatsReport
+from fpqcli.results.rows import Row, format_and_orientation, grouped
+from fpqcli.runtime.progress import Progress
 
 TRENDED = ("amax", "sqnr_db", "block_sqnr_db", "underflow_pct")
 
@@ -31,7 +31,7 @@ def add_trends(
     members = {result.case.tensor.member for results in series.values() for result in results}
     recorded = {member: input_amaxes(checkpoint.archives[member][1]) for member in members}
 
-    def amax(result: Result) -> float | None:
+    def amax(result: CaseResult) -> float | None:
         """A spike is in few tokens, so those that were kept are likely to miss it."""
         tensor = result.case.tensor
         own = tensor.name.removeprefix(checkpoint.archives[tensor.member][0])
@@ -59,7 +59,7 @@ def add_trends(
         report.extra["trends"] = trends
 
 
-def _identity_over_steps(result: Result) -> tuple[str, int | None]:
+def _identity_over_steps(result: CaseResult) -> tuple[str, int | None]:
     return name_without_place(result.case.tensor), result.case.tensor.rank
 
 

@@ -10,10 +10,10 @@ from fpqcli.findings import Finding
 from fpqcli.measuring.cases import Case
 from fpqcli.measuring.output_error.products import Trial, measure_outputs
 from fpqcli.measuring.output_error.sums import OutputSums
+from fpqcli.measuring.report import StatsReport
 from fpqcli.results.metrics import NEEDS_DUMP
-from fpqcli.results.report import format_and_orientation, grouped, sorted_rows
-from fpqcli.runtime.parallel import Progress
-from fpqcli.workflows.stats import StatsReport
+from fpqcli.results.rows import format_and_orientation, grouped, sorted_rows
+from fpqcli.runtime.progress import Progress
 
 
 def dump_for(location: Path | None, keys: Iterable[str | None], weight_only: bool) -> Dump | None:

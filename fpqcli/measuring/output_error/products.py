@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.cpu.threads import default_threads
-from fpq_kernels.formats import Format
-from fpq_kernels.geometry import Window
-from fpq_kernels.host import HostMatrix
-from fpq_kernels.recipe import Recipe
-from fpq_kernels.scan import Scan, bands
+from fpq_kernels.internal import (
+    Backend,
+    Format,
+    HostMatrix,
+    Recipe,
+    Scan,
+    Window,
+    bands,
+    default_threads,
+)
 from fpqcli.checkpoints.containers.archive import Array, to_float32
 from fpqcli.checkpoints.dumps import Recording, Sample
 from fpqcli.findings import Finding

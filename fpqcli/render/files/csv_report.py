@@ -6,19 +6,19 @@ from typing import Any, TextIO
 
 from fpqcli.render.block_rows import block_rows
 from fpqcli.render.text import printable, shape_text
-from fpqcli.results.report import Report
+from fpqcli.results.report import CommandReport
 
 _PER_BLOCK = ("name", "format", "orientation", "index", "scale_inv", "scale_code", "amax", "mse")
 
 
-def write_report(stream: TextIO, report: Report) -> None:
+def write_report(stream: TextIO, report: CommandReport) -> None:
     writer = csv.writer(stream, lineterminator="\n")
     writer.writerow(report.columns)
     for row in report.rows:
         writer.writerow(_cell(key, row.get(key)) for key in report.columns)
 
 
-def write_blocks(stream: TextIO, report: Report) -> None:
+def write_blocks(stream: TextIO, report: CommandReport) -> None:
     """A line for each element."""
     writer = csv.writer(stream, lineterminator="\n")
     writer.writerow([*_PER_BLOCK, "row", "col", "value", "code", "dequantized"])

@@ -7,12 +7,13 @@ from dataclasses import asdict
 from typing import Any, TextIO
 
 from fpqcli.render.block_rows import block_rows
-from fpqcli.results.report import SCHEMA_VERSION, Report, Row
+from fpqcli.results.report import SCHEMA_VERSION, CommandReport
+from fpqcli.results.rows import Row
 
 _ENCODE = json.JSONEncoder(allow_nan=False).encode
 
 
-def write_report(stream: TextIO, report: Report) -> None:
+def write_report(stream: TextIO, report: CommandReport) -> None:
     document: dict[str, Any] = {
         "backend": report.backend,
         "tensors": map(_with_histogram, report.rows),
@@ -27,7 +28,7 @@ def write_report(stream: TextIO, report: Report) -> None:
     write_document(stream, report.command, document)
 
 
-def write_blocks(stream: TextIO, report: Report) -> None:
+def write_blocks(stream: TextIO, report: CommandReport) -> None:
     write_document(stream, report.command, {"backend": report.backend, "blocks": _blocks(report)})
 
 
@@ -53,7 +54,7 @@ def _write_list(stream: TextIO, items: Iterable[Any]) -> None:
     stream.write("[]" if before == "[" else "\n  ]")
 
 
-def _blocks(report: Report) -> Iterator[Row]:
+def _blocks(report: CommandReport) -> Iterator[Row]:
     return (
         row for batch in (report.blocks() if report.blocks else ()) for row in block_rows(batch)
     )

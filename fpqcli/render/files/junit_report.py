@@ -5,11 +5,12 @@ from typing import TextIO
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 from fpqcli.render.text import printable
-from fpqcli.results.report import Report, grouped
-from fpqcli.workflows.check.failures import Failure, failures_of
+from fpqcli.results.failures import Failure, failures_of
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import grouped
 
 
-def write_report(stream: TextIO, report: Report) -> None:
+def write_report(stream: TextIO, report: CommandReport) -> None:
     command = f"fpq {report.command}"
     suite = Element("testsuite", name=printable(f"{command} {report.source}"))
     by_name = grouped(failures_of(report), lambda failure: failure.name)

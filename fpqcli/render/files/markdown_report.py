@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TextIO
 
+from fpqcli.measuring.report import StatsReport
 from fpqcli.render.notes import finding_groups, group_text, skipped_summary
 from fpqcli.render.text import case_label, heading, metric_text, printable, wrapped
 from fpqcli.render.verdicts import baseline_advice, gate_metrics, verdict_text
-from fpqcli.results.report import Report
-from fpqcli.workflows.check.failures import Failure, failures_of
-from fpqcli.workflows.stats import StatsReport
+from fpqcli.results.failures import Failure, failures_of
+from fpqcli.results.report import CommandReport
 
 #: With these, a page fits in a comment on GitHub, which takes 65,536 characters.
 _MAX_FAILURES = 50
@@ -18,13 +18,13 @@ _MAX_GROUPS = 20
 _WIDTH = 100
 
 
-def write_report(stream: TextIO, report: Report) -> None:
+def write_report(stream: TextIO, report: CommandReport) -> None:
     title = f"## fpq {report.command}: {verdict_text(report).removesuffix('.')}"
     sections = [[title], [_code(report.source)], *_sections(report)]
     stream.write("\n\n".join("\n".join(lines) for lines in sections if lines) + "\n")
 
 
-def _sections(report: Report) -> Iterator[list[str]]:
+def _sections(report: CommandReport) -> Iterator[list[str]]:
     figured = [failure for failure in failures_of(report) if failure.metric]
     if shown := figured[:_MAX_FAILURES]:
         headings = ["Tensor", "Format", "Metric", "Baseline", "Limit", "Now"]

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fpqcli.results.report import SCHEMA_VERSION, Report
+from fpqcli.results.report import SCHEMA_VERSION, CommandReport
 
 _FIELDS = ("index", "rows", "cols", "scale_inv", "scale_code", "amax", "mse")
 _ELEMENT_FIELDS = ("values", "codes", "dequantized")
@@ -23,7 +23,7 @@ class _Column:
     pieces: list[tuple[int, int]] = field(default_factory=list)
 
 
-def write_blocks(stream: BinaryIO, report: Report, folder: Path) -> None:
+def write_blocks(stream: BinaryIO, report: CommandReport, folder: Path) -> None:
     """The header comes first but depends on all the data, which waits in a file in `folder`."""
     columns: dict[str, _Column] = {}
     with tempfile.TemporaryFile(dir=folder) as spool:

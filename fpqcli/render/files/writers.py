@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
 from fpqcli.errors import FileError, writing
-from fpqcli.measuring.blocks.choice import BlockBatch
 from fpqcli.render.files import csv_report, json_report, safetensors_blocks
-from fpqcli.render.terminal.progress import Progress
-from fpqcli.results.report import Report
+from fpqcli.render.terminal.progress import ProgressBar
+from fpqcli.results.blocks import BlockBatch
+from fpqcli.results.report import CommandReport
 
-Writer = Callable[[TextIO, Report], None]
+Writer = Callable[[TextIO, CommandReport], None]
 
 
 def _imported_on_use(module: str, with_progress: bool = False) -> Writer:
-    def write(stream: TextIO, report: Report) -> None:
+    def write(stream: TextIO, report: CommandReport) -> None:
         progress = [sys.stderr] * with_progress
         import_module(f"fpqcli.render.{module}").write_report(stream, report, *progress)
 
@@ -75,7 +75,7 @@ class Outputs:
 
             html.require()
 
-    def write(self, report: Report, progress: TextIO, confirm: Callable[[], None]) -> None:
+    def write(self, report: CommandReport, progress: TextIO, confirm: Callable[[], None]) -> None:
         """No file is replaced until all are drafted and `confirm` has passed."""
         if report.blocks:
             report = replace(report, blocks=partial(_watched, report, progress))
@@ -99,7 +99,7 @@ class Outputs:
                     draft.replace(path.resolve())
 
 
-def _draft(draft: Path, write: Writer | None, report: Report) -> None:
+def _draft(draft: Path, write: Writer | None, report: CommandReport) -> None:
     with draft.open("x", encoding="utf-8", newline="") as stream:
         if write is None:
             safetensors_blocks.write_blocks(cast(BinaryIO, stream.buffer), report, draft.parent)
@@ -109,8 +109,8 @@ def _draft(draft: Path, write: Writer | None, report: Report) -> None:
         os.fsync(stream.fileno())
 
 
-def _watched(report: Report, stream: TextIO) -> Iterator[BlockBatch]:
-    with Progress(stream, "wrote", "blocks") as progress:
+def _watched(report: CommandReport, stream: TextIO) -> Iterator[BlockBatch]:
+    with ProgressBar(stream, "wrote", "blocks") as progress:
         for batch in report.blocks() if report.blocks else ():
             yield batch
             progress(len(batch.index), report.block_count)

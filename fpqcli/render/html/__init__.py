@@ -3,7 +3,7 @@
 from typing import TextIO
 
 from fpqcli.render.html.document import plotly_file
-from fpqcli.results.report import Report
+from fpqcli.results.report import CommandReport
 
 __all__ = ["require", "write_report"]
 
@@ -13,7 +13,7 @@ def require() -> None:
     plotly_file()
 
 
-def write_report(stream: TextIO, report: Report, progress: TextIO) -> None:
+def write_report(stream: TextIO, report: CommandReport, progress: TextIO) -> None:
     from fpqcli.render.html.page import page_of
 
     stream.write(page_of(report, progress))

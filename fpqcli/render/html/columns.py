@@ -8,7 +8,7 @@ from typing import Any
 
 from fpqcli.render.text import case_label, metric_text, number, printable, shape_text
 from fpqcli.results.metrics import GROUPS, METRICS
-from fpqcli.results.report import Row
+from fpqcli.results.rows import Row
 
 _GROUP_OF = {metric.name: group for group, metrics in GROUPS.items() for metric in metrics}
 #: Derived here, for a check against a baseline.

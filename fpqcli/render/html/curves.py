@@ -5,7 +5,8 @@ import math
 from fpqcli.measuring.outliers.trends import TRENDED
 from fpqcli.render.html.columns import column, compact
 from fpqcli.render.text import case_label, number, printable
-from fpqcli.results.report import Report, Row, grouped
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import Row, grouped
 
 #: Steps of all the lines together.
 MAX_TREND_POINTS = 100_000
@@ -14,7 +15,7 @@ _TRENDING = [column(key) for key in TRENDED]
 _TRADED = [column(key) for key in ("bits_per_element", "total_bytes", "model_bytes", "damage")]
 
 
-def tradeoff_of(report: Report) -> list[Row] | None:
+def tradeoff_of(report: CommandReport) -> list[Row] | None:
     points = sorted(report.extra.get("tradeoff", ()), key=lambda point: point["bits_per_element"])
     return [
         {
@@ -35,7 +36,7 @@ def _relative(point: Row, smallest: Row) -> list[Row]:
     return [{"heading": "damage against the smallest plan", "text": share}]
 
 
-def trends_of(report: Report) -> Row | None:
+def trends_of(report: CommandReport) -> Row | None:
     """The tensor whose amax grew most comes first."""
     by_name = grouped(report.extra.get("trends", ()), lambda trend: trend["name"])
     growth = {name: max(map(_growth, lines)) for name, lines in by_name.items()}

@@ -9,14 +9,14 @@ import numpy as np
 
 from fpqcli.measuring.blocks.error_map import BlockMap, map_blocks
 from fpqcli.measuring.blocks.reader import BATCH_ITEMS, BlockReader
-from fpqcli.measuring.figures import Result
+from fpqcli.measuring.figures import CaseResult
+from fpqcli.measuring.report import StatsReport
 from fpqcli.render.block_rows import block_rows
 from fpqcli.render.html.document import packed
 from fpqcli.render.html.listing import Listing
-from fpqcli.render.terminal.progress import Progress
+from fpqcli.render.terminal.progress import ProgressBar
 from fpqcli.render.text import number
-from fpqcli.results.report import Row
-from fpqcli.workflows.stats import StatsReport
+from fpqcli.results.rows import Row
 
 MAX_DETAILED_ROWS = 4_000
 #: Rows that the browser unpacks together.
@@ -62,7 +62,7 @@ def details_of(report: StatsReport, listing: Listing, room: int, stream: TextIO)
 
     room -= _INDEX_BYTES
     details = Details()
-    with Progress(stream, "mapped") as progress:
+    with ProgressBar(stream, "mapped") as progress:
         for batch in batches:
             pack = {}
             for n in (n for group in batch for n in group):
@@ -79,7 +79,7 @@ def details_of(report: StatsReport, listing: Listing, room: int, stream: TextIO)
     return details
 
 
-def _batches(listing: Listing, results: dict[int, Result]) -> Iterator[list[list[int]]]:
+def _batches(listing: Listing, results: dict[int, CaseResult]) -> Iterator[list[list[int]]]:
     """The row numbers of each tensor of each pack."""
     batch: list[list[int]] = []
     count = 0
@@ -95,7 +95,7 @@ def _batches(listing: Listing, results: dict[int, Result]) -> Iterator[list[list
         yield batch
 
 
-def _detail(result: Result, report: StatsReport, cells: int, blocks: int) -> Row:
+def _detail(result: CaseResult, report: StatsReport, cells: int, blocks: int) -> Row:
     """`why` says why there is no map."""
     case, row = result.case, result.row
     if not case.has_blocks:

@@ -4,14 +4,15 @@ from fpqcli.findings import Finding
 from fpqcli.render.html.listing import Listing
 from fpqcli.render.notes import finding_groups
 from fpqcli.render.text import printable
-from fpqcli.results.report import Report, Row, grouped
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import Row, grouped
 
 MAX_GROUPS = 200
 #: Shared equally among the groups.
 MAX_ITEMS = 10_000
 
 
-def findings_of(report: Report, listing: Listing) -> Row:
+def findings_of(report: CommandReport, listing: Listing) -> Row:
     failures = {(f["code"], f["name"], f["message"]): f for f in report.extra.get("failures", ())}
 
     def item(finding: Finding) -> Row:
@@ -38,7 +39,7 @@ def findings_of(report: Report, listing: Listing) -> Row:
     }
 
 
-def skipped_of(report: Report) -> Row:
+def skipped_of(report: CommandReport) -> Row:
     groups = list(grouped(report.skipped, lambda item: item.summary).values())[:MAX_GROUPS]
     return {
         "count": len(report.skipped),

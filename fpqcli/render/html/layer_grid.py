@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from fpq_kernels.geometry import ceil_div
+from fpq_kernels.internal import ceil_div
 from fpqcli.checkpoints.opening import natural_order
 
 #: A number that is a whole word, as in `layers.3.mlp`, or that ends one, as in `layer_3/mlp`.

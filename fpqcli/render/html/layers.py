@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Sequence
 
 from fpqcli.checkpoints.opening import name_without_place
-from fpqcli.measuring.figures import Result
+from fpqcli.measuring.figures import CaseResult
 from fpqcli.render.html.layer_grid import layer_grid
 from fpqcli.render.html.listing import Listing, failed
 from fpqcli.render.text import printable
-from fpqcli.results.report import Row, grouped
+from fpqcli.results.rows import Row, grouped
 
 MAX_LAYERS, MAX_PROJECTIONS = 128, 32
 
 
-class Layers:
-    def __init__(self, listing: Listing, results: Iterable[Result]) -> None:
+class LayerCharts:
+    def __init__(self, listing: Listing, results: Iterable[CaseResult]) -> None:
         self.listing = listing
         # The steps and ranks of a dump's tensor share a cell.
         dumped = {r.case.tensor for r in results if "step" in r.row}

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fpqcli.checkpoints.opening import natural_order
+from fpqcli.measuring.report import StatsReport
 from fpqcli.render.html.columns import Column, columns_of, compact, leading, telling, with_changes
 from fpqcli.render.text import case_label
-from fpqcli.results.report import Report, Row, grouped
-from fpqcli.workflows.stats import StatsReport
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import Row, grouped
 
 MAX_ROWS = 50_000
 #: Above this many rows the table has only its leading columns.
@@ -20,7 +21,7 @@ _CASE_KEYS = ("format", "orientation")
 class Listing:
     """A row's `number` is its place in the report, and its `position` is its place on the page."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: CommandReport) -> None:
         self.rows = with_changes(report.rows)
         self.columns = columns_of(self.rows)
         wanted = report.wanted if isinstance(report, StatsReport) else None

@@ -2,26 +2,26 @@
 
 from typing import TextIO
 
+from fpqcli.measuring.report import StatsReport
 from fpqcli.render.html.curves import tradeoff_of, trends_of
 from fpqcli.render.html.details import Details, details_of
 from fpqcli.render.html.document import Document, packed
 from fpqcli.render.html.findings import findings_of, skipped_of
-from fpqcli.render.html.layers import Layers
+from fpqcli.render.html.layers import LayerCharts
 from fpqcli.render.html.listing import Listing
 from fpqcli.render.html.sizes import sizes_of
 from fpqcli.render.html.summary import cards_of, compares_formats, heading_of, totals_of
-from fpqcli.results.report import Report
-from fpqcli.workflows.stats import StatsReport
+from fpqcli.results.report import CommandReport
 
 MAX_BYTES = 9_500_000
 #: However large the rest is, the worst tensors keep their detail.
 _LEAST_DETAIL_BYTES = 1_000_000
 
 
-def page_of(report: Report, progress: TextIO) -> str:
+def page_of(report: CommandReport, progress: TextIO) -> str:
     results = report.results if isinstance(report, StatsReport) else []
     listing = Listing(report)
-    layers = Layers(listing, results)
+    layers = LayerCharts(listing, results)
     heading = heading_of(report, listing)
     data = {
         "heading": heading,

@@ -1,16 +1,17 @@
 """Where the bytes go: by what they hold, and by projection."""
 
+from fpqcli.measuring.report import StatsReport
 from fpqcli.render.html.columns import column
-from fpqcli.render.html.layers import Layers
+from fpqcli.render.html.layers import LayerCharts
 from fpqcli.render.html.summary import total_rows
 from fpqcli.render.text import byte_size
-from fpqcli.results.report import Report, Row
-from fpqcli.workflows.stats import StatsReport
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import Row
 
 _PARTS = {"data_bytes": "data", "scale_bytes": "scales", "padding_bytes": "padding"}
 
 
-def sizes_of(report: Report, layers: Layers) -> Row | None:
+def sizes_of(report: CommandReport, layers: LayerCharts) -> Row | None:
     rows = layers.listing.rows
     if not any(row.get("total_bytes") for row in rows):
         return None

@@ -3,12 +3,13 @@
 from collections import Counter
 
 from fpqcli.measuring.figures import pooled
+from fpqcli.measuring.report import StatsReport
 from fpqcli.render.html.columns import column, columns_of, leading
 from fpqcli.render.html.listing import Listing, failed
 from fpqcli.render.text import OVERALL, case_label, counted, large_count, printable
 from fpqcli.results.metrics import ERRORS
-from fpqcli.results.report import Report, Row, format_and_orientation, grouped
-from fpqcli.workflows.stats import StatsReport
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import Row, format_and_orientation, grouped
 
 #: With more totals than this, their table says it better.
 _MAX_CARDS = 4
@@ -19,7 +20,7 @@ _CAVEATS = {
 }
 
 
-def heading_of(report: Report, listing: Listing) -> Row:
+def heading_of(report: CommandReport, listing: Listing) -> Row:
     elements = sum(listing.rows[group[0]].get("numel") or 0 for group in listing.by_name.values())
     facts = [counted(len(listing.by_name), _noun(report)), f"{large_count(elements)} elements"]
     passed = report.extra.get("passed")
@@ -33,7 +34,7 @@ def heading_of(report: Report, listing: Listing) -> Row:
     }
 
 
-def _because(report: Report) -> str:
+def _because(report: CommandReport) -> str:
     failing = {row["name"] for row in report.rows if failed(row)}
     failing |= {f.name for f in report.findings if f.severity == "error" and f.name}
     counts = Counter(finding.severity for finding in report.findings)
@@ -46,13 +47,13 @@ def _because(report: Report) -> str:
     return " ".join([f"{errors}{where * named}{warnings}.", *caveats])
 
 
-def total_rows(report: Report) -> list[Row]:
+def total_rows(report: CommandReport) -> list[Row]:
     """One for all formats is among them where tensors differ in format."""
     overall = report.extra.get("overall", ())
     return [*_with_errors(report), *(row | {"format": OVERALL} for row in overall)]
 
 
-def _with_errors(report: Report) -> list[Row]:
+def _with_errors(report: CommandReport) -> list[Row]:
     """A lint's totals have sizes only. The error of some of the rows is not that of them all."""
     if report.command != "lint" or not isinstance(report, StatsReport):
         return report.totals
@@ -65,12 +66,12 @@ def _with_errors(report: Report) -> list[Row]:
     return totals
 
 
-def compares_formats(report: Report) -> bool:
+def compares_formats(report: CommandReport) -> bool:
     """A plan gives the finer format to the layers that suffer most, so it would look the worse."""
     return report.command != "plan"
 
 
-def totals_of(report: Report, listing: Listing) -> Row:
+def totals_of(report: CommandReport, listing: Listing) -> Row:
     rows = total_rows(report) if compares_formats(report) else []
     columns = columns_of(rows)
     asked = [c.key for c in listing.figures]
@@ -82,7 +83,7 @@ def totals_of(report: Report, listing: Listing) -> Row:
     }
 
 
-def cards_of(report: Report, listing: Listing) -> list[Row]:
+def cards_of(report: CommandReport, listing: Listing) -> list[Row]:
     rows = total_rows(report)
     return [_card(row, listing, _noun(report)) for row in rows if len(rows) <= _MAX_CARDS]
 
@@ -107,5 +108,5 @@ def _card(total: Row, listing: Listing, noun: str) -> Row:
     return card
 
 
-def _noun(report: Report) -> str:
+def _noun(report: CommandReport) -> str:
     return "layer" if report.command == "plan" else "tensor"

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from itertools import chain, islice
 
-from fpqcli.measuring.blocks.choice import BlockBatch
 from fpqcli.render.block_rows import block_rows
 from fpqcli.render.terminal.screen import Screen
 from fpqcli.render.text import case_label, number
-from fpqcli.results.report import Row
+from fpqcli.results.blocks import BlockBatch
+from fpqcli.results.rows import Row
 
 _MAX_DETAILED = 32
 _MAX_LISTED = 10

@@ -1,12 +1,12 @@
 """`fpq check` on the terminal."""
 
+from fpqcli.measuring.report import StatsReport
 from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.terminal.screen import SCREEN_LINES, Screen
 from fpqcli.render.terminal.stats import show_totals
 from fpqcli.render.text import counted
 from fpqcli.render.verdicts import baseline_advice, gate_metrics, verdict_text
-from fpqcli.workflows.check.failures import failures_of
-from fpqcli.workflows.stats import StatsReport
+from fpqcli.results.failures import failures_of
 
 
 def show_check(screen: Screen, report: StatsReport, everything: bool, reserved: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fpqcli.render.terminal.screen import Screen
-from fpqcli.results.report import Row
+from fpqcli.results.rows import Row
 
 
 def show_formats(screen: Screen, rows: Sequence[Row]) -> None:

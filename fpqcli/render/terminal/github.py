@@ -7,14 +7,14 @@ from typing import TextIO
 from fpqcli.render.files import markdown_report
 from fpqcli.render.notes import finding_groups, group_text
 from fpqcli.render.text import printable
-from fpqcli.results.report import Report
-from fpqcli.workflows.check.failures import failures_of
+from fpqcli.results.failures import failures_of
+from fpqcli.results.report import CommandReport
 
 #: GitHub shows no more of each level for a step.
 _MAX_ANNOTATIONS = 10
 
 
-def announce(stream: TextIO, report: Report) -> None:
+def announce(stream: TextIO, report: CommandReport) -> None:
     groups = finding_groups(report.findings)
     notes = {
         level: [(g[0].code, group_text(g)) for g in groups if g[0].severity == level]

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
+from fpqcli.measuring.report import StatsReport
 from fpqcli.render.notes import finding_groups, group_text
 from fpqcli.render.terminal.screen import Screen
 from fpqcli.render.text import counted
 from fpqcli.render.verdicts import verdict_text
-from fpqcli.workflows.stats import StatsReport
 
 _STYLES = {"error": "bold red", "warning": "yellow", "info": "dim"}
 #: Of one code, unless everything is listed.

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.terminal.screen import Screen
 from fpqcli.render.text import byte_size, counted, folded, large_count, metric_text, number
-from fpqcli.results.report import Report, Row, grouped
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import Row, grouped
 
 _POINTS = 6
 _MAX_KINDS = 7
 
 
-def show_plan(screen: Screen, report: Report, advice: str, everything: bool) -> None:
+def show_plan(screen: Screen, report: CommandReport, advice: str, everything: bool) -> None:
     points = report.extra["tradeoff"]
     chosen = next(point for point in points if point["chosen"])
     weights = large_count(sum(row["numel"] for row in report.rows))

@@ -14,7 +14,7 @@ _BAR_DELAY_SECONDS = 1.0
 _LINE_INTERVAL_SECONDS = 5.0
 
 
-class Progress:
+class ProgressBar:
     """A bar on a terminal. In a log, a plain line now and then, ever less often."""
 
     def __init__(

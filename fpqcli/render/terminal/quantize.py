@@ -5,10 +5,11 @@ import shlex
 from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.terminal.screen import Screen
 from fpqcli.render.text import byte_size, counted, large_count, metric_text
-from fpqcli.results.report import Report, grouped, size_totals
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import grouped, size_totals
 
 
-def show_quantized(screen: Screen, report: Report, everything: bool) -> None:
+def show_quantized(screen: Screen, report: CommandReport, everything: bool) -> None:
     output, size = report.extra["output"], byte_size(report.extra["model_bytes"])
     screen.title(output, f"{size}, with {counted(len(report.rows), 'layer')} quantized")
     screen.line()

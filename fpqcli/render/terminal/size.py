@@ -15,8 +15,9 @@ from fpqcli.render.text import (
     shape_text,
 )
 from fpqcli.results.metrics import SIZES
-from fpqcli.results.report import Report, Row, grouped, size_totals
-from fpqcli.workflows.size.workflow import MAX_LISTED_DEGREE
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import Row, grouped, size_totals
+from fpqcli.workflows.size.parallelism import MAX_LISTED_DEGREE
 
 _PARTS = {
     "code_bytes": "codes",
@@ -28,7 +29,7 @@ _PARTS = {
 }
 
 
-def show_inspect(screen: Screen, report: Report, everything: bool, reserved: int) -> None:
+def show_inspect(screen: Screen, report: CommandReport, everything: bool, reserved: int) -> None:
     summary = report.extra["summary"]
     producer = f", by {summary['producer']}" if summary["producer"] else ""
     files = f"{counted(summary['file_count'], 'file')}, {byte_size(summary['file_bytes'])}"
@@ -59,7 +60,9 @@ def show_inspect(screen: Screen, report: Report, everything: bool, reserved: int
         show_skipped(screen, report.skipped)
 
 
-def show_size(screen: Screen, report: Report, bare: bool, everything: bool, reserved: int) -> None:
+def show_size(
+    screen: Screen, report: CommandReport, bare: bool, everything: bool, reserved: int
+) -> None:
     """Bare shapes get exact byte counts."""
     names = {row["name"] for row in report.rows}
     elements = sum(rows[0]["numel"] for rows in grouped(report.rows, lambda r: r["name"]).values())

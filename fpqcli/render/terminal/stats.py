@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from fpqcli.measuring.figures import Result, pooled
+from fpqcli.measuring.figures import CaseResult, pooled
 from fpqcli.measuring.output_error.metrics import pooled_outputs
+from fpqcli.measuring.report import StatsReport
 from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.terminal.blocks import show_blocks
 from fpqcli.render.terminal.screen import SCREEN_LINES, Screen
@@ -19,8 +20,7 @@ from fpqcli.render.text import (
     metric_text,
 )
 from fpqcli.results.metrics import METRICS, NEEDS_DUMP
-from fpqcli.results.report import Row, grouped, sorted_rows
-from fpqcli.workflows.stats import StatsReport
+from fpqcli.results.rows import Row, grouped, sorted_rows
 
 _WITH_ERROR = ("sqnr_db", "block_sqnr_db", "underflow_pct")
 _SCALES = ("scale_inv_min", "scale_inv_max", "scale_inv_std", "total_bytes", "bits_per_element")
@@ -142,7 +142,7 @@ def _show_digest(screen: Screen, report: StatsReport, metrics: list[str], reserv
 
 
 def _layer_lines(
-    report: StatsReport, pattern: str, results: list[Result], side_by_side: bool
+    report: StatsReport, pattern: str, results: list[CaseResult], side_by_side: bool
 ) -> list[list[Row]]:
     names = {result.row["name"] for result in results}
     name = pattern if len(names) > 1 else names.pop()

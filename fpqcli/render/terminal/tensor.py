@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fpqcli.measuring.outliers.hotspots import OUTLIER_RATIO, Hotspots, Lines
+from fpqcli.measuring.report import StatsReport
 from fpqcli.render.terminal.screen import Screen
 from fpqcli.render.text import case_label, heading, metric_text, number, shape_text
-from fpqcli.workflows.stats import StatsReport
 
 _VALUES = ("min", "max", "mean", "std", "kurtosis", "dynamic_range")
 _MAX_BARS = 6

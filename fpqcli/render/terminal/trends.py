@@ -6,7 +6,7 @@ from fpqcli.measuring.outliers.hotspots import OUTLIER_RATIO
 from fpqcli.measuring.outliers.trends import TRENDED
 from fpqcli.render.terminal.screen import Screen
 from fpqcli.render.text import case_label, counted, heading, metric_text, number
-from fpqcli.results.report import Row, grouped
+from fpqcli.results.rows import Row, grouped
 
 _LEVELS, _BARS = "_.-=*#", "▁▂▃▅▆█"
 _SPARK_CELLS = 8

@@ -10,13 +10,13 @@ from typing import Any
 from fpqcli.checkpoints.containers.archive import is_count
 from fpqcli.checkpoints.opening import natural_order
 from fpqcli.errors import FileError
-from fpqcli.measuring.figures import Result
-from fpqcli.results.report import Row
+from fpqcli.measuring.figures import CaseResult
+from fpqcli.results.rows import Row
 from fpqcli.runtime.text_files import read_text
-from fpqcli.workflows.check.failures import figure
+from fpqcli.workflows.check.row_failures import figure
 
 VERSION = 1
-METRICS = ("sqnr_db", "block_sqnr_db")
+BASELINE_METRICS = ("sqnr_db", "block_sqnr_db")
 #: Far above the differences between back ends, so that machines rarely disagree.
 DECIMALS = 3
 
@@ -29,37 +29,37 @@ _FIELDS: dict[str, Callable[[Any], bool]] = {
     "origin": lambda value: value in ("simulated", "stored", "requantized"),
     "shape": lambda value: isinstance(value, list) and all(map(is_count, value)),
     **dict.fromkeys(
-        METRICS, lambda v: v in (*_SPECIAL,) or (type(v) in (int, float) and abs(v) < 1e6)
+        BASELINE_METRICS, lambda v: v in (*_SPECIAL,) or (type(v) in (int, float) and abs(v) < 1e6)
     ),
 }
 
 #: A name, a format and an orientation.
-Key = tuple[str, str, str]
+RowKey = tuple[str, str, str]
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class BaselineRow:
     origin: str
     shape: tuple[int, ...]
-    #: For each of METRICS. Lossless is Inf.
+    #: For each of BASELINE_METRICS. Lossless is Inf.
     decibels: tuple[float, ...]
 
 
-Baseline = dict[Key, Entry]
+Baseline = dict[RowKey, BaselineRow]
 
 
-def key_of(row: Row) -> Key:
+def key_of(row: Row) -> RowKey:
     return row["name"], row["format"], row["orientation"]
 
 
-def baseline_of(results: Iterable[Result]) -> Baseline:
+def baseline_of(results: Iterable[CaseResult]) -> Baseline:
     baseline = {}
     for result in results:
-        values = (figure(result, metric) for metric in METRICS)
+        values = (figure(result, metric) for metric in BASELINE_METRICS)
         # Adding zero turns -0.0 into 0.0.
         decibels = tuple(math.inf if v is None else round(v, DECIMALS) + 0.0 for v in values)
         row = result.row
-        baseline[key_of(row)] = Entry(row["origin"], tuple(row["shape"]), decibels)
+        baseline[key_of(row)] = BaselineRow(row["origin"], tuple(row["shape"]), decibels)
     return baseline
 
 
@@ -71,7 +71,7 @@ def baseline_rows(baseline: Baseline) -> Iterator[Row]:
             **dict(zip(("name", "format", "orientation"), key, strict=True)),
             "origin": entry.origin,
             "shape": list(entry.shape),
-            **{m: special.get(v, v) for m, v in zip(METRICS, entry.decibels, strict=True)},
+            **{m: special.get(v, v) for m, v in zip(BASELINE_METRICS, entry.decibels, strict=True)},
         }
 
 
@@ -87,8 +87,8 @@ def load_baseline(path: Path, updating: bool) -> Baseline:
         for field, is_valid in _FIELDS.items():
             if not (isinstance(row, dict) and field in row and is_valid(row[field])):
                 raise FileError(path, f"row {n} of the baseline has no valid {field}. {_REWRITE}")
-        decibels = tuple(_SPECIAL.get(row[metric], row[metric]) for metric in METRICS)
-        entry = Entry(row["origin"], tuple(row["shape"]), decibels)
+        decibels = tuple(_SPECIAL.get(row[metric], row[metric]) for metric in BASELINE_METRICS)
+        entry = BaselineRow(row["origin"], tuple(row["shape"]), decibels)
         if baseline.setdefault(key_of(row), entry) != entry:
             raise FileError(path, f"it has two different rows for {row['name']}. {_REWRITE}")
     if not baseline and not updating:

@@ -3,10 +3,10 @@
 from fpqcli.engines.roles import is_embedding
 from fpqcli.errors import FpqError
 from fpqcli.measuring.case_finder import UNPAIRED
-from fpqcli.measuring.figures import Result
+from fpqcli.measuring.figures import CaseResult
+from fpqcli.measuring.report import StatsReport
 from fpqcli.results.metrics import NEEDS_DUMP, NEEDS_ORIGINAL, SCALES
 from fpqcli.settings.rules import Rule, Selection
-from fpqcli.workflows.stats import StatsReport
 
 _NO_ORIGINAL = ("unpaired", "transform-lost")
 _NEEDS_BLOCKS = frozenset(
@@ -55,7 +55,7 @@ def _require_asked_format(report: StatsReport, selection: Selection) -> None:
         raise FpqError(f"{report.source}: nothing was checked.{why}")
 
 
-def _how_to_supply(report: StatsReport, result: Result) -> str:
+def _how_to_supply(report: StatsReport, result: CaseResult) -> str:
     name = result.row["name"]
     causes = (f.message for f in report.findings if f.name == name and f.code in _NO_ORIGINAL)
     cause = next(causes, None)

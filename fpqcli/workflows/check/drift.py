@@ -4,14 +4,22 @@ import math
 from collections.abc import Iterator
 
 from fpqcli.findings import Finding
-from fpqcli.measuring.figures import Result
-from fpqcli.results.report import grouped
-from fpqcli.workflows.check.baseline import DECIMALS, METRICS, Baseline, Entry, Key, key_of
-from fpqcli.workflows.check.failures import Failure, Rerun, row_failure
+from fpqcli.measuring.figures import CaseResult
+from fpqcli.measuring.report import StatsReport
+from fpqcli.results.failures import Failure
+from fpqcli.results.rows import grouped
+from fpqcli.workflows.check.baseline import (
+    BASELINE_METRICS,
+    DECIMALS,
+    Baseline,
+    BaselineRow,
+    RowKey,
+    key_of,
+)
 from fpqcli.workflows.check.limits import all_zeros
-from fpqcli.workflows.stats import StatsReport
+from fpqcli.workflows.check.row_failures import Rerun, row_failure
 
-COLUMNS = tuple(f"baseline_{metric}" for metric in METRICS)
+COLUMNS = tuple(f"baseline_{metric}" for metric in BASELINE_METRICS)
 
 
 def drift(
@@ -54,7 +62,7 @@ def _missing(report: StatsReport, old: Baseline, new: Baseline) -> Iterator[Fail
             yield _about(key, "baseline-missing", f"{had}, but {why}.")
 
 
-def _change(was: Entry, now: Entry) -> str | None:
+def _change(was: BaselineRow, now: BaselineRow) -> str | None:
     if was.shape != now.shape:
         return f"its shape was {list(was.shape)}, and is {list(now.shape)}"
     # The other way round is an export being held to its simulation.
@@ -64,9 +72,9 @@ def _change(was: Entry, now: Entry) -> str | None:
 
 
 def _falls(
-    result: Result, was: Entry, now: Entry, tolerance_db: float, rerun: Rerun
+    result: CaseResult, was: BaselineRow, now: BaselineRow, tolerance_db: float, rerun: Rerun
 ) -> Iterator[tuple[float, Failure]]:
-    for metric, before, after in zip(METRICS, was.decibels, now.decibels, strict=True):
+    for metric, before, after in zip(BASELINE_METRICS, was.decibels, now.decibels, strict=True):
         if after >= before or (fall := round(before - after, DECIMALS)) <= tolerance_db:
             continue
         start = "lossless" if before == math.inf else f"{before:.{DECIMALS}f}"
@@ -75,9 +83,9 @@ def _falls(
         yield fall, row_failure(result, rerun, "baseline-fell", metric, after, how, baseline=before)
 
 
-def _about(key: Key, code: str, message: str) -> Failure:
+def _about(key: RowKey, code: str, message: str) -> Failure:
     return Failure(code=code, name=key[0], format=key[1], orientation=key[2], message=message)
 
 
-def _label(key: Key) -> str:
+def _label(key: RowKey) -> str:
     return f"{'columnwise ' * (key[2] == 'columnwise')}{key[1]}"

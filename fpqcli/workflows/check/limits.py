@@ -1,11 +1,12 @@
 """Minimums and maximums, and NaN and Inf."""
 
 from fpqcli.findings import Finding
-from fpqcli.measuring.figures import Result
+from fpqcli.measuring.figures import CaseResult
+from fpqcli.measuring.report import StatsReport
+from fpqcli.results.failures import Failure
 from fpqcli.results.metrics import NEEDS_ORIGINAL
 from fpqcli.settings.rules import LimitKey, Selection
-from fpqcli.workflows.check.failures import Failure, Rerun, figure, row_failure
-from fpqcli.workflows.stats import StatsReport
+from fpqcli.workflows.check.row_failures import Rerun, figure, row_failure
 
 _NONFINITE = ("max", "nonfinite")
 
@@ -45,7 +46,9 @@ def all_zeros(name: str) -> Finding:
     return Finding("all-zeros", "warning", name, "it is all zeros, which any format holds exactly.")
 
 
-def _past_limit(result: Result, key: LimitKey, value: float, bound: float, rerun: Rerun) -> Failure:
+def _past_limit(
+    result: CaseResult, key: LimitKey, value: float, bound: float, rerun: Rerun
+) -> Failure:
     side, metric = key
     # Enough digits to show that the value is on the wrong side.
     texts = (f"{value:.{digits}g}" for digits in range(5, 18))

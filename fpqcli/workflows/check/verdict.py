@@ -5,13 +5,13 @@ from pathlib import Path
 
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
+from fpqcli.measuring.report import StatsReport
 from fpqcli.settings.rules import Selection
 from fpqcli.workflows.check.baseline import Baseline, baseline_of
 from fpqcli.workflows.check.coverage import require_coverage
 from fpqcli.workflows.check.drift import COLUMNS, drift
-from fpqcli.workflows.check.failures import Rerun
 from fpqcli.workflows.check.limits import broken_limits, limited_metrics
-from fpqcli.workflows.stats import StatsReport
+from fpqcli.workflows.check.row_failures import Rerun
 
 DEFAULT_TOLERANCE_DB = 0.05
 HOW_TO_LIMIT = "Set --min, --max or --baseline; --max nonfinite=0 asks for NaN and Inf alone."

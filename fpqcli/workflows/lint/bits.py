@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.geometry import Pair, Window
-from fpq_kernels.scan import patches
+from fpq_kernels.internal import Pair, Window, patches
 from fpqcli.checkpoints.containers.archive import Items, Loader
 
 FIRST_NONFINITE = {

@@ -4,13 +4,13 @@ import math
 import re
 from collections.abc import Iterator
 
-from fpq_kernels.geometry import Pair, ceil_div
+from fpq_kernels.internal import Pair, ceil_div
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
-from fpqcli.checkpoints.tensors import Tensor
-from fpqcli.engines.declarations import CLASS, Declaration, Scheme, declarations
+from fpqcli.checkpoints.tensors import TensorInfo
+from fpqcli.engines.declarations import CLASS, Declaration, DeclaredScheme, declarations
 from fpqcli.engines.roles import is_embedding, is_head, is_router
 from fpqcli.findings import Finding
-from fpqcli.workflows.lint.parts import Layers, missing_input_scale
+from fpqcli.workflows.lint.parts import Modules, missing_input_scale
 from fpqcli.workflows.lint.scale_names import kin
 
 #: Names that are linear layers in every model. Another matrix may be an embedding or a Conv1D.
@@ -22,7 +22,7 @@ _PROJECTION = re.compile(
 _NEED_NO_CONFIG = ("torchao", "gguf", "transformer-engine", "comfyui")
 
 
-def config_mismatches(layers: Layers) -> Iterator[Finding]:
+def config_mismatches(layers: Modules) -> Iterator[Finding]:
     found = list(declarations(layers.archive))
     seen = set()
     for declaration in found:
@@ -50,10 +50,10 @@ def config_mismatches(layers: Layers) -> Iterator[Finding]:
         yield Finding("unchecked", "info", None, message)
 
 
-def _mismatches(layers: Layers, declared: Declaration) -> Iterator[Finding]:
+def _mismatches(layers: Modules, declared: Declaration) -> Iterator[Finding]:
     source, excluded = declared.source, declared.excluded
     classes = [text for text in excluded.idle if CLASS.fullmatch(text)]
-    need_inputs: dict[Scheme, list[tuple[str, Tensor]]] = {}
+    need_inputs: dict[DeclaredScheme, list[tuple[str, TensorInfo]]] = {}
     for module, tensor in layers.weights.items():
         own = module.removeprefix(layers.prefix)
         is_excluded, scheme = excluded.match(own), declared.scheme(own)
@@ -79,7 +79,11 @@ def _mismatches(layers: Layers, declared: Declaration) -> Iterator[Finding]:
 
 
 def _about_quantized(
-    tensor: Tensor, declared: Declaration, scheme: Scheme | None, is_excluded: bool, packed: bool
+    tensor: TensorInfo,
+    declared: Declaration,
+    scheme: DeclaredScheme | None,
+    is_excluded: bool,
+    packed: bool,
 ) -> str | None:
     fmt, source = tensor.copies[0].format, declared.source
     if is_excluded:
@@ -104,7 +108,7 @@ def _about_quantized(
     return None
 
 
-def _has_tiles(tensor: Tensor, tile: Pair) -> bool:
+def _has_tiles(tensor: TensorInfo, tile: Pair) -> bool:
     """By the number of scales, since a small matrix fits several descriptions."""
     copy, (parts, matrix) = tensor.copies[0], tensor.view
     if copy.format.scale_bytes == 1 or copy.columnwise or copy.scales.array is None:
@@ -114,7 +118,11 @@ def _has_tiles(tensor: Tensor, tile: Pair) -> bool:
 
 
 def _about_plain(
-    layers: Layers, module: str, declared: Declaration, scheme: Scheme, excludes_classes: bool
+    layers: Modules,
+    module: str,
+    declared: Declaration,
+    scheme: DeclaredScheme,
+    excludes_classes: bool,
 ) -> Iterator[Finding]:
     tensor = layers.weights[module]
     sure = True
@@ -134,7 +142,9 @@ def _about_plain(
     yield Finding("config-mismatch", "error" if sure else "warning", tensor.name, message)
 
 
-def _about_patterns(layers: Layers, declared: Declaration, classes: list[str]) -> Iterator[Finding]:
+def _about_patterns(
+    layers: Modules, declared: Declaration, classes: list[str]
+) -> Iterator[Finding]:
     source, excluded = declared.source, declared.excluded
     for text in (t for names in (excluded, *(n for n, _ in declared.named)) for t in names.invalid):
         message = f"{source} has {text!r}, which is no regular expression. Correct it."
@@ -152,7 +162,7 @@ def _about_patterns(layers: Layers, declared: Declaration, classes: list[str]) -
             yield Finding("config-mismatch", "warning", None, message)
 
 
-def _is_plain_matrix(tensor: Tensor) -> bool:
+def _is_plain_matrix(tensor: TensorInfo) -> bool:
     if tensor.kind != "plain" or tensor.dtype not in HIGH_PRECISION:
         return False
     if len(tensor.shape or ()) == 3:

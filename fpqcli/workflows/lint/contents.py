@@ -6,12 +6,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.geometry import Geometry, Pair, Window, ceil_div, swap_if
-from fpq_kernels.scan import bands
+from fpq_kernels.internal import Geometry, Pair, Window, bands, ceil_div, swap_if
 from fpqcli.checkpoints.containers.archive import Array, Items, gathered
 from fpqcli.checkpoints.containers.dtypes import item_type
 from fpqcli.checkpoints.stored import SCALE_TABLES, Stored
-from fpqcli.checkpoints.tensors import Tensor, planes_of
+from fpqcli.checkpoints.tensors import TensorInfo, planes_of
 from fpqcli.findings import Finding
 from fpqcli.workflows.lint.bits import (
     CAN_BE_NONFINITE,
@@ -27,7 +26,7 @@ _BAND_SCALES = 1 << 19
 _EXPORT_AGAIN = "Export it again from finite weights."
 
 
-def scale_grid(tensor: Tensor, copy: Stored) -> Pair:
+def scale_grid(tensor: TensorInfo, copy: Stored) -> Pair:
     """Of one part, as `copy.scales.rows` gives it."""
     fmt, (rows, cols) = copy.format, swap_if(copy.columnwise, tensor.view.matrix)
     if fmt.is_one_block:
@@ -35,14 +34,14 @@ def scale_grid(tensor: Tensor, copy: Stored) -> Pair:
     return ceil_div(rows, copy.scales.height), ceil_div(cols, fmt.block_cols or cols)
 
 
-def scale_bands(tensor: Tensor, copy: Stored) -> Iterator[Items]:
+def scale_bands(tensor: TensorInfo, copy: Stored) -> Iterator[Items]:
     grid = scale_grid(tensor, copy)
     for part in range(tensor.view.parts):
         for window in bands(grid, _BAND_SCALES):
             yield _raw_scales(copy, part, window)
 
 
-def largest_scale(tensor: Tensor, copy: Stored) -> float | None:
+def largest_scale(tensor: TensorInfo, copy: Stored) -> float | None:
     """Without the tensor scale. None if any is NaN, infinite or has its sign bit set."""
     scales = copy.scales
     dtype = _SCALE_DTYPES.get(scales.encoding, scales.encoding)
@@ -58,7 +57,7 @@ def largest_scale(tensor: Tensor, copy: Stored) -> float | None:
     return float(scales.values(np.array([pattern], f"u{item.itemsize}").view(item))[0])
 
 
-def bad_block_scales(tensor: Tensor, copy: Stored) -> Iterator[Finding]:
+def bad_block_scales(tensor: TensorInfo, copy: Stored) -> Iterator[Finding]:
     scales, grid = copy.scales, scale_grid(tensor, copy)
 
     def marks(part: int, window: Window) -> NDArray[np.bool_]:
@@ -79,7 +78,7 @@ def bad_block_scales(tensor: Tensor, copy: Stored) -> Iterator[Finding]:
     yield Finding("nonfinite-scale", "error", tensor.name, message)
 
 
-def nonfinite_codes(tensor: Tensor, copy: Stored) -> Iterator[Finding]:
+def nonfinite_codes(tensor: TensorInfo, copy: Stored) -> Iterator[Finding]:
     dtype = copy.format.element.dtype
     if copy.format.element.bits < 8:
         return
@@ -105,7 +104,7 @@ def nonfinite_codes(tensor: Tensor, copy: Stored) -> Iterator[Finding]:
         yield Finding("nonfinite-value", "error", tensor.name, message)
 
 
-def nonfinite_values(tensor: Tensor, array: Array) -> Iterator[Finding]:
+def nonfinite_values(tensor: TensorInfo, array: Array) -> Iterator[Finding]:
     if array.dtype not in CAN_BE_NONFINITE or not any_nonfinite(array.load, array.dtype):
         return
     planes, (parts, matrix) = planes_of(array, tensor.view), tensor.view
@@ -126,7 +125,7 @@ def _raw_scales(copy: Stored, part: int, window: Window) -> Items:
     return gathered(partial(copy.scales.rows, part), *window)
 
 
-def _block_name(tensor: Tensor, copy: Stored, part: int, at: Pair) -> str:
+def _block_name(tensor: TensorInfo, copy: Stored, part: int, at: Pair) -> str:
     """As --block numbers it. `at` is an oriented row and a column of scales."""
     geometry = Geometry(copy.format, tensor.view.matrix, copy.columnwise)
     row, col = swap_if(geometry.upright, (at[0] // (copy.format.block_rows or 1), at[1]))
@@ -137,7 +136,7 @@ def _block_name(tensor: Tensor, copy: Stored, part: int, at: Pair) -> str:
     return f"{which}block {part * geometry.block_count + index} [{place}]"
 
 
-def _position(tensor: Tensor, part: int, place: Pair) -> list[int]:
+def _position(tensor: TensorInfo, part: int, place: Pair) -> list[int]:
     rows, cols = tensor.view.matrix
     flat = (part * rows + place[0]) * cols + place[1]
     return [int(n) for n in np.unravel_index(flat, tensor.shape or (1,))]

@@ -6,18 +6,23 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.formats import Format, parse_format
-from fpq_kernels.geometry import Window
-from fpq_kernels.recipe import Recipe
-from fpq_kernels.scan import patches
-from fpq_kernels.sums import ErrorSums, Sums, ValueSums
+from fpq_kernels.internal import (
+    Backend,
+    ErrorSums,
+    Format,
+    Recipe,
+    Sums,
+    ValueSums,
+    Window,
+    parse_format,
+    patches,
+)
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.stored import Stored
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import Case
-from fpqcli.measuring.tensors import Advance
-from fpqcli.workflows.lint.misreadings import Change, changes
+from fpqcli.runtime.progress import Advance
+from fpqcli.workflows.lint.misreadings import Misreading, changes
 
 #: Calibration that trades weight error for output error, as GPTQ does, can cost about the first.
 #: Nothing sound costs the second.
@@ -48,7 +53,7 @@ class _Quality:
 @dataclass(frozen=True)
 class _Reading:
     case: Case
-    changes: tuple[Change, ...]
+    changes: tuple[Misreading, ...]
     sqnr_db: float
     #: What the decoded values are too large by, if it takes that to fit.
     gain: float | None = None
@@ -138,7 +143,9 @@ def _best_reading(
     return _reading(best.case, best.changes, whole.errors, best.gain is not None)
 
 
-def _reading(case: Case, taken: tuple[Change, ...], errors: ErrorSums, fitted: bool) -> _Reading:
+def _reading(
+    case: Case, taken: tuple[Misreading, ...], errors: ErrorSums, fitted: bool
+) -> _Reading:
     if not (fitted and errors.xq and errors.qq):
         return _Reading(case, taken, _decibels(errors.xx, errors.error))
     # What is left of x once its projection on q is taken away.

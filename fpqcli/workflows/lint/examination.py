@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.sums import Sums, ValueSums
+from fpq_kernels.internal import Backend, Sums, ValueSums
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.pairing import Original
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import Case
-from fpqcli.measuring.tensors import Advance
+from fpqcli.runtime.progress import Advance
 from fpqcli.workflows.lint import contents
 from fpqcli.workflows.lint.diagnosis import diagnosed
 from fpqcli.workflows.lint.magnitudes import bad_scale, weight_scale_fault
@@ -31,7 +30,7 @@ class Examined:
 
 
 def examine(
-    tensor: Tensor,
+    tensor: TensorInfo,
     cases: Sequence[Case],
     arrangements: Sequence[Original],
     backend: Backend[Any],

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpqcli.checkpoints.stored import Stored
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
-from fpqcli.results.report import grouped
+from fpqcli.results.rows import grouped
 from fpqcli.workflows.lint.bits import largest_pattern
 from fpqcli.workflows.lint.contents import scale_bands
 from fpqcli.workflows.lint.scale_names import input_owner
@@ -43,7 +43,7 @@ def bad_scale(name: str, what: str, values: Floats, may_be_zero: bool = False) -
 
 
 def weight_scale_fault(
-    tensor: Tensor, copy: Stored, values: Floats | None, largest: float | None
+    tensor: TensorInfo, copy: Stored, values: Floats | None, largest: float | None
 ) -> Finding | None:
     """`values` is its tensor scale, and `largest` its largest block scale, if all are sound."""
     second, top = copy.tensor_scale, copy.format.element.max
@@ -79,7 +79,7 @@ def weight_scale_fault(
 
 
 def inverted_input_scales(
-    scales: Mapping[Tensor, float], weights: Mapping[str, Tensor]
+    scales: Mapping[TensorInfo, float], weights: Mapping[str, TensorInfo]
 ) -> Iterator[Finding]:
     """One layer's input may be huge, so it takes most of them to be sure."""
     implied = {}
@@ -102,7 +102,7 @@ def inverted_input_scales(
 
 
 def _inverted(
-    tensor: Tensor, what: str, value: float, implied: float, other_way: float
+    tensor: TensorInfo, what: str, value: float, implied: float, other_way: float
 ) -> Finding | None:
     if implied <= _WEIGHT_AMAX or implied <= 4 * other_way:
         return None
@@ -113,18 +113,18 @@ def _inverted(
     return Finding("inverted-global-scale", "error", tensor.name, message)
 
 
-def _is_weight(tensor: Tensor) -> bool:
+def _is_weight(tensor: TensorInfo) -> bool:
     """A dump's activations and gradients may be of any size."""
     exported = tensor.producer not in (None, "transformer-engine", "torchao")
     return exported or _WEIGHT.search(tensor.name) is not None
 
 
-def _usual_scale(tensor: Tensor, copy: Stored) -> float:
+def _usual_scale(tensor: TensorInfo, copy: Stored) -> float:
     medians = (np.median(copy.scales.values(band)) for band in scale_bands(tensor, copy))
     return statistics.median(map(float, medians))
 
 
-def _zero_where(tensor: Tensor, copy: Stored, marked: NDArray[np.bool_]) -> bool:
+def _zero_where(tensor: TensorInfo, copy: Stored, marked: NDArray[np.bool_]) -> bool:
     """Whether the marked parts hold only zeros, of either sign."""
     rows = tensor.view.matrix[copy.columnwise]
     magnitudes = 0x77 if copy.format.element.bits == 4 else 0x7F

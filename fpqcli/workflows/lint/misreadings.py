@@ -12,7 +12,7 @@ from fpqcli.checkpoints.containers.archive import Items
 from fpqcli.checkpoints.layouts.form import grid_scales, swizzled_grid, swizzled_scales
 from fpqcli.checkpoints.layouts.pool import UnreadableError
 from fpqcli.checkpoints.stored import Meaning, Rows, Stored, swapped_nibbles
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 
 _MEANINGS: dict[Meaning, str] = {
     "multiplier": "a multiplier",
@@ -22,21 +22,21 @@ _MEANINGS: dict[Meaning, str] = {
 
 
 @dataclass(frozen=True)
-class Change:
+class Misreading:
     code: str
     #: Follows "with".
     words: str
     apply: Callable[[Stored], Stored]
 
 
-def changes(tensor: Tensor, copy: Stored) -> list[list[Change]]:
+def changes(tensor: TensorInfo, copy: Stored) -> list[list[Misreading]]:
     """A reading takes at most one from each list."""
     return [list(_nibbles(tensor, copy)), list(_layouts(tensor, copy)), list(_meanings(copy))]
 
 
-def _nibbles(tensor: Tensor, copy: Stored) -> Iterator[Change]:
-    def change(words: str, codes: Rows) -> Change:
-        return Change("nibble-order", words, partial(replace, codes=codes))
+def _nibbles(tensor: TensorInfo, copy: Stored) -> Iterator[Misreading]:
+    def change(words: str, codes: Rows) -> Misreading:
+        return Misreading("nibble-order", words, partial(replace, codes=codes))
 
     if copy.format.element.bits != 4:
         return
@@ -66,7 +66,7 @@ def _permuted(read: Rows, order: NDArray[np.intp]) -> Rows:
     return permuted
 
 
-def _layouts(tensor: Tensor, copy: Stored) -> Iterator[Change]:
+def _layouts(tensor: TensorInfo, copy: Stored) -> Iterator[Misreading]:
     scales, parts = copy.scales, tensor.view.parts
     array, grid = scales.array, scales.grid
     if array is None or math.prod(grid) == 1:
@@ -86,12 +86,12 @@ def _layouts(tensor: Tensor, copy: Stored) -> Iterator[Change]:
         except UnreadableError:
             continue
         words = f"the scales read as {order}, not {scales.order}"
-        yield Change("scale-layout", words, partial(replace, scales=other))
+        yield Misreading("scale-layout", words, partial(replace, scales=other))
 
 
-def _meanings(copy: Stored) -> Iterator[Change]:
+def _meanings(copy: Stored) -> Iterator[Misreading]:
     if (second := copy.tensor_scale) is None:
-        yield Change("inverted-global-scale", "the scales read as divisors", _with_reciprocals)
+        yield Misreading("inverted-global-scale", "the scales read as divisors", _with_reciprocals)
         return
     for meaning, words in _MEANINGS.items():
         if meaning != second.meaning and (meaning != "amax" or copy.format.rule == "two_level"):
@@ -101,7 +101,7 @@ def _meanings(copy: Stored) -> Iterator[Change]:
             )
             other = replace(second, meaning=meaning)
             how = f"the tensor scale read as {words}, not {_MEANINGS[second.meaning]}"
-            yield Change(code, how, partial(replace, tensor_scale=other))
+            yield Misreading(code, how, partial(replace, tensor_scale=other))
 
 
 def _with_reciprocals(copy: Stored) -> Stored:

@@ -7,10 +7,10 @@ from pathlib import PurePosixPath
 
 from fpqcli.checkpoints.containers.archive import Archive
 from fpqcli.checkpoints.containers.shards import NUMBERED
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.engines.roles import module_of
 from fpqcli.findings import Finding
-from fpqcli.results.report import grouped
+from fpqcli.results.rows import grouped
 from fpqcli.workflows.lint.scale_names import input_owner, kin, possible_weight_owner, weight_owner
 
 _EXPERT = re.compile(r"(?<=experts\.)[0-9]+")
@@ -21,10 +21,10 @@ _EXPORT_AGAIN = "Export it again."
 _ONE_EXPORT = "Use an index and shards from one export."
 
 
-class Layers:
+class Modules:
     """The tensors of one archive, by module."""
 
-    def __init__(self, prefix: str, archive: Archive, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, prefix: str, archive: Archive, tensors: Sequence[TensorInfo]) -> None:
         self.prefix, self.archive = prefix, archive
         self.weights = {module_of(t.name): t for t in tensors if t.kind != "auxiliary"}
         self.quantized = [tensor for tensor in tensors if tensor.copies]
@@ -48,7 +48,7 @@ class Layers:
         }
 
 
-def broken_tensors(layers: Layers, layout_given: bool) -> Iterator[Finding]:
+def broken_tensors(layers: Modules, layout_given: bool) -> Iterator[Finding]:
     for tensor in layers.broken:
         if tensor.fault == "scale-shape":
             message = f"{tensor.reason}. Check the block size, and export it again."
@@ -68,15 +68,15 @@ def broken_tensors(layers: Layers, layout_given: bool) -> Iterator[Finding]:
             yield Finding("scale-shape", "error", tensor.name, message)
 
 
-def scales_that_others_have(layers: Layers, unscaled: set[str]) -> Iterator[Finding]:
+def scales_that_others_have(layers: Modules, unscaled: set[str]) -> Iterator[Finding]:
     """`unscaled` names the tensors that were read with a scale of 1, for want of one."""
 
-    def lacks_scale(tensor: Tensor) -> bool:
+    def lacks_scale(tensor: TensorInfo) -> bool:
         copy = tensor.copies[0]
         one_level = copy.format.rule == "two_level" and copy.tensor_scale is None
         return one_level or tensor.name.removeprefix(layers.prefix) in unscaled
 
-    def likeness(tensor: Tensor) -> tuple[str, str, bool]:
+    def likeness(tensor: TensorInfo) -> tuple[str, str, bool]:
         return kin(tensor.name), tensor.dtype, tensor.copies[0].format.rule == "two_level"
 
     if lacking := dict.fromkeys(filter(lacks_scale, layers.quantized)):
@@ -98,12 +98,12 @@ def scales_that_others_have(layers: Layers, unscaled: set[str]) -> Iterator[Find
                 yield missing_input_scale(tensor, f"{have:,} of its sibling experts have one")
 
 
-def missing_input_scale(tensor: Tensor, why: str) -> Finding:
+def missing_input_scale(tensor: TensorInfo, why: str) -> Finding:
     advice = "Calibrate again with data that reaches every layer and expert."
     return Finding("missing-scale", "error", tensor.name, f"it has no input scale: {why}. {advice}")
 
 
-def orphans(layers: Layers) -> Iterator[Finding]:
+def orphans(layers: Modules) -> Iterator[Finding]:
     for tensor in layers.loose:
         module = input_owner(tensor.name) if tensor.kind == "auxiliary" else None
         of_input = module is not None
@@ -125,7 +125,7 @@ def orphans(layers: Layers) -> Iterator[Finding]:
             yield Finding("orphan-scale", "error", tensor.name, message)
 
 
-def index_faults(layers: Layers) -> Iterator[Finding]:
+def index_faults(layers: Modules) -> Iterator[Finding]:
     archive, prefix = layers.archive, layers.prefix
     for fault in archive.index_faults:
         if fault.kind == "absent-shard":
@@ -147,15 +147,15 @@ def index_faults(layers: Layers) -> Iterator[Finding]:
             yield Finding("index-mismatch", "error", None, message)
 
 
-def weights_by_module(all_layers: Sequence[Layers]) -> Mapping[str, Tensor]:
+def weights_by_module(all_layers: Sequence[Modules]) -> Mapping[str, TensorInfo]:
     return {module: t for layers in all_layers for module, t in layers.weights.items()}
 
 
-def _siblings(tensor: Tensor) -> tuple[str, str]:
+def _siblings(tensor: TensorInfo) -> tuple[str, str]:
     return _EXPERT.sub("*", tensor.name), tensor.copies[0].format.name
 
 
-def _owner_by_likeness(layers: Layers, tensor: Tensor) -> str | None:
+def _owner_by_likeness(layers: Modules, tensor: TensorInfo) -> str | None:
     module = possible_weight_owner(tensor.name)
     if module and (tensor.dtype in _BYTES or kin(module) in layers.quantized_kin):
         return module

@@ -4,25 +4,27 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
-from fpqcli.measuring.case_finder import Plan, Request, make_plan
+from fpqcli.measuring.case_finder import CaseList, Subject, find_cases
 from fpqcli.measuring.cases import Case
-from fpqcli.measuring.figures import Figures, Result, result_of
-from fpqcli.measuring.tensors import Advance
+from fpqcli.measuring.figures import CaseResult, Figures, result_of
+from fpqcli.measuring.report import StatsReport, Wanted
 from fpqcli.results.metrics import ERRORS, IDENTITY, SIZES
-from fpqcli.results.report import Row, dump_keys, grouped, size_totals
+from fpqcli.results.rows import Row, dump_keys, grouped, size_totals
 from fpqcli.runtime.devices import Compute, host_backend
-from fpqcli.runtime.parallel import Job, Progress, divided
-from fpqcli.settings.rules import ORIENTATIONS, Rule
+from fpqcli.runtime.parallel import Job, map_tensors
+from fpqcli.runtime.progress import Advance, Progress
+from fpqcli.settings.parsing import ORIENTATIONS
+from fpqcli.settings.rules import Rule
 from fpqcli.workflows.check.baseline import key_of
 from fpqcli.workflows.inspect import stored_rows
-from fpqcli.workflows.lint import CODES, parts, serving
+from fpqcli.workflows.lint import parts, serving
+from fpqcli.workflows.lint.codes import CODES
 from fpqcli.workflows.lint.configuration import config_mismatches
 from fpqcli.workflows.lint.examination import Examined, examine
 from fpqcli.workflows.lint.magnitudes import inverted_input_scales
-from fpqcli.workflows.stats import StatsReport, Wanted
 
 _SEVERITIES = ("error", "warning", "info")
 _NOT_COMPARED = ("unpaired", "transform-lost")
@@ -39,7 +41,7 @@ class Lint:
     ignore: Sequence[str] = ()
 
 
-def lint_report(request: Request, lint: Lint, compute: Compute, progress: Progress) -> StatsReport:
+def lint_report(request: Subject, lint: Lint, compute: Compute, progress: Progress) -> StatsReport:
     checkpoint = request.checkpoint
     findings = list(checkpoint.findings)
     host = host_backend(compute, findings)
@@ -48,13 +50,13 @@ def lint_report(request: Request, lint: Lint, compute: Compute, progress: Progre
     lost = not checkpoint.tensors and any(a.index_faults for _, a in checkpoint.archives)
     tensors = [] if lost else selection.choose(checkpoint, findings)
 
-    plan = Plan()
+    plan = CaseList()
     if request.reference or any(tensor.copies and tensor.values for tensor in tensors):
-        plan = make_plan(replace(request, selection=selection), host)
+        plan = find_cases(replace(request, selection=selection), host)
     cases = _compared(plan)
     findings += _about_comparison(request, plan, tensors, cases)
 
-    def work(share: Sequence[Tensor], compute: Compute, advance: Advance) -> Iterator[Examined]:
+    def work(share: Sequence[TensorInfo], compute: Compute, advance: Advance) -> Iterator[Examined]:
         backend = host_backend(compute, [])
         for tensor in share:
             others = plan.arrangements.get(tensor, ())
@@ -63,7 +65,7 @@ def lint_report(request: Request, lint: Lint, compute: Compute, progress: Progre
 
     jobs = [Job.reading(tensor, cases.get(tensor, ())) for tensor in tensors]
     examined = dict(
-        zip(tensors, divided(request, compute, work, tensors, jobs, progress), strict=True)
+        zip(tensors, map_tensors(request, compute, work, tensors, jobs, progress), strict=True)
     )
     findings += [finding for found in examined.values() for finding in found.findings]
     findings += _across_tensors(request, lint, examined)
@@ -95,13 +97,16 @@ def lint_report(request: Request, lint: Lint, compute: Compute, progress: Progre
     )
 
 
-def _compared(plan: Plan) -> dict[Tensor, list[Case]]:
+def _compared(plan: CaseList) -> dict[TensorInfo, list[Case]]:
     cases = (case for group in plan.cases for case in group if case.origin == "stored")
     return grouped((c for c in cases if c.has_blocks and c.has_error), lambda case: case.tensor)
 
 
 def _about_comparison(
-    request: Request, plan: Plan, tensors: Sequence[Tensor], cases: Mapping[Tensor, object]
+    request: Subject,
+    plan: CaseList,
+    tensors: Sequence[TensorInfo],
+    cases: Mapping[TensorInfo, object],
 ) -> Iterator[Finding]:
     quantized = {tensor.name for tensor in tensors if tensor.copies}
     missed = [f for f in plan.findings if f.code in _NOT_COMPARED and f.name in quantized]
@@ -116,25 +121,25 @@ def _about_comparison(
 
 
 def _across_tensors(
-    request: Request, lint: Lint, examined: Mapping[Tensor, Examined]
+    request: Subject, lint: Lint, examined: Mapping[TensorInfo, Examined]
 ) -> Iterator[Finding]:
     """These look at every tensor, but report only on those that were chosen."""
     checkpoint = request.checkpoint
     members = grouped(checkpoint.tensors, lambda tensor: tensor.member)
     archives = [
-        parts.Layers(prefix, archive, members.get(n, ()))
+        parts.Modules(prefix, archive, members.get(n, ()))
         for n, (prefix, archive) in enumerate(checkpoint.archives)
     ]
     unscaled = {f.name for f in checkpoint.findings if f.code == "no-scale" and f.name}
 
-    def scale_of(tensor: Tensor) -> float:
+    def scale_of(tensor: TensorInfo) -> float:
         if tensor in examined:
             return examined[tensor].scale
         second = tensor.copies[0].tensor_scale
         value = float(second.array.floats().flat[0]) if second else 0.0
         return value if 0 < value < float("inf") else 0.0
 
-    def checks(layers: parts.Layers) -> Iterator[Finding]:
+    def checks(layers: parts.Modules) -> Iterator[Finding]:
         yield from parts.index_faults(layers)
         yield from parts.broken_tensors(layers, checkpoint.scale_layout is not None)
         yield from parts.scales_that_others_have(layers, unscaled)
@@ -149,7 +154,7 @@ def _across_tensors(
     yield from inverted_input_scales(inputs, parts.weights_by_module(archives))
 
 
-def _unread(tensors: Sequence[Tensor], findings: Sequence[Finding]) -> list[Finding]:
+def _unread(tensors: Sequence[TensorInfo], findings: Sequence[Finding]) -> list[Finding]:
     named = {finding.name for finding in findings if finding.severity == "error"}
     unread = [
         Finding("unchecked", "warning", t.name, f"fpq cannot read it: {t.reason or t.dtype}.")
@@ -180,8 +185,8 @@ def _tidied(
 
 
 def _rows(
-    tensors: Sequence[Tensor],
-    results: Sequence[Result],
+    tensors: Sequence[TensorInfo],
+    results: Sequence[CaseResult],
     extra_keys: Sequence[str],
     findings: Sequence[Finding],
 ) -> list[Row]:

@@ -2,7 +2,7 @@
 
 import re
 
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.engines.roles import module_of
 
 #: After an underscore only a stack of experts has scales. Gemma's `correct_output_scale` is none.
@@ -20,7 +20,7 @@ _MAYBE_WEIGHT = re.compile(r"\.(scales?|global_scale)$")
 _NUMBER = re.compile("[0-9]+")
 
 
-def is_activation_scale(tensor: Tensor) -> bool:
+def is_activation_scale(tensor: TensorInfo) -> bool:
     """Of an input, an output or the KV cache."""
     return tensor.kind == "auxiliary" and _before(_ACTIVATION, tensor.name) is not None
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator
 from statistics import median
 
-from fpq_kernels.geometry import ceil_div, swap_if
+from fpq_kernels.internal import ceil_div, swap_if
 from fpqcli.checkpoints.layouts.pool import table
-from fpqcli.checkpoints.tensors import Tensor
+from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.engines.roles import (
     fused_set,
     is_embedding,
@@ -17,8 +17,8 @@ from fpqcli.engines.roles import (
 )
 from fpqcli.findings import Finding
 from fpqcli.measuring.format_sizes import splits_block
-from fpqcli.results.report import grouped
-from fpqcli.workflows.lint.parts import Layers
+from fpqcli.results.rows import grouped
+from fpqcli.workflows.lint.parts import Modules
 
 #: Their own runtimes keep the projections apart, though another engine may not.
 _SELDOM_FUSED = ("torchao", "comfyui")
@@ -36,7 +36,9 @@ _KEY_OR_VALUE = re.compile(r"\.([kv]_proj|w[kv]|attn_[kv])\.")
 
 
 def fused_mismatches(
-    layers: Layers, scale_of: Callable[[Tensor], float], is_chosen: Callable[[Tensor], bool]
+    layers: Modules,
+    scale_of: Callable[[TensorInfo], float],
+    is_chosen: Callable[[TensorInfo], bool],
 ) -> Iterator[Finding]:
     """`scale_of` gives an NVFP4 tensor's stored tensor scale, or 0 if it is unusable."""
     fusable = (
@@ -67,7 +69,7 @@ def fused_mismatches(
         yield Finding("fused-scale-mismatch", "warning" if seldom else "error", odd.name, message)
 
 
-def split_blocks(layers: Layers, degree: int) -> Iterator[Finding]:
+def split_blocks(layers: Modules, degree: int) -> Iterator[Finding]:
     config = table(layers.archive.configs.get("config.json"))
     heads = table(config.get("text_config", config)).get("num_key_value_heads")
     for tensor in layers.quantized:
@@ -91,7 +93,7 @@ def _is_column_parallel(name: str) -> bool:
     return any(test(name) for test in tests)
 
 
-def _bad_cut(tensor: Tensor, by_input: bool, shards: int) -> str | None:
+def _bad_cut(tensor: TensorInfo, by_input: bool, shards: int) -> str | None:
     axis, copy = int(by_input) ^ tensor.input_first, tensor.copies[0]
     length = tensor.view.matrix[axis]
     if not by_input and "gate_up" in tensor.name:

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.formats import parse_format
+from fpq_kernels.internal import Backend, parse_format
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
 from fpqcli.checkpoints.dumps import Dump
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.stored import Size
-from fpqcli.checkpoints.tensors import Checkpoint, Tensor, planes_of
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, planes_of
 from fpqcli.engines.roles import expert_block
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
@@ -17,9 +16,9 @@ from fpqcli.measuring.cases import Case
 from fpqcli.measuring.format_sizes import format_size
 from fpqcli.measuring.output_error.products import Trial
 from fpqcli.measuring.output_error.sums import OutputSums
-from fpqcli.results.report import Row, identity, size_keys
+from fpqcli.results.rows import Row, identity, size_keys
 from fpqcli.settings.rules import Selection
-from fpqcli.workflows.quantize.layers import Unit, input_ranges, scale_sets, weight_range
+from fpqcli.workflows.quantize.layers import FusedLayers, input_ranges, scale_sets, weight_range
 
 DEFAULT_CANDIDATES = ("nvfp4", "mxfp8")
 
@@ -29,7 +28,7 @@ class Candidates:
         self.source, self.selection = checkpoint.label, selection
         self.recordings = dump.recordings(checkpoint)
 
-    def obstacle(self, unit: Unit) -> str | None:
+    def obstacle(self, unit: FusedLayers) -> str | None:
         # An expert may be absent only because no token was routed to it.
         required = [] if expert_block(unit[0].name) else unit
         if not (input_ranges(unit, self.input_amax) and self.recordings.keys() >= set(required)):
@@ -38,13 +37,13 @@ class Candidates:
             return "no candidate fits: its inputs are not a whole number of blocks"
         return None
 
-    def input_amax(self, tensor: Tensor) -> float | None:
+    def input_amax(self, tensor: TensorInfo) -> float | None:
         return self.recordings[tensor].amax if tensor in self.recordings else None
 
-    def is_input_first(self, tensor: Tensor) -> bool:
+    def is_input_first(self, tensor: TensorInfo) -> bool:
         return tensor in self.recordings and self.recordings[tensor].input_first
 
-    def names(self, unit: Unit) -> list[str]:
+    def names(self, unit: FusedLayers) -> list[str]:
         asked = [self.selection.settings(t.name).formats or DEFAULT_CANDIDATES for t in unit]
         shared = [name for name in asked[0] if all(name in own for own in asked)]
         if not shared:
@@ -60,12 +59,12 @@ class Candidates:
             if name in BITS or not any(w % (parse_format(name).block_cols or 1) for w in widths)
         ]
 
-    def size(self, tensor: Tensor, name: str) -> Size:
+    def size(self, tensor: TensorInfo, name: str) -> Size:
         if name in BITS:
             return Size(tensor.nbytes)
         return format_size(parse_format(name), tensor.view.matrix, self.is_input_first(tensor))
 
-    def row(self, tensor: Tensor, name: str, damage: float) -> Row:
+    def row(self, tensor: TensorInfo, name: str, damage: float) -> Row:
         """A plain dtype leaves a layer as it is, whichever dtype that is."""
         shown, columnwise = tensor.dtype, False
         if name not in BITS:
@@ -73,7 +72,7 @@ class Candidates:
         row = identity(tensor, tensor.dtype, shown, columnwise, "simulated")
         return row | size_keys(self.size(tensor, name), tensor.numel) | {"damage": damage}
 
-    def trials(self, unit: Unit, weight_only: bool, backend: Backend[Any]) -> list[Trial]:
+    def trials(self, unit: FusedLayers, weight_only: bool, backend: Backend[Any]) -> list[Trial]:
         """With the tensor scales and input scales that `fpq quantize` would write."""
         formats = [parse_format(name) for name in self.names(unit) if name not in BITS]
         ranges, trials = input_ranges(unit, self.input_amax), []
@@ -96,7 +95,7 @@ class Candidates:
 
 def predicted_damages(
     trials: Sequence[Trial], sums: dict[Case, OutputSums], findings: list[Finding]
-) -> tuple[str, dict[tuple[Tensor, str], float]]:
+) -> tuple[str, dict[tuple[TensorInfo, str], float]]:
     """The name of the measure, and its value for each layer and format."""
     lacking = [t.cases[0].tensor.name for t in trials if not t.recording.has_gradients]
     # Gradients that are all zero say nothing either.

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 
-from fpq_kernels.formats import parse_format
+from fpq_kernels.internal import parse_format
 from fpqcli.checkpoints.containers.dtypes import BITS
-from fpqcli.checkpoints.tensors import Checkpoint, Tensor
-from fpqcli.checkpoints.writing.header import Entry, empty_bytes, entry_bytes
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
+from fpqcli.checkpoints.writing.header import HeaderEntry, empty_bytes, entry_bytes
 from fpqcli.checkpoints.writing.model_folder import METADATA
 from fpqcli.measuring.format_sizes import format_size
-from fpqcli.workflows.quantize.compressed_tensors import Scheme, arrays_of, can_hold
+from fpqcli.workflows.quantize.compressed_tensors import WrittenScheme, arrays_of, can_hold
 from fpqcli.workflows.quantize.manifest import most_shards
 
 
@@ -18,14 +18,14 @@ class FileSizes:
         # Codes and block scales take less than the original, and two fp32 scales may be added.
         self.most = sum(tensor.nbytes + 8 for tensor in checkpoint.tensors)
 
-    def of(self, tensor: Tensor, name: str, columnwise: bool = False) -> int:
+    def of(self, tensor: TensorInfo, name: str, columnwise: bool = False) -> int:
         """With its entries in the header, and with no GEMM padding, which an engine adds."""
         if name in BITS:
             return self._copied(tensor)
         fmt, matrix = parse_format(name), tensor.view.matrix
         writable = can_hold(fmt) and not columnwise
         # What cannot be written is taken to need as many arrays as any format does.
-        scheme = Scheme(fmt if writable else parse_format("nvfp4"), not self.weight_only)
+        scheme = WrittenScheme(fmt if writable else parse_format("nvfp4"), not self.weight_only)
         entries = list(filter(None, arrays_of(tensor.name, matrix, scheme)))
         header = sum(entry_bytes(entry, self.most) for entry in entries)
         if writable:
@@ -33,10 +33,10 @@ class FileSizes:
         size = format_size(fmt, matrix, columnwise)
         return header + size.total_bytes - size.padding_bytes
 
-    def besides(self, planned: Collection[Tensor]) -> int:
+    def besides(self, planned: Collection[TensorInfo]) -> int:
         kept = sum(self._copied(t) for t in self.checkpoint.tensors if t not in planned)
         return kept + most_shards(self.checkpoint, self.most) * empty_bytes(METADATA)
 
-    def _copied(self, tensor: Tensor) -> int:
-        entry = Entry(tensor.name, tensor.dtype, tensor.shape or ())
+    def _copied(self, tensor: TensorInfo) -> int:
+        entry = HeaderEntry(tensor.name, tensor.dtype, tensor.shape or ())
         return tensor.nbytes + entry_bytes(entry, self.most)

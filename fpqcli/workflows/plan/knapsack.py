@@ -23,10 +23,10 @@ class _Upgrade(NamedTuple):
     end: int
 
 
-Items = Sequence[Sequence[Option]]
+OptionLists = Sequence[Sequence[Option]]
 
 
-def frontier(items: Items) -> list[Option]:
+def frontier(items: OptionLists) -> list[Option]:
     """Totals from the smallest choice to the least damaging, each the best for its size."""
     choice = [_hull(options)[0] for options in items]
     gains = []
@@ -39,14 +39,14 @@ def frontier(items: Items) -> list[Option]:
     return list(map(Option, sizes, damages.tolist()))
 
 
-def frontier_sizes(items: Items, sizes: Sequence[Sequence[int]]) -> list[int]:
+def frontier_sizes(items: OptionLists, sizes: Sequence[Sequence[int]]) -> list[int]:
     """The total at each point of the frontier, by any measure of each option's size."""
     least = sum(own[_hull(options)[0]] for options, own in zip(items, sizes, strict=True))
     steps = (sizes[item][end] - sizes[item][start] for _, item, start, end in _upgrades(items))
     return list(accumulate(steps, initial=least))
 
 
-def choose(items: Items, budget: int) -> list[int]:
+def choose(items: OptionLists, budget: int) -> list[int]:
     """The index of each item's option. The smallest options must fit."""
     choice = [_hull(options)[0] for options in items]
     room, price = budget - _total(items, choice).size, None
@@ -62,7 +62,7 @@ def choose(items: Items, budget: int) -> list[int]:
     return min(choice, better or choice, key=lambda found: _total(items, found)[::-1])
 
 
-def _search(items: Items, budget: int, price: float, known_damage: float) -> list[int] | None:
+def _search(items: OptionLists, budget: int, price: float, known_damage: float) -> list[int] | None:
     """Dynamic programming over sizes.
 
     With bytes at the `price` where the greedy choice stopped, each option has a regret: how much
@@ -100,7 +100,7 @@ def _search(items: Items, budget: int, price: float, known_damage: float) -> lis
     return choice[::-1]
 
 
-def _upgrades(items: Items) -> list[_Upgrade]:
+def _upgrades(items: OptionLists) -> list[_Upgrade]:
     """The most gain for a byte first."""
     return sorted(
         _Upgrade(_slope(options[start], options[end]), item, start, end)
@@ -127,6 +127,6 @@ def _slope(a: Option, b: Option) -> float:
     return (b.damage - a.damage) / (b.size - a.size)
 
 
-def _total(items: Items, choice: Sequence[int]) -> Option:
+def _total(items: OptionLists, choice: Sequence[int]) -> Option:
     chosen = [options[n] for options, n in zip(items, choice, strict=True)]
     return Option(sum(o.size for o in chosen), sum(o.damage for o in chosen))

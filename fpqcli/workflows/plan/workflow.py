@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fpq_kernels.formats import parse_format
+from fpq_kernels.internal import parse_format
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
 from fpqcli.checkpoints.dumps import Dump
-from fpqcli.checkpoints.tensors import Checkpoint, Tensor
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.findings import Finding
 from fpqcli.measuring.output_error.products import measure_outputs
-from fpqcli.results.report import Report, Row, format_and_orientation, grouped, size_totals
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import Row, format_and_orientation, grouped, size_totals
 from fpqcli.runtime.devices import Compute, host_backend
-from fpqcli.runtime.parallel import Progress
+from fpqcli.runtime.progress import Progress
 from fpqcli.settings.rules import Selection
 from fpqcli.workflows.plan import knapsack
 from fpqcli.workflows.plan.budget import Budget
@@ -26,7 +27,7 @@ _MAX_POINTS = 256
 
 
 @dataclass(kw_only=True)
-class PlanReport(Report):
+class PlanReport(CommandReport):
     #: The dtypes of the matrices that have no row, by name.
     unplanned: dict[str, str]
 
@@ -56,7 +57,7 @@ def plan_report(
     layers = find_layers(checkpoint, selection)
     layers.require_any(checkpoint.label)
     candidates = Candidates(checkpoint, selection, dump)
-    layers.leave_if(candidates.obstacle)
+    layers.keep_unquantized_if(candidates.obstacle)
     layers.require_any(checkpoint.label)
     units = layers.units
     offered = list(map(candidates.names, units))
@@ -64,7 +65,7 @@ def plan_report(
         message = "each layer has one candidate. Offer more, as with --format nvfp4,mxfp8."
         layers.findings.append(Finding("no-choice", "warning", None, message))
 
-    def table(size: Callable[[Tensor, str], int]) -> list[list[int]]:
+    def table(size: Callable[[TensorInfo, str], int]) -> list[list[int]]:
         pairs = zip(units, offered, strict=True)
         return [[sum(size(t, name) for t in unit) for name in names] for unit, names in pairs]
 

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.elements import E2M1, E4M3, FLOAT32_MAX
-from fpq_kernels.formats import Format
-from fpq_kernels.geometry import Pair
-from fpqcli.checkpoints.writing.header import Entry
+from fpq_kernels.internal import E2M1, E4M3, FLOAT32_MAX, Format, Pair
+from fpqcli.checkpoints.writing.header import HeaderEntry
 from fpqcli.engines.roles import expert_block, module_of
 
 #: By the element, the width of a block and the dtype of its scale.
@@ -32,17 +30,17 @@ _RENAMED = (
 )
 
 
-class Scheme(NamedTuple):
+class WrittenScheme(NamedTuple):
     format: Format
     #: Whether the layer's inputs are quantized too.
     activations: bool
 
 
 class Arrays(NamedTuple):
-    codes: Entry
-    scales: Entry
-    tensor_scale: Entry | None
-    input_scale: Entry | None
+    codes: HeaderEntry
+    scales: HeaderEntry
+    tensor_scale: HeaderEntry | None
+    input_scale: HeaderEntry | None
 
 
 def can_hold(fmt: Format) -> bool:
@@ -50,16 +48,16 @@ def can_hold(fmt: Format) -> bool:
     return _layout(fmt) is not None and not (fmt.rht or fmt.row_scaled)
 
 
-def arrays_of(name: str, shape: Pair, scheme: Scheme) -> Arrays:
+def arrays_of(name: str, shape: Pair, scheme: WrittenScheme) -> Arrays:
     fmt, (rows, cols), module = scheme.format, shape, module_of(name)
     two_level = fmt.has_tensor_scale
     return Arrays(
-        Entry(f"{name}_packed", "uint8", (rows, cols // 2))
+        HeaderEntry(f"{name}_packed", "uint8", (rows, cols // 2))
         if fmt.element is E2M1
-        else Entry(name, fmt.element.dtype, shape),
-        Entry(f"{name}_scale", _scale_dtype(fmt), (rows, cols // fmt.block_cols)),
-        Entry(f"{name}_global_scale", "float32", (1,)) if two_level else None,
-        Entry(f"{module}.input_global_scale", "float32", (1,))
+        else HeaderEntry(name, fmt.element.dtype, shape),
+        HeaderEntry(f"{name}_scale", _scale_dtype(fmt), (rows, cols // fmt.block_cols)),
+        HeaderEntry(f"{name}_global_scale", "float32", (1,)) if two_level else None,
+        HeaderEntry(f"{module}.input_global_scale", "float32", (1,))
         if two_level and scheme.activations
         else None,
     )
@@ -73,7 +71,7 @@ def global_scale(amax: float, scale_max: float = E4M3.max) -> NDArray[np.float32
 
 
 def quantization_config(
-    schemes: Mapping[str, Scheme], left: Sequence[str], every_linear: bool
+    schemes: Mapping[str, WrittenScheme], left: Sequence[str], every_linear: bool
 ) -> dict[str, Any]:
     """`schemes` and `left` have the names of weights.
 

@@ -5,14 +5,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fpq_kernels.backend import Backend
-from fpq_kernels.geometry import Pair, Window
+from fpq_kernels.internal import Backend, Pair, Window
 from fpqcli.checkpoints.containers.dtypes import BITS
-from fpqcli.checkpoints.tensors import Checkpoint, Tensor, planes_of
+from fpqcli.checkpoints.tensors import (
+    Checkpoint,
+    TensorInfo,
+    architectures,
+    model_config,
+    planes_of,
+)
 from fpqcli.engines import roles
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
-from fpqcli.results.report import Skipped, grouped
+from fpqcli.results.report import Skipped
+from fpqcli.results.rows import grouped
 from fpqcli.settings.rules import Selection, matches
 
 _BAND_ITEMS = 1 << 23
@@ -20,28 +26,28 @@ _BAND_ITEMS = 1 << 23
 _TILE = 32
 _GENERATES_TEXT = re.compile("ForCausalLM|ForConditionalGeneration|LMHeadModel")
 
-#: Layers that an engine runs as one, and so in one format.
-Unit = list[Tensor]
+#: LinearLayers that an engine runs as one, and so in one format.
+FusedLayers = list[TensorInfo]
 
 
 @dataclass
-class Layers:
-    units: list[Unit] = field(default_factory=list)
+class LinearLayers:
+    units: list[FusedLayers] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
-    def leave(self, tensors: Iterable[Tensor], reason: str) -> None:
+    def keep_unquantized(self, tensors: Iterable[TensorInfo], reason: str) -> None:
         """For what a user would expect to be quantized."""
         for tensor in tensors:
             self.skipped.append(Skipped(tensor, reason))
             message = f"it stays {tensor.dtype} ({reason})."
             self.findings.append(Finding("left-unquantized", "warning", tensor.name, message))
 
-    def leave_if(self, obstacle: Callable[[Unit], str | None]) -> None:
+    def keep_unquantized_if(self, obstacle: Callable[[FusedLayers], str | None]) -> None:
         units, self.units = self.units, []
         for unit in units:
             if reason := obstacle(unit):
-                self.leave(unit, reason)
+                self.keep_unquantized(unit, reason)
             else:
                 self.units.append(unit)
 
@@ -52,11 +58,11 @@ class Layers:
             raise FileError(source, f"no layer can be quantized. {item.name}: {item.reason}.")
 
 
-def find_layers(checkpoint: Checkpoint, selection: Selection) -> Layers:
+def find_layers(checkpoint: Checkpoint, selection: Selection) -> LinearLayers:
     if quantized := next((t for t in checkpoint.tensors if t.copies), None):
         problem = f"{quantized.name} is already {quantized.copies[0].format}"
         raise FileError(checkpoint.label, f"{problem}. Start from the high-precision original.")
-    layers = Layers(findings=list(checkpoint.findings))
+    layers = LinearLayers(findings=list(checkpoint.findings))
     chosen = set(selection.choose(checkpoint, layers.findings))
     matrices = [t for t in checkpoint.tensors if _is_linear(t)]
     reserved = _reserved(checkpoint, selection, matrices)
@@ -68,7 +74,9 @@ def find_layers(checkpoint: Checkpoint, selection: Selection) -> Layers:
         if not reason and settings.formats and all(name in BITS for name in settings.formats):
             reason = f"left in high precision: a rule gives it {settings.formats[0]}"
         if not reason and tensor.view.parts > 1 and "expert" in tensor.name:
-            layers.leave([tensor], "stack of experts: compressed-tensors needs a layer for each")
+            layers.keep_unquantized(
+                [tensor], "stack of experts: compressed-tensors needs a layer for each"
+            )
         elif reason := reason or reserved.get(tensor.name):
             layers.skipped.append(Skipped(tensor, reason))
         elif _is_linear(tensor):
@@ -79,23 +87,25 @@ def find_layers(checkpoint: Checkpoint, selection: Selection) -> Layers:
     for unit in grouped(matrices, lambda t: roles.expert_block(t.name) or _fused(t)).values():
         if left := next((tensor for tensor in unit if tensor not in wanted), None):
             reason = f"fused with a layer that stays: {left.name}"
-            layers.leave(filter(wanted.__contains__, unit), reason)
+            layers.keep_unquantized(filter(wanted.__contains__, unit), reason)
         else:
             layers.units.append(unit)
     return layers
 
 
-def scale_sets(unit: Unit) -> list[list[Tensor]]:
+def scale_sets(unit: FusedLayers) -> list[list[TensorInfo]]:
     """The layers that are joined into one matrix, which has one tensor scale."""
     return list(grouped(unit, _fused).values())
 
 
-def input_ranges(unit: Unit, amax_of: Callable[[Tensor], float | None]) -> dict[Tensor, float]:
+def input_ranges(
+    unit: FusedLayers, amax_of: Callable[[TensorInfo], float | None]
+) -> dict[TensorInfo, float]:
     """Empty if any is unknown.
 
     Experts get the widest range of their projection, since some saw few tokens and some none.
     """
-    ranges: dict[Tensor, float] = {}
+    ranges: dict[TensorInfo, float] = {}
     for group in grouped(unit, lambda tensor: _fused(tensor).rpartition(".")[2]).values():
         known = [amax for tensor in group if (amax := amax_of(tensor)) is not None]
         if not known:
@@ -104,7 +114,7 @@ def input_ranges(unit: Unit, amax_of: Callable[[Tensor], float | None]) -> dict[
     return ranges
 
 
-def weight_range(tensors: Sequence[Tensor], backend: Backend[Any], source: str) -> float:
+def weight_range(tensors: Sequence[TensorInfo], backend: Backend[Any], source: str) -> float:
     """The largest magnitude in them. FP4 has no NaN, and would hide one as a number."""
     amax = 0.0
     for tensor in tensors:
@@ -131,15 +141,6 @@ def pieces(shape: Pair) -> list[Window]:
     ]
 
 
-def model_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    return checkpoint.archives[0][1].configs.get("config.json", {})
-
-
-def architectures(checkpoint: Checkpoint) -> str:
-    """The classes that transformers loads it as, to search in."""
-    return str(model_config(checkpoint).get("architectures") or "")
-
-
 def has_tied_head(checkpoint: Checkpoint) -> bool:
     config = model_config(checkpoint)
     headless = bool(config) and not any(
@@ -148,16 +149,16 @@ def has_tied_head(checkpoint: Checkpoint) -> bool:
     return headless or bool(config.get("tie_word_embeddings"))
 
 
-def _is_linear(tensor: Tensor) -> bool:
+def _is_linear(tensor: TensorInfo) -> bool:
     return len(tensor.shape or ()) == 2 and roles.is_linear_weight(tensor.name)
 
 
-def _fused(tensor: Tensor) -> str:
+def _fused(tensor: TensorInfo) -> str:
     return roles.fused_set(tensor.name) or roles.module_of(tensor.name)
 
 
 def _reserved(
-    checkpoint: Checkpoint, selection: Selection, matrices: Sequence[Tensor]
+    checkpoint: Checkpoint, selection: Selection, matrices: Sequence[TensorInfo]
 ) -> dict[str, str]:
     """Why each of those stays that only a pattern of its own could take."""
     reserved = {t.name: kind for t in matrices if (kind := _reserved_as(t.name))}
@@ -175,7 +176,7 @@ def _reserved(
     return reserved
 
 
-def _unnamed_embeddings(checkpoint: Checkpoint, matrices: Sequence[Tensor]) -> list[str]:
+def _unnamed_embeddings(checkpoint: Checkpoint, matrices: Sequence[TensorInfo]) -> list[str]:
     """Where no name says which matrix is the embedding, such as CTRL's `w`, its shape does."""
     config = model_config(checkpoint)
     widths = [config[key] for key in ("hidden_size", "n_embd", "d_model") if key in config]

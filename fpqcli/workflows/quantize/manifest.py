@@ -5,28 +5,33 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fpq_kernels.formats import Format, parse_format
+from fpq_kernels.internal import Format, parse_format
 from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
 from fpqcli.checkpoints.dumps import Dump
 from fpqcli.checkpoints.stored import Size
-from fpqcli.checkpoints.tensors import Checkpoint, Tensor, conv1d_weights
-from fpqcli.checkpoints.writing.header import CODES, Entry
+from fpqcli.checkpoints.tensors import (
+    Checkpoint,
+    TensorInfo,
+    architectures,
+    conv1d_weights,
+    model_config,
+)
+from fpqcli.checkpoints.writing.header import CODES, HeaderEntry
 from fpqcli.engines import roles
 from fpqcli.engines.loading import loading_notes
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
-from fpqcli.results.report import Report, Row, grouped, identity, size_keys, size_totals
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import Row, grouped, identity, size_keys, size_totals
 from fpqcli.settings.rules import Selection
 from fpqcli.workflows.quantize import compressed_tensors
-from fpqcli.workflows.quantize.compressed_tensors import Arrays, Scheme
+from fpqcli.workflows.quantize.compressed_tensors import Arrays, WrittenScheme
 from fpqcli.workflows.quantize.layers import (
-    Layers,
-    Unit,
-    architectures,
+    FusedLayers,
+    LinearLayers,
     find_layers,
     input_ranges,
-    model_config,
     scale_sets,
 )
 
@@ -38,40 +43,40 @@ _SHARD_BYTES, _SHARD_TENSORS = 5 * 10**9, 10_000
 class Item:
     """Weights that share a tensor scale, or without a scheme one tensor that is copied."""
 
-    tensors: list[Tensor]
-    scheme: Scheme | None = None
+    tensors: list[TensorInfo]
+    scheme: WrittenScheme | None = None
     input_amax: float = 0.0
 
-    def arrays(self, tensor: Tensor) -> Arrays:
+    def arrays(self, tensor: TensorInfo) -> Arrays:
         assert self.scheme is not None
         return compressed_tensors.arrays_of(tensor.name, tensor.view.matrix, self.scheme)
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[HeaderEntry]:
         for tensor in self.tensors:
             if self.scheme:
                 yield from filter(None, self.arrays(tensor))
             else:
-                yield Entry(tensor.name, array_of(tensor).dtype, array_of(tensor).shape)
+                yield HeaderEntry(tensor.name, array_of(tensor).dtype, array_of(tensor).shape)
 
 
 @dataclass
-class Export:
+class Manifest:
     checkpoint: Checkpoint
-    layers: Layers
+    layers: LinearLayers
     shards: list[list[Item]]
     #: The whole of config.json.
     config: dict[str, Any]
     #: Of all the arrays.
     total_bytes: int
 
-    def report(self) -> Report:
+    def report(self) -> CommandReport:
         items = {
             t: item for shard in self.shards for item in shard if item.scheme for t in item.tensors
         }
         rows = [
             _row(tensor, items[tensor]) for tensor in self.checkpoint.tensors if tensor in items
         ]
-        return Report(
+        return CommandReport(
             command="quantize",
             source=self.checkpoint.label,
             backend="cpu",
@@ -83,7 +88,7 @@ class Export:
         )
 
 
-def plan_export(checkpoint: Checkpoint, selection: Selection, dump: Dump | None) -> Export:
+def manifest_of(checkpoint: Checkpoint, selection: Selection, dump: Dump | None) -> Manifest:
     if not any(rule.formats for rule in selection.rules):
         raise FpqError("name a format with --format nvfp4, or pass a plan with --config plan.toml.")
     _require_one_plain_model(checkpoint)
@@ -91,10 +96,12 @@ def plan_export(checkpoint: Checkpoint, selection: Selection, dump: Dump | None)
     recordings = dump.recordings(checkpoint) if dump else {}
     format_of = partial(_format_of, selection, checkpoint.label)
     transposed = {tensor for tensor, found in recordings.items() if found.input_first}
-    layers.leave_if(partial(_obstacle, format_of, transposed | conv1d_weights(checkpoint.tensors)))
+    layers.keep_unquantized_if(
+        partial(_obstacle, format_of, transposed | conv1d_weights(checkpoint.tensors))
+    )
     layers.require_any(checkpoint.label)
 
-    items: dict[Tensor, Item] = {}
+    items: dict[TensorInfo, Item] = {}
     for unit in layers.units:
         ranges = input_ranges(unit, lambda t: recordings[t].amax if t in recordings else None)
         for tensor in unit if dump and not ranges else ():
@@ -102,7 +109,7 @@ def plan_export(checkpoint: Checkpoint, selection: Selection, dump: Dump | None)
             layers.findings.append(Finding("not-in-dump", "warning", tensor.name, message))
         fmt = format_of(unit)
         assert fmt is not None
-        scheme = Scheme(fmt, bool(ranges))
+        scheme = WrittenScheme(fmt, bool(ranges))
         for tensors in scale_sets(unit):
             items |= dict.fromkeys(tensors, Item(tensors, scheme, ranges.get(tensors[0], 0.0)))
     _require_free_names(checkpoint, items)
@@ -111,10 +118,10 @@ def plan_export(checkpoint: Checkpoint, selection: Selection, dump: Dump | None)
     ordered = (items.get(tensor) or Item([tensor]) for tensor in checkpoint.tensors)
     shards, total_bytes = _shards(list({id(item): item for item in ordered}.values()))
     config = model_config(checkpoint) | {"quantization_config": _described(checkpoint, items)}
-    return Export(checkpoint, layers, shards, config, total_bytes)
+    return Manifest(checkpoint, layers, shards, config, total_bytes)
 
 
-def array_of(tensor: Tensor) -> Array:
+def array_of(tensor: TensorInfo) -> Array:
     return tensor.values or tensor.arrays[0]
 
 
@@ -132,7 +139,7 @@ def _require_one_plain_model(checkpoint: Checkpoint) -> None:
             raise FileError(label, f"{problem}. Start from a high-precision original.")
 
 
-def _format_of(selection: Selection, source: str, unit: Unit) -> Format | None:
+def _format_of(selection: Selection, source: str, unit: FusedLayers) -> Format | None:
     asked = grouped(unit, lambda tensor: selection.settings(tensor.name).formats)
     (names, (first, *_)), *others = asked.items()
     if others:
@@ -150,7 +157,7 @@ def _format_of(selection: Selection, source: str, unit: Unit) -> Format | None:
 
 
 def _obstacle(
-    format_of: "partial[Format | None]", transposed: set[Tensor], unit: Unit
+    format_of: "partial[Format | None]", transposed: set[TensorInfo], unit: FusedLayers
 ) -> str | None:
     if (fmt := format_of(unit)) is None:
         return "no rule gives it a format"
@@ -162,7 +169,7 @@ def _obstacle(
     return None
 
 
-def _require_free_names(checkpoint: Checkpoint, items: dict[Tensor, Item]) -> None:
+def _require_free_names(checkpoint: Checkpoint, items: dict[TensorInfo, Item]) -> None:
     scales = {t.name for t in checkpoint.tensors if t.name.endswith(("_scale", "_packed"))}
     for tensor, item in items.items() if scales else ():
         for name in scales.intersection(entry.name for entry in filter(None, item.arrays(tensor))):
@@ -177,7 +184,7 @@ def most_shards(checkpoint: Checkpoint, total_bytes: int) -> int:
     return len(sources) + cuts
 
 
-def _source(tensor: Tensor) -> object:
+def _source(tensor: TensorInfo) -> object:
     return extent.file if (extent := array_of(tensor).extent) else None
 
 
@@ -197,7 +204,7 @@ def _shards(items: list[Item]) -> tuple[list[list[Item]], int]:
     return shards, total
 
 
-def _described(checkpoint: Checkpoint, items: dict[Tensor, Item]) -> dict[str, Any]:
+def _described(checkpoint: Checkpoint, items: dict[TensorInfo, Item]) -> dict[str, Any]:
     schemes = {tensor.name: item.scheme for tensor, item in items.items() if item.scheme}
     left = [
         t.name
@@ -227,7 +234,7 @@ def _names_all_left(checkpoint: Checkpoint, left: list[str]) -> bool:
     return wordless and all(map(roles.is_task_head, left))
 
 
-def _row(tensor: Tensor, item: Item) -> Row:
+def _row(tensor: TensorInfo, item: Item) -> Row:
     assert item.scheme is not None
     fmt, (codes, scales, tensor_scale, _) = item.scheme.format, item.arrays(tensor)
     size = Size(codes.nbytes, scales.nbytes + (tensor_scale.nbytes if tensor_scale else 0))

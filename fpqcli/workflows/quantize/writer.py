@@ -7,26 +7,26 @@ from typing import cast
 
 import numpy as np
 
-from fpq_kernels.backend import select_backend
-from fpq_kernels.cpu.backend import CpuBackend
-from fpq_kernels.geometry import Window
-from fpq_kernels.recipe import Recipe
+from fpq_kernels.internal import TYPE_CHECKING, Recipe, Window, select_backend
 from fpqcli.checkpoints.containers.archive import Items
-from fpqcli.checkpoints.containers.read_ahead import reading_ahead
-from fpqcli.checkpoints.tensors import Tensor, planes_of
+from fpqcli.checkpoints.tensors import TensorInfo, planes_of
 from fpqcli.checkpoints.writing import model_folder
-from fpqcli.checkpoints.writing.header import Entry, empty_bytes, entry_bytes
+from fpqcli.checkpoints.writing.header import HeaderEntry, empty_bytes, entry_bytes
 from fpqcli.checkpoints.writing.model_folder import Companions
 from fpqcli.checkpoints.writing.shard import Shard
-from fpqcli.runtime.parallel import Progress
+from fpqcli.runtime.progress import Progress
+from fpqcli.runtime.read_ahead import reading_ahead
 from fpqcli.workflows.quantize.compressed_tensors import global_scale
 from fpqcli.workflows.quantize.layers import pieces, weight_range
-from fpqcli.workflows.quantize.manifest import Export, Item, array_of
+from fpqcli.workflows.quantize.manifest import Item, Manifest, array_of
+
+if TYPE_CHECKING:
+    from fpq_kernels.internal import CpuBackend
 
 _COPY_BYTES = 1 << 24
 
 
-def needed_bytes(export: Export, companions: Companions) -> int:
+def needed_bytes(export: Manifest, companions: Companions) -> int:
     """A bound. The index names each array once more."""
     entries = (entry for shard in export.shards for item in shard for entry in item.entries())
     headers = sum(entry_bytes(entry, export.total_bytes) for entry in entries)
@@ -35,10 +35,10 @@ def needed_bytes(export: Export, companions: Companions) -> int:
     return export.total_bytes + described + sum(file.size for file in companions.files.values())
 
 
-def write_export(
-    export: Export, companions: Companions, folder: Path, threads: int | None, progress: Progress
+def write_checkpoint(
+    export: Manifest, companions: Companions, folder: Path, threads: int | None, progress: Progress
 ) -> None:
-    backend = cast(CpuBackend, select_backend("cpu", threads=threads))
+    backend = cast("CpuBackend", select_backend("cpu", threads=threads))
     checkpoint, count = export.checkpoint, len(export.shards)
     total = sum(tensor.numel for tensor in checkpoint.tensors)
     names = [model_folder.shard_name(n, count) for n in range(count)]
@@ -72,15 +72,15 @@ def write_export(
     (folder / model_folder.CONFIG).write_text(_config_text(export), encoding="utf-8")
 
 
-def _config_text(export: Export) -> str:
+def _config_text(export: Manifest) -> str:
     return json.dumps(export.config, indent=2) + "\n"
 
 
 def _quantize(
-    tensor: Tensor,
+    tensor: TensorInfo,
     item: Item,
     amax: float,
-    backend: CpuBackend,
+    backend: "CpuBackend",
     shard: Shard,
     advance: Callable[[int], None],
 ) -> None:
@@ -100,7 +100,7 @@ def _quantize(
         shard.put(arrays.input_scale, 0, global_scale(item.input_amax))
 
 
-def _put_window(shard: Shard, entry: Entry, window: Window, width: int, data: Items) -> None:
+def _put_window(shard: Shard, entry: HeaderEntry, window: Window, width: int, data: Items) -> None:
     """`window` and `width` are in the weight's elements, of which each byte stands for several."""
     rows, cols = window
     row_bytes = entry.shape[1]

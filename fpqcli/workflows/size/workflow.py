@@ -1,25 +1,20 @@
 """`fpq size`: sizes from shapes alone, whole or in tensor-parallel shards, and on the wire."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
-from fpq_kernels.formats import parse_format
-from fpq_kernels.geometry import Pair, ceil_div
+from fpq_kernels.internal import parse_format
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.stored import Size
-from fpqcli.checkpoints.tensors import Checkpoint, Tensor, View, view_of
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, View, view_of
 from fpqcli.engines.roles import is_row_parallel
 from fpqcli.errors import FpqError
-from fpqcli.findings import Finding
-from fpqcli.measuring.format_sizes import Storage, gemm_multiples, matrix_size, splits_block
+from fpqcli.measuring.format_sizes import Storage, gemm_multiples, matrix_size
 from fpqcli.results.metrics import IDENTITY, SIZES
-from fpqcli.results.report import (
-    Report,
+from fpqcli.results.report import CommandReport, Skipped
+from fpqcli.results.rows import (
     Row,
-    Skipped,
     format_and_orientation,
     grouped,
     identity,
@@ -28,20 +23,14 @@ from fpqcli.results.report import (
     sorted_rows,
 )
 from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection
-
-#: How many times a ring sends (N - 1) / N of the buffer from each rank.
-COLLECTIVES = {"all-gather": 1, "reduce-scatter": 1, "all-reduce": 2}
-MAX_LISTED_DEGREE = 64
-
-
-@dataclass(frozen=True)
-class Parallel:
-    degree: int = 1
-    #: 0 or 1. None: by the layer's name, and the columns of a bare shape.
-    axis: int | None = None
-    collective: str | None = None
-    world_size: int = 1
-    seconds: float | None = None
+from fpqcli.workflows.size.parallelism import (
+    Parallel,
+    clean_degrees,
+    cuts_blocks,
+    shard_findings,
+    shard_shapes,
+    wire_keys,
+)
 
 
 def shapes_as_checkpoint(texts: Sequence[str]) -> Checkpoint:
@@ -53,7 +42,7 @@ def shapes_as_checkpoint(texts: Sequence[str]) -> Checkpoint:
             raise FpqError(f"--shape {text!r}: write positive sizes, as in 4096x14336.")
         shape = tuple(map(int, sizes))
         name = "x".join(map(str, shape))
-        tensor = tensors[name] = Tensor(name, shape, "bfloat16", "plain", view_of(name, shape))
+        tensor = tensors[name] = TensorInfo(name, shape, "bfloat16", "plain", view_of(name, shape))
         tensor.nbytes = 2 * tensor.numel
     return Checkpoint(", ".join(tensors), "shape", list(tensors.values()), 0, 0, [], {}, [])
 
@@ -63,7 +52,7 @@ def size_report(
     selection: Selection,
     parallel: Parallel | None = None,
     sort: str | None = None,
-) -> Report:
+) -> CommandReport:
     findings = list(checkpoint.findings)
     bare = checkpoint.container == "shape"
     tensors = selection.choose(checkpoint, [] if bare else findings)
@@ -93,20 +82,20 @@ def size_report(
     whole = len({row["name"] for row in rows}) == 1 and len(rows) == len(overall)
     for group, timed in ((rows, whole), (totals, len(totals) == len(overall)), (overall, True)):
         for row in group:
-            row |= _on_the_wire(row["total_bytes"], parallel, timed)
-    return Report(
+            row |= wire_keys(row["total_bytes"], parallel, timed)
+    return CommandReport(
         command="size",
         source=checkpoint.label,
         rows=sorted_rows(rows, sort),
         totals=totals,
         columns=list(rows[0]) if rows else [*IDENTITY, *(metric.name for metric in SIZES)],
         skipped=skipped,
-        findings=findings + _findings(rows),
+        findings=findings + shard_findings(rows),
         extra={"overall": overall},
     )
 
 
-def whole_model(tensors: Mapping[Tensor, int], rows: Sequence[Row]) -> list[Row]:
+def whole_model(tensors: Mapping[TensorInfo, int], rows: Sequence[Row]) -> list[Row]:
     """For each format, every copy and every tensor that stays as it is. Rules make one "mixed".
 
     Each tensor comes with the number that it stands for.
@@ -134,7 +123,7 @@ def whole_model(tensors: Mapping[Tensor, int], rows: Sequence[Row]) -> list[Row]
     return overall
 
 
-def _copies(tensor: Tensor, settings: Rule) -> Iterator[tuple[Storage, bool, Size | None]]:
+def _copies(tensor: TensorInfo, settings: Rule) -> Iterator[tuple[Storage, bool, Size | None]]:
     """How each copy is held, whether it is columnwise, and its size if it is in the file."""
     stored = {copy.columnwise: copy for copy in tensor.copies}
     if stored and not settings.formats:
@@ -150,7 +139,7 @@ def _copies(tensor: Tensor, settings: Rule) -> Iterator[tuple[Storage, bool, Siz
 
 
 def _row(
-    tensor: Tensor,
+    tensor: TensorInfo,
     fmt: Storage,
     columnwise: bool,
     stored: Size | None,
@@ -172,7 +161,7 @@ def _figures(
 ) -> Row:
     """Cached, since a model has few shapes however many tensors it has."""
     parts, matrix = view
-    shards = _shards(matrix, axis, degree)
+    shards = shard_shapes(matrix, axis, degree)
     size = sum((matrix_size(fmt, shard, columnwise) * n for shard, n in shards.items()), Size())
     row = size_keys(stored or size * parts, parts * matrix[0] * matrix[1])
 
@@ -186,54 +175,7 @@ def _figures(
             "tp_axis": ("rows", "cols")[axis],
             "shard_shape": list(largest),
             "shard_bytes": matrix_size(fmt, largest, columnwise).total_bytes * parts,
-            "tp_splits_block": _splits(fmt, columnwise, axis, matrix[axis], largest[axis]),
-            "tp_degrees": _clean_degrees(fmt, columnwise, axis, matrix[axis]),
+            "tp_splits_block": cuts_blocks(fmt, columnwise, axis, matrix[axis], largest[axis]),
+            "tp_degrees": clean_degrees(fmt, columnwise, axis, matrix[axis]),
         }
     return row
-
-
-def _shards(matrix: Pair, axis: int, degree: int) -> Counter[Pair]:
-    """Largest first, as torch.chunk cuts."""
-    length = ceil_div(matrix[axis], degree)
-    full, rest = divmod(matrix[axis], length)
-    lengths = {length: full, rest: 1} if rest else {length: full}
-    return Counter({(matrix[0], n) if axis else (n, matrix[1]): c for n, c in lengths.items()})
-
-
-def _splits(fmt: Storage, columnwise: bool, axis: int, length: int, shard: int) -> bool:
-    return (
-        not isinstance(fmt, str) and shard < length and splits_block(fmt, columnwise, axis, shard)
-    )
-
-
-def _clean_degrees(fmt: Storage, columnwise: bool, axis: int, length: int) -> list[int]:
-    even = (n for n in range(1, MAX_LISTED_DEGREE + 1) if length % n == 0)
-    return [n for n in even if not _splits(fmt, columnwise, axis, length, length // n)]
-
-
-def _on_the_wire(total_bytes: int, parallel: Parallel | None, timed: bool) -> Row:
-    if parallel is None or parallel.collective is None:
-        return {}
-    ranks = parallel.world_size
-    sent = ceil_div(COLLECTIVES[parallel.collective] * total_bytes * (ranks - 1), ranks)
-    row: Row = {"collective": parallel.collective, "world_size": ranks, "wire_bytes": sent}
-    if parallel.seconds and timed:
-        row["algorithm_gb_per_s"] = total_bytes / parallel.seconds / 1e9
-        row["bus_gb_per_s"] = sent / parallel.seconds / 1e9
-    return row
-
-
-def _findings(rows: Sequence[Row]) -> list[Finding]:
-    findings = []
-    for row in rows:
-        if "tp" not in row:
-            continue
-        axis = ("rows", "cols").index(row["tp_axis"])
-        cut = f"--tp {row['tp']} gives shards of {row['shard_shape'][axis]} {row['tp_axis']}"
-        if row["tp_splits_block"]:
-            message = f"{cut}, which splits {row['orientation']} {row['format']} blocks."
-            findings.append(Finding("tp-splits-block", "warning", row["name"], message))
-        elif row["tp"] <= MAX_LISTED_DEGREE and row["tp"] not in row["tp_degrees"]:
-            message = f"{cut}, and a shorter one for what is left."
-            findings.append(Finding("tp-uneven", "warning", row["name"], message))
-    return list(dict.fromkeys(findings))

@@ -8,10 +8,11 @@ from fpq_kernels.cpu.backend import CpuBackend
 from fpqcli.checkpoints.opening import open_checkpoint
 from fpqcli.measuring.blocks.error_map import MAX_SIDE, map_blocks
 from fpqcli.measuring.blocks.reader import BlockReader
-from fpqcli.measuring.case_finder import Request
+from fpqcli.measuring.case_finder import Subject
+from fpqcli.measuring.report import Wanted
 from fpqcli.runtime.devices import Compute
 from fpqcli.settings.rules import Rule, Selection
-from fpqcli.workflows.stats import Wanted, stats_report
+from fpqcli.workflows.stats import stats_report
 from support import oracle
 from support.cli import saved
 from support.tensors import gaussian
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("workdir")
 
 def mapped(x, fmt, columnwise, cells, worst=3):
     selection = Selection([Rule(formats=(fmt,), orientations=(columnwise,))], (), ())
-    request = Request(open_checkpoint(str(saved("x.safetensors", {"experts": x}))), selection)
+    request = Subject(open_checkpoint(str(saved("x.safetensors", {"experts": x}))), selection)
     report = stats_report(request, Compute("cpu"), Wanted())
     return map_blocks(BlockReader(report.results[0], report.host), cells, worst)
 

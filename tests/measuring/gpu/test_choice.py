@@ -155,9 +155,9 @@ def test_a_job_that_ends_first_does_not_wait_for_the_self_check(model, gpu, monk
 def test_forked_children_are_relieved_too(workdir):
     model = saved("many.safetensors", {f"w{n}": gaussian(8, 64, seed=n) for n in range(600)})
     relieved = """
-from fpqcli.analysis import engine, late_gpu
+from fpqcli.measuring.gpu import choice, late_start
 from fpq_kernels.backend import select_backend
-late_start.LateGpu.advance = lambda *_: devices.Gpu(select_backend("reference"), "cpu")
+late_start.LateGpu.advance = lambda *_: choice.Gpu(select_backend("reference"), "cpu")
 """
     args = "stats", model, "--format", "mxfp8", "--threads", 2, "--json"
     found = json.loads(in_subprocess(*args, before=relieved).stdout)

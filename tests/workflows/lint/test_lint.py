@@ -1,4 +1,4 @@
-"""What needs no exporter's files. tests/analysis/linting plants faults in those."""
+"""What needs no exporter's files. test_planted_faults.py plants faults in those."""
 
 import json
 from pathlib import Path

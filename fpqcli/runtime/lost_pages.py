@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from fpq_kernels.internal import zero_lost_pages
 from fpqcli.errors import FileError
 
 _counter: list[Callable[[], int]] = []
@@ -11,10 +12,7 @@ _counter: list[Callable[[], int]] = []
 def survive_lost_pages() -> None:
     """Such pages then read as zeros. It takes over the signal, so it is for fpq's own process."""
     with suppress(ImportError):
-        from fpq_kernels.cpu import _native
-
-        _native.survive_lost_pages()
-        _counter.append(_native.lost_pages)
+        _counter.append(zero_lost_pages())
 
 
 def confirm_no_lost_pages(what: object) -> None:

@@ -6,36 +6,10 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fpqcli.findings import Finding
-from fpqcli.measuring.figures import Result
-from fpqcli.results.report import Report
+from fpqcli.measuring.figures import CaseResult
+from fpqcli.results.failures import Failure
 
 _WORST_BLOCKS = "worst:5"
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Failure:
-    """An error finding, with its figures. A field that does not apply is None."""
-
-    code: str
-    name: str | None
-    format: str | None = None
-    orientation: str | None = None
-    metric: str | None = None
-    #: What the value had to keep to, or else what it was.
-    limit: float | None = None
-    baseline: float | None = None
-    value: float | None = None
-    message: str
-    #: For a shell. It shows where in the tensor the fault is.
-    command: str | None = None
-
-    @property
-    def finding(self) -> Finding:
-        return Finding(self.code, "error", self.name, self.message)
-
-    def __str__(self) -> str:
-        return f"{self.name}: {self.message}" if self.name else self.message
 
 
 @dataclass(frozen=True)
@@ -49,7 +23,7 @@ class Rerun:
     #: Whether anything sets an orientation, so that the default cannot be relied on.
     oriented: bool = False
 
-    def worst_blocks(self, result: Result) -> str:
+    def worst_blocks(self, result: CaseResult) -> str:
         case, row = result.case, result.row
         words = [*self._start("stats", row["name"]), *self.measuring]
         if case.origin != "stored":
@@ -73,7 +47,7 @@ class Rerun:
 
 
 def row_failure(
-    result: Result,
+    result: CaseResult,
     rerun: Rerun,
     code: str,
     metric: str,
@@ -98,17 +72,10 @@ def row_failure(
     )
 
 
-def figure(result: Result, metric: str) -> float | None:
+def figure(result: CaseResult, metric: str) -> float | None:
     """None where it does not exist and so breaks no limit, as for a lossless tensor."""
     row = result.row
     if metric == "sqnr_db" and row[metric] is None and row["mse"]:
         return -math.inf  # the original is all zeros, and this is not
     value: float | None = row[metric]
     return value
-
-
-def failures_of(report: Report) -> list[Failure]:
-    if "failures" in report.extra:
-        return [Failure(**row) for row in report.extra["failures"]]
-    errors = (finding for finding in report.findings if finding.severity == "error")
-    return [Failure(code=f.code, name=f.name, message=f.message) for f in errors]

@@ -1,0 +1,38 @@
+"""Why a gate or a lint failed."""
+
+from dataclasses import dataclass
+
+from fpqcli.findings import Finding
+from fpqcli.results.report import CommandReport
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Failure:
+    """An error finding, with its figures. A field that does not apply is None."""
+
+    code: str
+    name: str | None
+    format: str | None = None
+    orientation: str | None = None
+    metric: str | None = None
+    #: What the value had to keep to, or else what it was.
+    limit: float | None = None
+    baseline: float | None = None
+    value: float | None = None
+    message: str
+    #: For a shell. It shows where in the tensor the fault is.
+    command: str | None = None
+
+    @property
+    def finding(self) -> Finding:
+        return Finding(self.code, "error", self.name, self.message)
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.message}" if self.name else self.message
+
+
+def failures_of(report: CommandReport) -> list[Failure]:
+    if "failures" in report.extra:
+        return [Failure(**row) for row in report.extra["failures"]]
+    errors = (finding for finding in report.findings if finding.severity == "error")
+    return [Failure(code=f.code, name=f.name, message=f.message) for f in errors]

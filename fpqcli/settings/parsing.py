@@ -1,0 +1,77 @@
+"""Reads formats, orientations, rules and limits as a user writes them, in flags or in fpq.toml."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from fpq_kernels.internal import Format, FormatError, parse_format, suggest
+from fpqcli.checkpoints.containers.dtypes import BITS
+from fpqcli.errors import FpqError
+from fpqcli.results.metrics import DUMP_KEYS, IDENTITY, METRICS, NEEDS_DUMP, known_key
+from fpqcli.settings.rules import LimitKey, Rule
+
+#: As values of `columnwise`.
+ORIENTATIONS = {"rowwise": (False,), "columnwise": (True,), "both": (False, True)}
+_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+def parse_formats(texts: Sequence[str], where: str) -> tuple[str, ...] | None:
+    """Standard spellings of formats, or of plain dtypes, from comma-separated lists."""
+    names = []
+    for word in (word.strip().lower() for text in texts for word in text.split(",")):
+        dtype = _DTYPE_ALIASES.get(word, word.removeprefix("torch.").removesuffix("_x2"))
+        try:
+            names.append(dtype if dtype in BITS else parse_format(word).name)
+        except FormatError as error:
+            near_dtype = suggest(word, BITS)
+            vague = "Did you mean" not in str(error) and ":" not in word and "Did" in near_dtype
+            problem = f"unknown format {word!r}. {near_dtype}" if vague else error
+            raise FpqError(f"{where}: {problem}") from None
+    return tuple(dict.fromkeys(names)) or None
+
+
+def scaled_format(name: str) -> Format:
+    if name in BITS:
+        raise FpqError(f"{name} is a plain dtype, which only `fpq size` takes. See `fpq formats`.")
+    return parse_format(name)
+
+
+def parse_orientations(text: object, where: str) -> tuple[bool, ...]:
+    if (key := str(text).strip().lower()) not in ORIENTATIONS:
+        raise FpqError(f"{where}: there is no orientation {text!r}. {suggest(key, ORIENTATIONS)}")
+    return ORIENTATIONS[key]
+
+
+def parse_rule(text: str) -> Rule:
+    pattern, _, formats = text.rpartition("=")
+    if not pattern:
+        raise FpqError(f"--rule {text!r}: write GLOB=FORMAT, as in '*.mlp.*=nvfp4'.")
+    if formats.strip().lower() == "skip":
+        return Rule(pattern, skip=True, source="--rule")
+    return Rule(pattern, parse_formats([formats], f"--rule {text!r}"), source="--rule")
+
+
+def parse_limit(side: str, metric: str, bound: object, where: str) -> tuple[LimitKey, float]:
+    key = known_key(metric, where, "numel")
+    try:
+        number = float(bound) if isinstance(bound, str | int | float) else math.nan
+    except (ValueError, OverflowError):
+        number = math.nan
+    if math.isnan(number) or isinstance(bound, bool):
+        raise FpqError(f"{where}: the limit on {key} must be a number, not {bound!r}.")
+    return (side, key), number
+
+
+def one_of(text: str, choices: Iterable[str], flag: str) -> str:
+    if (word := text.strip().lower()) not in choices:
+        raise FpqError(f"{flag}: there is no {text!r}. {suggest(word, choices)}")
+    return word
+
+
+def chosen_metrics(texts: Sequence[str] | None, with_dump: bool = False) -> list[str]:
+    words = [known_key(w, "--metrics", "all") for text in texts or () for w in text.split(",")]
+    every = [key for key in METRICS if with_dump or key in words or key not in NEEDS_DUMP]
+    return every if "all" in words else list(dict.fromkeys(words))
+
+
+def sort_key(text: str | None, metrics: Iterable[str] = METRICS) -> str | None:
+    return text and one_of(text, [*metrics, *IDENTITY, *DUMP_KEYS], "--sort")

@@ -1,0 +1,28 @@
+"""Recognizes a configuration that `fpq plan` wrote, by the comment at its top."""
+
+from itertools import takewhile
+from pathlib import Path
+
+from fpqcli.errors import FileError
+from fpqcli.runtime.text_files import read_text
+
+#: The mode is in a comment, since version 1 of the configuration has no key for it.
+PLAN_HEADING, WEIGHT_ONLY_WORDS = "# From `fpq plan`:", "in high precision"
+
+
+def is_plan(path: Path) -> bool:
+    return bool(_heading(path))
+
+
+def is_weight_only_plan(path: Path) -> bool:
+    return WEIGHT_ONLY_WORDS in _heading(path)
+
+
+def _heading(path: Path) -> str:
+    """Among the comments at the top, to which a user may have added."""
+    try:
+        lines = read_text(path, "the plan").splitlines()
+    except FileError:
+        return ""
+    comments = takewhile(lambda line: line.strip()[:1] in "#", lines)
+    return next((line for line in comments if line.startswith(PLAN_HEADING)), "")
