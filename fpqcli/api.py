@@ -1,66 +1,37 @@
-"""`stats`, `check` and `lint` for a test or a notebook. They run the commands' own code."""
+"""The commands as Python functions. Each builds the command's request and runs its workflow."""
 
-import io
-import json
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from dataclasses import dataclass, field
+from typing import Any, Unpack
 
-from fpqcli.commands.check import check_report, gate_of
-from fpqcli.commands.lint import ignored_codes
-from fpqcli.commands.measured import DumpChoice, measured_report
-from fpqcli.commands.running import Setup, compute, set_up
+from fpq_kernels.internal import BackendError, Callable
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
-from fpqcli.measuring.case_finder import Subject
-from fpqcli.measuring.report import Wanted
-from fpqcli.render.files import json_report
-from fpqcli.render.files.writers import TABLES_AND_PAGE, VERDICTS, Outputs, Writer
+from fpqcli.keywords import Formatting, Linting, Listing, Measuring, OneOrMore, StrPath, converted
+from fpqcli.render.files.json_report import document_of
+from fpqcli.render.files.writers import require_writers, write_outputs
 from fpqcli.render.text import counted, printable
 from fpqcli.render.verdicts import verdict_text
-from fpqcli.results import report as reports
 from fpqcli.results.failures import Failure, failures_of
-from fpqcli.runtime.devices import Compute
-from fpqcli.settings.parsing import chosen_metrics, parse_limit
-from fpqcli.settings.rules import LimitKey
-from fpqcli.workflows.lint.report import Lint, lint_report
-
-StrPath = str | os.PathLike[str]
-Texts = str | Sequence[str]
+from fpqcli.results.json_text import as_plain
+from fpqcli.results.report import SCHEMA_VERSION, CommandReport
+from fpqcli.workflows.check.workflow import CheckRequest, run_check
+from fpqcli.workflows.inspect import run_inspect
+from fpqcli.workflows.lint.workflow import LintRequest, run_lint
+from fpqcli.workflows.plan.workflow import PlanRequest, run_plan
+from fpqcli.workflows.quantize.workflow import QuantizeRequest, run_quantize
+from fpqcli.workflows.request import Request
+from fpqcli.workflows.size.workflow import SizeRequest, run_size
+from fpqcli.workflows.stats import StatsRequest, run_stats
 
 _SHOWN_FAILURES = 10
-
-
-class _Opening(TypedDict, total=False):
-    tensors: Texts
-    exclude: Texts
-    reference: StrPath | None
-    stored_scale_layout: str | None
-    config: StrPath | None
-    output: StrPath | Sequence[StrPath]
-    threads: int | None
-
-
-class _Measuring(_Opening, total=False):
-    formats: Texts
-    rules: Mapping[str, str]
-    orientation: str | None
-    metrics: Texts
-    amax: float | None
-    seed: int
-    requantize: bool
-    dump: StrPath | None
-    weight_only: bool
-    device: str
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     """What a command found. It is true if it passed, so `assert check(...)` can fail."""
 
-    #: Always true for `stats`.
+    #: Always true for a command that has no verdict.
     passed: bool
     #: Rows, with the keys that they have in JSON.
     tensors: list[dict[str, Any]]
@@ -85,13 +56,29 @@ class Report:
         return "\n".join(map(printable, [self._summary, *lines]))
 
 
-def stats(path: StrPath | None = None, **options: Unpack[_Measuring]) -> Report:
-    """`fpq stats`. Raises FpqError where the command would exit with 2."""
-    setup = _set_up("stats", options, _Measuring, TABLES_AND_PAGE)
-    dump, wanted = _asked(options)
-    wanted = replace(wanted, hotspots=True)
-    request = _request(setup, path, options)
-    return _finished(setup, measured_report(setup, request, _where(options), wanted, dump, None))
+def inspect(path: StrPath | None = None, **options: Unpack[Listing]) -> Report:
+    """Lists a checkpoint's tensors, formats and bytes from its headers, as `fpq inspect` does."""
+    return _run(run_inspect, Request(**converted("inspect", Listing, locals())))
+
+
+def stats(path: StrPath | None = None, **options: Unpack[Measuring]) -> Report:
+    """Measures scales and errors, as `fpq stats` does."""
+    return _run(run_stats, StatsRequest(**converted("stats", Measuring, locals())))
+
+
+def size(
+    path: StrPath | None = None,
+    *,
+    shapes: OneOrMore = (),
+    tp: int = 1,
+    tp_axis: str | None = None,
+    collective: str | None = None,
+    world_size: int | None = None,
+    time: str | float | None = None,
+    **options: Unpack[Listing],
+) -> Report:
+    """Gives the padding-aware sizes of a checkpoint or of bare shapes, as `fpq size` does."""
+    return _run(run_size, SizeRequest(**converted("size", Listing, locals())))
 
 
 def check(
@@ -102,89 +89,61 @@ def check(
     baseline: StrPath | None = None,
     tolerance_db: float | None = None,
     update_baseline: bool = False,
-    **options: Unpack[_Measuring],
+    **options: Unpack[Measuring],
 ) -> Report:
-    """`fpq check`. Raises FpqError where the command would exit with 2, and with no limit."""
-    limits = [
-        parse_limit(side, metric, bound, side)
-        for side, bounds in (("min", min), ("max", max))
-        for metric, bound in (bounds or {}).items()
-    ]
-    setup = _set_up("check", options, _Measuring, VERDICTS, limits)
-    gate = gate_of(setup, _text(baseline), tolerance_db, update_baseline)
-    dump, wanted = _asked(options)
-    request = _request(setup, path, options)
-    return _finished(setup, check_report(setup, request, gate, _where(options), wanted, dump, None))
+    """Holds a checkpoint to limits and a baseline, as `fpq check` does. It needs one of them."""
+    return _run(run_check, CheckRequest(**converted("check", Measuring, locals())))
 
 
 def lint(
-    path: StrPath | None = None, *, tp: int = 1, ignore: Texts = (), **options: Unpack[_Opening]
+    path: StrPath | None = None, *, tp: int = 1, ignore: OneOrMore = (), **options: Unpack[Linting]
 ) -> Report:
-    """`fpq lint`. Raises FpqError where the command would exit with 2."""
-    if tp < 1:
-        raise FpqError(f"tp must be 1 or more, not {tp}.")
-    wanted = Lint(tp, ignored_codes(_texts(ignore)))
-    setup = _set_up("lint", options, _Opening, VERDICTS)
-    request = _request(setup, path, options, trust_index=False)
-    where = _where({**options, "device": "cpu"})
-    return _finished(setup, lint_report(request, wanted, where, lambda *_: None))
+    """Names the faults in a quantized checkpoint, as `fpq lint` does."""
+    return _run(run_lint, LintRequest(**converted("lint", Linting, locals())))
 
 
-def _set_up(
-    function: str,
-    options: Mapping[str, Any],
-    known: type,
-    writers: Mapping[str, Writer],
-    limits: Sequence[tuple[LimitKey, float]] = (),
-) -> Setup:
-    for key in options.keys() - known.__annotations__.keys():
-        raise TypeError(f"{function}() got an unexpected keyword argument {key!r}")
-    config, output = options.get("config"), options.get("output", ())
-    files = [output] if isinstance(output, str | os.PathLike) else output
-    return set_up(
-        None if config is None else Path(config),
-        _texts(options.get("tensors", ())),
-        _texts(options.get("exclude", ())),
-        Outputs([Path(file) for file in files], writers=writers),
-        _texts(options.get("formats", ())),
-        [f"{glob}={formats}" for glob, formats in options.get("rules", {}).items()],
-        options.get("orientation"),
-        limits,
-    )
+def plan(
+    path: StrPath | None = None,
+    *,
+    dump: StrPath | None = None,
+    bits: float | None = None,
+    size: str | int | None = None,
+    weight_only: bool = False,
+    output: StrPath | Sequence[StrPath] = (),
+    threads: int | None = None,
+    **options: Unpack[Formatting],
+) -> Report:
+    """Chooses each layer's format within a budget of `bits` or `size`, as `fpq plan` does."""
+    return _run(run_plan, PlanRequest(**converted("plan", Formatting, locals())))
 
 
-def _asked(options: Mapping[str, Any]) -> tuple[DumpChoice, Wanted]:
-    folder = options.get("dump")
-    dump = DumpChoice(None if folder is None else Path(folder), options.get("weight_only", False))
-    return dump, Wanted(chosen_metrics(_texts(options.get("metrics", ())), folder is not None))
+def quantize(
+    path: StrPath | None = None,
+    *,
+    output: StrPath,
+    dump: StrPath | None = None,
+    force: bool = False,
+    threads: int | None = None,
+    **options: Unpack[Formatting],
+) -> Report:
+    """Writes a compressed-tensors checkpoint to the folder `output`, as `fpq quantize` does."""
+    fields = converted("quantize", Formatting, locals())
+    if len(folders := fields.pop("output", ())) != 1:
+        raise FpqError(f"quantize: output must be one folder, not {output!r}.")
+    return _run(run_quantize, QuantizeRequest(folder=folders[0], **fields))
 
 
-def _request(
-    setup: Setup, path: StrPath | None, options: Mapping[str, Any], trust_index: bool = True
-) -> Subject:
-    return setup.request(
-        _text(path),
-        _text(options.get("reference")),
-        options.get("stored_scale_layout"),
-        options.get("requantize", False),
-        options.get("amax"),
-        options.get("seed", 0),
-        trust_index,
-    )
-
-
-def _where(options: Mapping[str, Any]) -> Compute:
-    if (threads := options.get("threads")) is not None and not 1 <= threads <= 4096:
-        raise FpqError(f"threads must be from 1 to 4096, not {threads}.")
-    return compute(options.get("device", "auto"), None, threads)
-
-
-def _finished(setup: Setup, report: reports.CommandReport) -> Report:
-    setup.outputs.write(report, io.StringIO(), setup.confirm_unchanged)
-    json_report.write_report(text := io.StringIO(), report)
-    document = json.loads(text.getvalue())
-    judged = "passed" in document
-    outcome = verdict_text(report) if judged else counted(len(report.rows), "row")
+def _run(workflow: Callable[[Any], CommandReport], request: Request) -> Report:
+    """Raises FpqError wherever the command would exit with 2 and name the cause."""
+    require_writers(request)
+    try:
+        report = workflow(request)
+    except BackendError as error:
+        raise FpqError(str(error)) from error
+    write_outputs(report, request, None)
+    head = {"schema_version": SCHEMA_VERSION, "command": report.command}
+    document = as_plain(head | document_of(report))
+    outcome = verdict_text(report) if "passed" in document else counted(len(report.rows), "row")
     return Report(
         document.get("passed", True),
         document["tensors"],
@@ -194,11 +153,3 @@ def _finished(setup: Setup, report: reports.CommandReport) -> Report:
         document,
         printable(f"fpq {report.command} {report.source}: {outcome}"),
     )
-
-
-def _text(path: StrPath | None) -> str | None:
-    return None if path is None else os.fspath(path)
-
-
-def _texts(value: Texts) -> list[str]:
-    return [value] if isinstance(value, str) else list(value)

@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-from fpqcli.commands.options import option
-
 #: Each is a function in the module of its name.
 _COMMANDS = (
     *("inspect", "stats", "size", "check", "lint"),
@@ -38,11 +36,12 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-def _fpq(
-    version: Annotated[
-        bool, option("--version", help="Print the version.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
+_VERSION = typer.Option(
+    "--version", help="Print the version.", callback=_print_version, is_eager=True
+)
+
+
+def _fpq(version: Annotated[bool, _VERSION] = False) -> None:
     """What MXFP8 and NVFP4 do to your tensors: scales, errors, blocks and sizes.
 
     Exit status: 0 fine, 1 a gate or lint failed, 2 could not run.

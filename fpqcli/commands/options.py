@@ -1,118 +1,89 @@
-"""The options that commands share, declared once."""
+"""Every flag and argument of the command line, declared once under the name of its field.
 
-from pathlib import Path
-from typing import Annotated, Any
+A command lists the options that it takes. Their types and defaults are those of the fields of its
+request, so the command and the Python function cannot come to differ.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, fields
+from inspect import Parameter, Signature
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 import typer
 
 
-def option(*names: str, metavar: str | None = None, help: str, **more: Any) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False, **more)
+class Flag(NamedTuple):
+    """How an option is spelt and explained. One with no `spelling` is a positional argument."""
+
+    spelling: str
+    metavar: str | None
+    help: str
+    min: int | None = None
+    max: int | None = None
+
+    def parameter(self, name: str, kind: Any, default: Any) -> Parameter:
+        """The parameter from which Typer makes this option, for a field of that type."""
+        shown: dict[str, Any] = {"metavar": self.metavar, "help": self.help, "show_default": False}
+        info = typer.Argument(**shown)
+        if self.spelling:
+            info = typer.Option(self.spelling, min=self.min, max=self.max, **shown)
+        if get_origin(kind) is Sequence:
+            kind = list[get_args(kind)[0]] | None  # type: ignore[misc]
+        default = Parameter.empty if default is MISSING else None if default == () else default
+        return Parameter(
+            name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info]
+        )
 
 
-Location = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="PATH",
-        show_default=False,
-        help="A checkpoint file, shard index, folder or hf://org/model. Default: the "
-        "configuration's, else the one in this folder.",
-    ),
-]
-Formats = Annotated[
-    list[str] | None,
-    option(
-        "--format",
-        metavar="FORMAT",
-        help="Repeated or comma-separated; see `fpq formats`. Default: mxfp8,nvfp4.",
-    ),
-]
-Include = Annotated[
-    list[str] | None,
-    option("--tensor", metavar="GLOB", help="Only tensors that match. Repeatable."),
-]
-Exclude = Annotated[
-    list[str] | None,
-    option("--exclude", metavar="GLOB", help="Leave out tensors that match. Repeatable."),
-]
-Rules = Annotated[
-    list[str] | None,
-    option(
-        "--rule",
-        metavar="GLOB=FORMAT",
-        help="A format, or skip, for tensors that match. The first wins.",
-    ),
-]
-Orientation = Annotated[
-    str | None,
-    option("--orientation", metavar="WAY", help="rowwise (default), columnwise or both."),
-]
-Reference = Annotated[
-    str | None,
-    option(
-        "--reference", metavar="ORIGINAL", help="The checkpoint that this one is compared with."
-    ),
-]
-DumpFolder = Annotated[
-    Path | None,
-    option("--dump", metavar="DIR", help="Layer inputs and gradients, from `fpq capture`."),
-]
-WeightOnly = Annotated[
-    bool, option("--weight-only", help="Leave the dump's inputs in high precision.")
-]
-Requantize = Annotated[
-    bool,
-    option("--requantize", help="With no original, simulate other formats on the decoded values."),
-]
-StoredScaleLayout = Annotated[
-    str | None,
-    option(
-        "--stored-scale-layout",
-        metavar="LAYOUT",
-        help="compact, padded or swizzled, where the file does not say.",
-    ),
-]
-Amax = Annotated[
-    float | None,
-    option(
-        "--amax", metavar="VALUE", help="Fix the tensor scale, to see what a stale range clips."
-    ),
-]
-Metrics = Annotated[
-    list[str] | None,
-    option("--metrics", metavar="KEYS", help="The columns to show, comma-separated, or all."),
-]
-Sort = Annotated[
-    str | None, option("--sort", metavar="KEY", help="Order rows by this, worst first.")
-]
-Seed = Annotated[int, option("--seed", metavar="N", help="For stochastic rounding. Default: 0.")]
-Device = Annotated[
-    str, option("--device", metavar="DEVICE", help="auto (default), cpu, cuda or cuda:N.")
-]
-BackendName = Annotated[
-    str | None,
-    option("--backend", metavar="NAME", help="cpu, triton or reference. Default: the fastest."),
-]
-Threads = Annotated[
-    int | None,
-    option("--threads", metavar="N", min=1, max=4096, help="Default: every core allowed."),
-]
-ConfigFile = Annotated[
-    Path | None,
-    option("--config", metavar="FILE", help="Default: the nearest fpq.toml or pyproject.toml."),
-]
-Everything = Annotated[bool, option("--all", help="List everything, not one screenful.")]
-Json = Annotated[bool, option("--json", help="Print one JSON document.")]
-Output = Annotated[
-    list[Path] | None,
-    option("--output", metavar="FILE", help="Also write a .json or .csv file. Repeatable."),
-]
-VerdictOutput = Annotated[
-    list[Path] | None,
-    option(
-        "--output",
-        metavar="FILE",
-        help="Also write .json, .csv, .html, .md or JUnit .xml. Repeatable.",
-    ),
-]
-Debug = Annotated[bool, option("--debug", help="Show a traceback for an error.")]
+#: These are about how a result is shown, so no request has them.
+DISPLAY = ("everything", "as_json", "debug")
+
+_PATH = (
+    "A checkpoint file, shard index, folder or hf://org/model. Default: the configuration's, else "
+    "the one in this folder."
+)
+_FORMATS = "Repeated or comma-separated; see `fpq formats`. Default: mxfp8,nvfp4."
+_LAYOUTS = "compact, padded or swizzled, where the file does not say."
+_REQUANTIZE = "With no original, simulate other formats on the decoded values."
+
+#: The options that several commands share. A command declares its own beside its list.
+SHARED = {
+    "path": Flag("", "PATH", _PATH),
+    "formats": Flag("--format", "FORMAT", _FORMATS),
+    "tensors": Flag("--tensor", "GLOB", "Only tensors that match. Repeatable."),
+    "exclude": Flag("--exclude", "GLOB", "Leave out tensors that match. Repeatable."),
+    "rules": Flag("--rule", "GLOB=FORMAT", "A format, or skip, for matches. The first rule wins."),
+    "orientation": Flag("--orientation", "WAY", "rowwise (default), columnwise or both."),
+    "reference": Flag("--reference", "ORIGINAL", "The checkpoint that this one is compared with."),
+    "dump": Flag("--dump", "DIR", "Layer inputs and gradients, from `fpq capture`."),
+    "weight_only": Flag("--weight-only", None, "Leave the dump's inputs in high precision."),
+    "requantize": Flag("--requantize", None, _REQUANTIZE),
+    "stored_scale_layout": Flag("--stored-scale-layout", "LAYOUT", _LAYOUTS),
+    "amax": Flag("--amax", "VALUE", "Fix the tensor scale, to see what a stale range clips."),
+    "metrics": Flag("--metrics", "KEYS", "The columns to show, comma-separated, or all."),
+    "sort": Flag("--sort", "KEY", "Order rows by this, worst first."),
+    "seed": Flag("--seed", "N", "For stochastic rounding. Default: 0."),
+    "device": Flag("--device", "DEVICE", "auto (default), cpu, cuda or cuda:N."),
+    "backend": Flag("--backend", "NAME", "cpu, triton or reference. Default: the fastest."),
+    "threads": Flag("--threads", "N", "Default: every core allowed.", 1, 4096),
+    "config": Flag("--config", "FILE", "Default: the nearest fpq.toml or pyproject.toml."),
+    "folder": Flag("--output", "DIR", "The folder to write."),
+    "force": Flag("--force", None, "Replace an earlier result in that folder."),
+    "everything": Flag("--all", None, "List everything, not one screenful."),
+    "as_json": Flag("--json", None, "Print one JSON document."),
+    "debug": Flag("--debug", None, "Show a traceback for an error."),
+}
+#: Runs of options that go together, for the commands' lists.
+CHOOSING = "formats tensors exclude rules orientation"
+MEASURING = "metrics sort amax seed reference dump weight_only requantize stored_scale_layout"
+REPORTING = "everything as_json output config"
+
+
+def signature_of(request: type, names: str, own: Mapping[str, Flag]) -> Signature:
+    """The signature from which Typer reads a command's options, in the order of `names`."""
+    kinds: dict[str, tuple[Any, Any]] = dict.fromkeys(DISPLAY, (bool, False))
+    kinds |= {field.name: (field.type, field.default) for field in fields(request)}
+    listed = ", ".join(getattr(request, "suffixes", ())).replace(".xml", "JUnit .xml")
+    output = Flag("--output", "FILE", f"Also write a file: {listed}. Repeatable.")
+    flags = {**SHARED, "output": output, **own}
+    return Signature([flags[n].parameter(n, *kinds[n]) for n in (*names.split(), "debug")])

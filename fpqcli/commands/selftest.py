@@ -4,17 +4,17 @@ from dataclasses import asdict
 
 import typer
 
-from fpqcli.commands import options as o
-from fpqcli.commands.running import GATE_FAILED, compute, guarded, standard_output
-from fpqcli.render.files.json_report import write_document
+from fpqcli.commands.running import GATE_FAILED, Display, command, standard_output
 from fpqcli.render.terminal.selftest import show_environment, show_outcome
-from fpqcli.workflows.selftest import environment, run_checks
+from fpqcli.results.json_text import write_document
+from fpqcli.workflows.request import parse_compute
+from fpqcli.workflows.selftest import SelftestRequest, environment, run_checks
 
 
-@guarded
-def selftest(device: o.Device = "auto", as_json: o.Json = False, debug: o.Debug = False) -> None:
+@command(SelftestRequest, "device as_json")
+def selftest(request: SelftestRequest, display: Display) -> None:
     """Check this machine's kernels, for a bug report."""
-    checks = run_checks(compute(device, None, None))
+    checks, as_json = run_checks(parse_compute(request.device)), display.as_json
     facts, outcomes = environment(), []
     with standard_output() as screen:
         if not as_json:

@@ -7,6 +7,9 @@ from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, architectures, mo
 from fpqcli.engines.roles import expert_block
 from fpqcli.findings import Finding
 
+#: Engines need one scale for each block in these exporters' files, and pad and swizzle them later.
+NEED_COMPACT_SCALES = ("modelopt", "compressed-tensors", "quark")
+
 
 def loading_notes(
     checkpoint: Checkpoint, formats: Mapping[TensorInfo, Format]

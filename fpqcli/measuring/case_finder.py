@@ -33,6 +33,21 @@ class Subject:
     amax: float | None = None
     seed: int = 0
 
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """The checkpoint, and its reference if it has one."""
+        return [self.checkpoint, *filter(None, [self.reference])]
+
+    @property
+    def is_local(self) -> bool:
+        """Whether no file comes from the Hub, whose connection a forked child could not share."""
+        return not any(checkpoint.label.startswith("hf://") for checkpoint in self.checkpoints)
+
+    def confirm_unchanged(self) -> None:
+        """Raises if any file has changed since it was opened."""
+        for checkpoint in self.checkpoints:
+            checkpoint.confirm_unchanged()
+
 
 @dataclass
 class CaseList:
@@ -46,24 +61,25 @@ class CaseList:
     arrangements: dict[TensorInfo, list[Original]] = field(default_factory=dict)
 
 
-def find_cases(request: Subject, backend: Backend[Any]) -> CaseList:
-    return _CaseFinder(request, backend).run()
+def find_cases(subject: Subject, backend: Backend[Any]) -> CaseList:
+    return _CaseFinder(subject, backend).run()
 
 
 class _CaseFinder:
-    def __init__(self, request: Subject, backend: Backend[Any]) -> None:
-        self.request, self.backend = request, backend
-        self.plan = CaseList(findings=list(request.checkpoint.findings))
-        self.conv1d = conv1d_weights(request.checkpoint.tensors)
+    def __init__(self, subject: Subject, backend: Backend[Any]) -> None:
+        self.subject, self.backend = subject, backend
+        self.result = CaseList(findings=list(subject.checkpoint.findings))
+        self.findings = self.result.findings
+        self.conv1d = conv1d_weights(subject.checkpoint.tensors)
         self.reference = None
-        if request.reference is not None:
+        if subject.reference is not None:
             self.reference = Reference(
-                request.checkpoint, request.reference, partial(_decoded, backend)
+                subject.checkpoint, subject.reference, partial(_decoded, backend)
             )
 
     def run(self) -> CaseList:
-        selection, plan = self.request.selection, self.plan
-        tensors = selection.choose(self.request.checkpoint, plan.findings)
+        selection, result = self.subject.selection, self.result
+        tensors = selection.choose(self.subject.checkpoint, result.findings)
         # A rule may keep a tensor in a plain dtype, as a plan does. --format cannot measure one.
         for name in (n for rule in selection.rules if not rule.source for n in rule.formats or ()):
             scaled_format(name)
@@ -75,24 +91,24 @@ class _CaseFinder:
                 if tensor.kind == "unsupported" and not settings.skip:
                     self.warn("unsupported", tensor, f"fpq cannot read it: {tensor.reason}.")
             elif cases := (self.quantized if tensor.copies else self.plain)(tensor, settings):
-                plan.cases.append(cases)
+                result.cases.append(cases)
                 continue
             if tensor.kind == "plain" and not selection.why_not(tensor, settings, any_axes=True):
-                plan.unmeasured.append(tensor)
+                result.unmeasured.append(tensor)
             elif (
                 tensor.kind == "auxiliary" and tensor.dtype in HIGH_PRECISION and not settings.skip
             ):
-                plan.unmeasured += [tensor] * (tensor.numel > 0)
+                result.unmeasured += [tensor] * (tensor.numel > 0)
         self.check_amax()
         self.check_reference()
-        return plan
+        return result
 
     def plain(self, tensor: TensorInfo, settings: Rule) -> list[Case]:
         own = _own_values(tensor)
         assert own is not None
         if own.dtype == "float64":
             message = "float64 values are rounded to float32 before they are measured."
-            self.plan.findings.append(Finding("float64", "info", tensor.name, message))
+            self.note("float64", tensor, message)
         cases, formats = [], settings.formats
         if tensor.in_quantized_file:
             if not formats:
@@ -118,12 +134,12 @@ class _CaseFinder:
             message = (
                 "it is [in, out], so --orientation columnwise gives the blocks that a GEMM uses."
             )
-            self.plan.findings.append(Finding("input-first", "info", tensor.name, message))
+            self.note("input-first", tensor, message)
         if tensor.view.parts > 1 and any(case.origin == "simulated" for case in cases):
             message = "it is taken for a stack of experts, each with its own tensor scale."
             if tensor.input_first and not settings.orientations:
                 message += " Its input axis is the rows: exporters use --orientation columnwise."
-            self.plan.findings.append(Finding("stack-of-experts", "info", tensor.name, message))
+            self.note("stack-of-experts", tensor, message)
         return cases
 
     def quantized(self, tensor: TensorInfo, settings: Rule) -> list[Case]:
@@ -151,7 +167,7 @@ class _CaseFinder:
             ):
                 continue
             fmt = scaled_format(name) if settings.formats else copies[0].format
-            if original or self.request.requantize:
+            if original or self.subject.requantize:
                 case = Case(tensor, fmt, columnwise, "simulated", original or copies[0])
                 cases.append(
                     self.simulated(case if original else replace(case, origin="requantized"))
@@ -163,17 +179,17 @@ class _CaseFinder:
         return cases
 
     def simulated(self, case: Case) -> Case:
-        amax = self.request.amax if case.format.has_tensor_scale else None
-        if amax is None and self.request.seed == case.seed:
+        amax = self.subject.amax if case.format.has_tensor_scale else None
+        if amax is None and self.subject.seed == case.seed:
             return case
-        return replace(case, amax=amax, seed=self.request.seed)
+        return replace(case, amax=amax, seed=self.subject.seed)
 
     def paired(self, case: Case) -> Case | None:
         """The case with its original as the basis."""
         assert self.reference is not None
         tensor = case.tensor
         if len(originals := self.reference.originals(tensor)) > 1:
-            self.plan.arrangements[tensor] = originals
+            self.result.arrangements[tensor] = originals
         candidates = [replace(case, basis=found) for found in originals]
         if not candidates:
             self.warn("unpaired", tensor, f"{self.reference.why_unpaired(tensor)}.")
@@ -181,10 +197,10 @@ class _CaseFinder:
         best = min(candidates, key=self.sample_error) if len(candidates) > 1 else candidates[0]
         if partner := self.reference.guessed_partner(tensor):
             message = f"it is compared with {partner}, the nearest name in the reference."
-            self.plan.findings.append(Finding("paired-by-guess", "info", tensor.name, message))
+            self.note("paired-by-guess", tensor, message)
         if isinstance(best.basis, Original) and best.basis.how:
             message = f"its original is rearranged to match: {best.basis.how}."
-            self.plan.findings.append(Finding("rearranged", "info", tensor.name, message))
+            self.note("rearranged", tensor, message)
         return best
 
     def sample_error(self, case: Case) -> float:
@@ -194,36 +210,39 @@ class _CaseFinder:
         return self.backend.measure(x, case.recipe(0).for_window(*window)).errors.error
 
     def check_amax(self) -> None:
-        if self.request.amax is None:
+        if self.subject.amax is None:
             return
-        cases = [case for group in self.plan.cases for case in group]
+        cases = [case for group in self.result.cases for case in group]
         if not any(case.amax is not None for case in cases):
             raise FpqError("--amax needs a simulated format with a tensor scale: nvfp4 or fp8.")
         if others := sorted({case.format.name for case in cases if case.amax is None}):
             message = f"--amax does not apply to {', '.join(others)}."
-            self.plan.findings.append(Finding("amax-ignored", "info", None, message))
+            self.findings.append(Finding("amax-ignored", "info", None, message))
 
     def check_reference(self) -> None:
-        findings, reference = self.plan.findings, self.reference
+        findings, reference = self.findings, self.reference
         if reference is None:
-            if any(not case.has_error for group in self.plan.cases for case in group):
+            if any(not case.has_error for group in self.result.cases for case in group):
                 message = "error metrics need the original: --reference ORIGINAL supplies them."
                 findings.append(Finding("no-original", "info", None, message))
             return
         if any(tensor.values is None for tensor in reference.used):
             message = "the reference is quantized too, so errors are against its decoded values."
             findings.append(Finding("quantized-reference", "warning", None, message))
-        selection = self.request.selection
+        selection = self.subject.selection
         for tensor in reference.left_over():
             name = tensor.name
             if selection.takes(name) and not selection.why_not(tensor, selection.settings(name)):
                 self.warn("unpaired-reference", tensor, "it is in the reference only.")
 
     def skip(self, tensor: TensorInfo, reason: str) -> None:
-        self.plan.skipped.append(Skipped(tensor, reason))
+        self.result.skipped.append(Skipped(tensor, reason))
+
+    def note(self, code: str, tensor: TensorInfo, message: str) -> None:
+        self.findings.append(Finding(code, "info", tensor.name, message))
 
     def warn(self, code: str, tensor: TensorInfo, message: str) -> None:
-        self.plan.findings.append(Finding(code, "warning", tensor.name, message))
+        self.findings.append(Finding(code, "warning", tensor.name, message))
 
 
 def _own_values(tensor: TensorInfo) -> Original | None:

@@ -9,7 +9,7 @@ from fpqcli.measuring.blocks.choice import BlockChoice
 from fpqcli.measuring.cases import Case
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.outliers.channels import Channels
-from fpqcli.measuring.outliers.hotspots import Hotspots
+from fpqcli.measuring.outliers.lines import Hotspots
 from fpqcli.measuring.output_error.sums import OutputSums
 from fpqcli.results.report import CommandReport
 

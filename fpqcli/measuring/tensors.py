@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fpq_kernels.internal import Backend, Recipe, Sums, ValueSums, Window, patches
+from fpq_kernels.internal import Backend, Recipe, Sums, ValueSums, Window, default_threads, patches
 from fpqcli.checkpoints.tensors import TensorInfo, planes_of
+from fpqcli.findings import Finding
 from fpqcli.measuring.case_finder import Subject
 from fpqcli.measuring.cases import BAND_ITEMS, Case
 from fpqcli.measuring.figures import Figures, Measured
-from fpqcli.measuring.gpu.choice import Gpu
+from fpqcli.measuring.gpu.choice import Gpu, any_gpu, first_gpu, may_choose_gpu
 from fpqcli.measuring.gpu.late_start import LateGpu
+from fpqcli.measuring.jobs import TensorJob
 from fpqcli.measuring.outliers.channels import (
     Channels,
     channel_scan,
@@ -20,16 +23,88 @@ from fpqcli.measuring.outliers.channels import (
 )
 from fpqcli.results.rows import grouped
 from fpqcli.runtime.devices import Compute, host_backend
-from fpqcli.runtime.parallel import Job, Work, map_tensors
+from fpqcli.runtime.parallel import Work, map_tensors
 from fpqcli.runtime.progress import Advance, Progress
+
+
+@dataclass
+class Measurer:
+    """Measures a checkpoint's tensors on the CPU or a GPU, and remembers which of them did."""
+
+    host: Backend[Any]
+    with_block_range: bool
+    #: Unless this is None, it gains the channels of each tensor that the CPU measures to the end.
+    channels: dict[Case, Channels] | None
+    #: The GPU that was chosen before the work began, and the one that took any of it.
+    first_gpu: Gpu | None = None
+    used_gpu: Gpu | None = None
+
+    def measure(
+        self,
+        subject: Subject,
+        jobs: Sequence[TensorJob],
+        compute: Compute,
+        findings: list[Finding],
+        progress: Progress,
+    ) -> list[tuple[list[Figures], int]]:
+        """For each job, the figures of its cases, or if it has none its count of NaN and Inf."""
+        movable = [job.cases for job in jobs if is_plain_simulation(job.cases)]
+        cases = [case for group in movable for case in group]
+        gpu = self.first_gpu = first_gpu(compute, self.host, cases, findings)
+        late = None
+        if gpu is None and self.host.name == "reference":
+            gpu = Gpu(self.host, "cpu")
+        elif gpu is None and compute.ranks.size == 1 and may_choose_gpu(compute, cases):
+            start = partial(any_gpu, compute, self.host, cases, findings)
+            late = LateGpu(movable, compute.threads or default_threads(), start)
+
+        def relief(count: int, total: int) -> Work[TensorJob, Any] | None:
+            ready = late.advance(count, total) if late else None
+            return partial(self._measure_share, ready) if ready else None
+
+        work, confirm = partial(self._measure_share, gpu), subject.confirm_unchanged
+        with late or nullcontext():
+            return map_tensors(work, jobs, compute, progress, confirm, subject.is_local, relief)
+
+    def _measure_share(
+        self, gpu: Gpu | None, share: Sequence[TensorJob], compute: Compute, advance: Advance
+    ) -> Iterator[tuple[list[Figures], int]]:
+        host = host_backend(compute, [])
+        with ExitStack() as stack:
+            movable = [job.cases for job in share if gpu and is_plain_simulation(job.cases)]
+            if gpu and movable:
+                from fpqcli.measuring.gpu.streaming import measure_streamed  # It imports torch.
+
+                self.used_gpu = gpu
+                # The reference on the CPU has torch's threads.
+                threads = 1 if gpu.device == "cpu" else compute.threads
+                stream = measure_streamed(movable, *gpu, advance, threads)
+                streamed = stack.enter_context(closing(stream))
+            for job in share:
+                if not (cases := job.cases):
+                    yield [], _count_nonfinite(job.tensor, host)
+                    advance(job.elements)
+                    continue
+                if gpu and is_plain_simulation(cases):
+                    measured = next(streamed)
+                elif self.channels is None:
+                    measured = _measure_on_host(cases, host, advance)
+                else:
+                    measured = _measure_on_host(cases, host, advance, own := empty_channels(cases))
+                    self.channels.update(own)
+                ranging, pairs = (
+                    host if self.with_block_range else None,
+                    zip(cases, measured, strict=True),
+                )
+                yield [_figures_of(*pair, ranging) for pair in pairs], 0
 
 
 def is_plain_simulation(cases: Sequence[Case]) -> bool:
     """Whether a tensor's work can go to a GPU."""
-    return all(case.origin == "simulated" and case.basis is cases[0].basis for case in cases)
+    return bool(cases) and all(c.origin == "simulated" and c.basis is cases[0].basis for c in cases)
 
 
-def measure_on_host(
+def _measure_on_host(
     cases: Sequence[Case],
     backend: Backend[Any],
     advance: Advance,
@@ -51,7 +126,7 @@ def measure_on_host(
     return [found[case] for case in cases]
 
 
-def count_nonfinite(tensor: TensorInfo, backend: Backend[Any]) -> int:
+def _count_nonfinite(tensor: TensorInfo, backend: Backend[Any]) -> int:
     planes = map(
         planes_of(tensor.values or tensor.arrays[0], tensor.view), range(tensor.view.parts)
     )
@@ -60,7 +135,7 @@ def count_nonfinite(tensor: TensorInfo, backend: Backend[Any]) -> int:
     return sum(backend.describe(x).nonfinite for x in matrices)
 
 
-def figures_of(
+def _figures_of(
     case: Case, sums: tuple[ValueSums, Sums], block_range_on: Backend[Any] | None
 ) -> Figures:
     block_range = None
@@ -98,68 +173,3 @@ def _measure_window(
     if own_values is not None:
         values.add(spans, own_values)
     return sums
-
-
-def measure_tensors(
-    request: Subject,
-    compute: Compute,
-    items: Sequence[tuple[TensorInfo, list[Case]]],
-    ranged: bool,
-    channels: dict[Case, Channels] | None,
-    gpu: Gpu | None,
-    late: LateGpu[Gpu] | None,
-    progress: Progress,
-) -> tuple[list[tuple[list[Figures], int]], Gpu | None]:
-    """What `_work` gives for each item, and the GPU if it measured any of them."""
-    used: list[Gpu] = []
-
-    def relief(count: int, total: int) -> Work[Any, Any] | None:
-        ready = late.advance(count, total) if late else None
-        return partial(_work, ready, ranged, channels, used) if ready else None
-
-    work = partial(_work, gpu, ranged, channels, used)
-    jobs = [Job.reading(*item) for item in items]
-    with late or nullcontext():
-        found = map_tensors(request, compute, work, items, jobs, progress, relief)
-    return found, next(iter(used), None)
-
-
-def _work(
-    gpu: Gpu | None,
-    ranged: bool,
-    channels: dict[Case, Channels] | None,
-    used: list[Gpu],
-    share: Sequence[tuple[TensorInfo, list[Case]]],
-    compute: Compute,
-    advance: Advance,
-) -> Iterator[tuple[list[Figures], int]]:
-    """For each tensor, the figures of its cases. Or if it has none, its count of NaN and Inf.
-
-    It adds the GPU to `used` if that takes any tensor. Unless `channels` is None, it adds to them
-    those of each tensor that the host measures to the end.
-    """
-    host = host_backend(compute, [])
-    with ExitStack() as stack:
-        movable = [cases for _, cases in share if gpu and cases and is_plain_simulation(cases)]
-        if gpu and movable:
-            from fpqcli.measuring.gpu.streaming import measure_streamed  # It imports torch.
-
-            used.append(gpu)
-            # The reference on the CPU has torch's threads.
-            threads = 1 if gpu.device == "cpu" else compute.threads
-            stream = measure_streamed(movable, *gpu, advance, threads)
-            streamed = stack.enter_context(closing(stream))
-        for tensor, cases in share:
-            if not cases:
-                yield [], count_nonfinite(tensor, host)
-                advance(tensor.numel)
-                continue
-            if gpu and is_plain_simulation(cases):
-                measured = next(streamed)
-            elif channels is None:
-                measured = measure_on_host(cases, host, advance)
-            else:
-                measured = measure_on_host(cases, host, advance, own := empty_channels(cases))
-                channels.update(own)
-            pairs = zip(cases, measured, strict=True)
-            yield [figures_of(*pair, host if ranged else None) for pair in pairs], 0

@@ -16,6 +16,7 @@ from fpqcli.checkpoints.dumps import file_metadata, member_name, step_file
 from fpqcli.checkpoints.writing.header import HeaderEntry, lay_out
 from fpqcli.errors import writing
 from fpqcli.models.linear_layers import Seen, picked
+from fpqcli.runtime.drafts import drafted
 
 
 class Sampling(NamedTuple):
@@ -77,15 +78,10 @@ class Step:
                 call.gradients.append(self._store(rows))
 
     def write(self) -> None:
-        draft = self.path.with_name(f".{self.path.name}.tmp")
-        with self.lock, writing(self.path):
-            try:
-                if self.layers:
+        with self.lock, writing(self.path), self.spool:
+            if self.layers:
+                with drafted(self.path) as draft:
                     self._write(draft)
-                    draft.replace(self.path)
-            finally:
-                draft.unlink(missing_ok=True)
-                self.discard()
 
     def discard(self) -> None:
         self.spool.close()

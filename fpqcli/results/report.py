@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fpqcli.checkpoints.tensors import TensorInfo
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.findings import Finding
 from fpqcli.results.blocks import BlockBatch
 from fpqcli.results.rows import Row
@@ -43,3 +43,10 @@ class CommandReport:
     #: Reads the chosen blocks afresh each time, so that they need not fit in memory.
     blocks: Callable[[], Iterable[BlockBatch]] | None = None
     block_count: int = 0
+    #: The checkpoints that were read. Writing the report may read them again.
+    inputs: Sequence[Checkpoint] = ()
+
+    def confirm_unchanged(self) -> None:
+        """Raises if any input has changed since it was opened."""
+        for checkpoint in self.inputs:
+            checkpoint.confirm_unchanged()

@@ -6,8 +6,43 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from fpqcli.errors import FileError, writing
+
+
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """Yields a hidden path beside `path`, at which the caller makes a file or a folder.
+
+    If the block ends normally, that takes the place of `path`. Otherwise it is removed.
+    """
+    target = Path(os.path.realpath(path))
+    draft, old = (target.with_name(f".fpq-{os.urandom(6).hex()}.tmp") for _ in range(2))
+    try:
+        yield draft
+        with writing(path):
+            if target.exists():
+                shutil.copymode(target, draft)
+            if target.is_dir() and draft.is_dir():  # A rename cannot replace a folder in one step.
+                target.rename(old)
+            draft.replace(target)
+    finally:
+        if old.exists() and draft.exists():
+            old.rename(target)
+        for leftover in (draft, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+            with suppress(OSError):
+                leftover.unlink()
+
+
+@contextmanager
+def new_text_file(draft: Path, name: Path) -> Iterator[TextIO]:
+    """Opens a draft for UTF-8 text, and syncs it to disk at the end. Errors mention `name`."""
+    with writing(name), draft.open("x", encoding="utf-8", newline="") as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())
 
 
 @dataclass(frozen=True)
@@ -53,24 +88,14 @@ class Destination:
     @contextmanager
     def staged(self) -> Iterator[Path]:
         """A hidden folder to fill. It takes the target's place if the block ends normally."""
-        target = self.target
-        draft, old = (target.with_name(f".fpq-{os.urandom(6).hex()}.tmp") for _ in range(2))
         with writing(self.path):
-            made = [folder for folder in target.parents if not folder.exists()]
+            made = [folder for folder in self.target.parents if not folder.exists()]
             try:
-                draft.mkdir(parents=True)
-                yield draft
-                # Someone may have put something there in the meantime.
-                self.check()
-                if target.exists():
-                    shutil.copymode(target, draft)
-                    target.rename(old)
-                draft.rename(target)
+                with drafted(self.path.expanduser()) as draft:
+                    draft.mkdir(parents=True)
+                    yield draft
+                    self.check()  # Someone may have put something there in the meantime.
             finally:
-                if old.exists() and draft.exists():
-                    old.rename(target)
-                for folder in (draft, old):
-                    shutil.rmtree(folder, ignore_errors=True)
                 for folder in made:
                     with suppress(OSError):  # the result is in it
                         folder.rmdir()

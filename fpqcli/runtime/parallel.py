@@ -1,64 +1,44 @@
 """Divides tensors among ranks, and a rank's small tensors among its cores."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from fpq_kernels.internal import default_threads
-from fpqcli.checkpoints.containers.archive import Array
-from fpqcli.checkpoints.pairing import Original
-from fpqcli.checkpoints.tensors import TensorInfo
-from fpqcli.measuring.case_finder import Subject
-from fpqcli.measuring.cases import Case
+from fpq_kernels.internal import Callable, default_threads
 from fpqcli.runtime import forking
 from fpqcli.runtime.devices import Compute
 from fpqcli.runtime.progress import Advance, Progress
 from fpqcli.runtime.ranks import shares
-from fpqcli.runtime.read_ahead import reading_ahead
+from fpqcli.runtime.read_ahead import FileRange, reading_ahead
 
-T = TypeVar("T")
-R = TypeVar("R")
-#: Gives a result for each item, in order.
-Work = Callable[[Sequence[T], Compute, Advance], Iterator[R]]
-
-#: Below this many elements, the Python around a kernel call keeps other threads waiting.
-_SMALL = 1 << 22
-#: What a tensor costs before its first element, and what forking does, in elements.
-_TENSOR_COST = 1 << 17
-_FORK_COST = 1 << 26
+#: What a tensor costs before its first element, and what forking costs, both in elements.
+_TENSOR_COST, _FORK_COST = 1 << 17, 1 << 26
 
 
-@dataclass(slots=True)
-class Job:
-    """What the work on one tensor takes."""
+class Job(Protocol):
+    """The work on one tensor, as far as dividing it needs to know."""
 
-    #: Tells one tensor's work from another's.
-    key: object
-    arrays: Sequence[Array]
+    #: The parts of files that it reads, and the bytes that the tensor takes.
+    extents: Sequence[FileRange]
     nbytes: int
     #: What it adds to the progress.
     elements: int
     #: Whether its kernels can keep every core busy.
     is_large: bool
 
-    @classmethod
-    def reading(cls, tensor: TensorInfo, cases: Sequence[Case]) -> "Job":
-        arrays, numel = tensor.arrays, tensor.numel
-        if not cases and tensor.copies and tensor.copies[0].format.element.bits == 4:
-            # With no case only NaN is looked for, and FP4 codes cannot be that.
-            arrays = arrays[1:]
-        for case in cases[:1]:
-            if isinstance(case.basis, Original) and tensor.values is not case.basis.array:
-                arrays = (*arrays, *filter(None, [case.basis.array]))
-        nbytes = tensor.nbytes + sum(copy.size.total_bytes for copy in tensor.copies)
-        is_large = bool(cases) and numel // max(1, tensor.view.parts) >= _SMALL
-        key = tensor.name, tensor.shape, [(c.label, c.origin, c.amax, c.seed) for c in cases]
-        return cls(key, arrays, nbytes, numel * max(1, len(cases)), is_large)
+    def fingerprint(self) -> object:
+        """Describes the work. Rank 0 compares every rank's, and stops the job if any differs."""
+
+
+J = TypeVar("J", bound=Job)
+R = TypeVar("R")
+#: Does a share of the jobs, and yields a result for each, in order.
+Work = Callable[[Sequence[J], Compute, Advance], Iterator[R]]
 
 
 class _RelievedError(Exception):
-    """Ends the work in hand, so that other work can take the items that are left."""
+    """Ends the work in hand, so that other work can take the jobs that are left."""
 
     def __init__(self, work: Work[Any, Any]) -> None:
         super().__init__()
@@ -66,22 +46,22 @@ class _RelievedError(Exception):
 
 
 def map_tensors(
-    request: Subject,
+    work: Work[J, R],
+    jobs: Sequence[J],
     compute: Compute,
-    work: Work[T, R],
-    items: Sequence[T],
-    jobs: Sequence[Job],
     progress: Progress,
-    relief: Callable[[int, int], Work[T, R] | None] | None = None,
+    confirm: Callable[[], None],
+    may_fork: bool,
+    relief: Callable[[int, int], Work[J, R] | None] | None = None,
 ) -> list[R]:
-    """The results in the order of `items`, however they were divided. Only rank 0 returns.
+    """Runs `work` on every job, and returns the results in order. Only rank 0 returns.
 
-    `relief` hears of the progress too. If it returns other work, that takes the remaining items.
+    Each process calls `confirm` after its share, to check that its files did not change. `relief`
+    is called as `progress` is. If it returns other work, that takes the remaining jobs.
     """
     ranks = compute.ranks
     mine = shares([job.nbytes + _TENSOR_COST for job in jobs], ranks.size)[ranks.rank]
     total = sum(jobs[n].elements for n in mine)
-    checkpoints = [c for c in (request.checkpoint, request.reference) if c]
 
     def advance(count: int) -> None:
         ranks.poll()
@@ -93,25 +73,21 @@ def map_tensors(
             raise _RelievedError(other)
 
     def run(
-        work: Work[T, R], places: Sequence[int], compute: Compute, advance: Advance
+        work: Work[J, R], places: Sequence[int], compute: Compute, advance: Advance
     ) -> Iterator[tuple[int, R]]:
-        extents = [[array.extent for array in jobs[n].arrays if array.extent] for n in places]
-        with reading_ahead(extents) as step:
-            for pair in zip(
-                places, work([items[n] for n in places], compute, advance), strict=True
-            ):
+        share = [jobs[n] for n in places]
+        with reading_ahead([job.extents for job in share]) as step:
+            for pair in zip(places, work(share, compute, advance), strict=True):
                 step()
                 yield pair
-        for checkpoint in checkpoints:
-            checkpoint.confirm_unchanged()
+        confirm()
 
     found: dict[int, R] = {}
     small = [n for n in mine if not jobs[n].is_large]
     costs = [jobs[n].elements + _TENSOR_COST for n in small]
     workers = min(compute.threads or default_threads(), len(small), sum(costs) // _FORK_COST)
-    is_local = not any(checkpoint.label.startswith("hf://") for checkpoint in checkpoints)
     try:
-        if workers > 1 and is_local and forking.is_safe():
+        if workers > 1 and may_fork and forking.is_safe():
             alone = replace(compute, threads=1)
             own = ([small[k] for k in share] for share in shares(costs, workers))
             tasks = [partial(run, work, places, alone) for places in own]
@@ -121,6 +97,6 @@ def map_tensors(
         )
     except _RelievedError as relieved:
         found.update(run(relieved.work, [n for n in mine if n not in found], compute, advance))
-    for theirs in ranks.gather(found, [job.key for job in jobs]):
+    for theirs in ranks.gather(found, (job.fingerprint() for job in jobs)):
         found |= theirs
-    return [found[n] for n in range(len(items))]
+    return [found[n] for n in range(len(jobs))]

@@ -1,7 +1,7 @@
 """The processes of one job, as the analysis sees them. fpqcli/torchrun.py has more than one."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class Ranks:
     def poll(self) -> None:
         """Raises if another rank has failed."""
 
-    def gather(self, found: T, task: object) -> Sequence[T]:
+    def gather(self, found: T, task: Iterable[object]) -> Sequence[T]:
         """What the other ranks found, on rank 0. On the others it raises ShareDoneError.
 
         `task` describes all of the work, which must be the same on every rank.

@@ -4,8 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
-
-from fpqcli.checkpoints.containers.files import Extent
+from typing import Any, Protocol
 
 #: How far beyond the group in hand it reads, and how much at once.
 _LEAD_BYTES = 1 << 29
@@ -14,8 +13,16 @@ _STEP_BYTES = 1 << 24
 _LEAST_BYTES = 1 << 24
 
 
+class FileRange(Protocol):
+    """Some bytes of a file that has a `label` and a `read_ahead` method."""
+
+    file: Any
+    offset: int
+    size: int
+
+
 @contextmanager
-def reading_ahead(groups: Sequence[Sequence[Extent]]) -> Iterator[Callable[[], None]]:
+def reading_ahead(groups: Sequence[Sequence[FileRange]]) -> Iterator[Callable[[], None]]:
     """Gives a function to call as the work on each group ends."""
     ends = list(accumulate(sum(extent.size for extent in group) for group in groups))
     if not ends or ends[-1] < _LEAST_BYTES:
@@ -29,14 +36,14 @@ def reading_ahead(groups: Sequence[Sequence[Extent]]) -> Iterator[Callable[[], N
 
     def read() -> None:
         position = 0
-        for piece in _pieces(groups):
+        for file, offset, size in _pieces(groups):
             while position > ends[min(finished, len(ends) - 1)] + _LEAD_BYTES:
                 if stopped.wait(0.01):
                     return
             if stopped.is_set():
                 return
-            piece.file.read_ahead(piece.offset, piece.size)
-            position += piece.size
+            file.read_ahead(offset, size)
+            position += size
 
     threading.Thread(target=read, name="fpq-read-ahead", daemon=True).start()
     try:
@@ -45,9 +52,9 @@ def reading_ahead(groups: Sequence[Sequence[Extent]]) -> Iterator[Callable[[], N
         stopped.set()
 
 
-def _pieces(groups: Sequence[Sequence[Extent]]) -> Iterator[Extent]:
+def _pieces(groups: Sequence[Sequence[FileRange]]) -> Iterator[tuple[Any, int, int]]:
     """Large extents are cut up. Small ones are gathered, and joined where they touch."""
-    waiting: list[Extent] = []
+    waiting: list[FileRange] = []
     size = 0
     for extent in (extent for group in groups for extent in group):
         waiting.append(extent)
@@ -57,17 +64,14 @@ def _pieces(groups: Sequence[Sequence[Extent]]) -> Iterator[Extent]:
     yield from _joined(waiting)
 
 
-def _joined(extents: list[Extent]) -> Iterator[Extent]:
-    runs: list[Extent] = []
+def _joined(extents: list[FileRange]) -> Iterator[tuple[Any, int, int]]:
+    runs: list[list[Any]] = []
     for extent in sorted(extents, key=lambda extent: (extent.file.label, extent.offset)):
-        if (
-            runs
-            and runs[-1].file is extent.file
-            and runs[-1].offset + runs[-1].size == extent.offset
-        ):
-            runs[-1].size += extent.size
+        if runs and runs[-1][0] is extent.file and runs[-1][2] == extent.offset:
+            runs[-1][2] += extent.size
         else:
-            runs.append(Extent(extent.file, extent.offset, extent.size))
-    for run in runs:
-        for at in range(0, run.size, _STEP_BYTES):
-            yield Extent(run.file, run.offset + at, min(_STEP_BYTES, run.size - at))
+            runs.append([extent.file, extent.offset, extent.offset + extent.size])
+    for file, start, stop in runs:
+        yield from (
+            (file, at, min(_STEP_BYTES, stop - at)) for at in range(start, stop, _STEP_BYTES)
+        )

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from importlib.metadata import version
@@ -47,8 +47,8 @@ class TorchRanks(Ranks):
                     raise FpqError("another rank failed.")
             self.next_poll = time.monotonic() + _POLL_SECONDS
 
-    def gather(self, found: T, task: object) -> Sequence[T]:
-        text = ascii((version("fpqcli"), task))
+    def gather(self, found: T, task: Iterable[object]) -> Sequence[T]:
+        text = ascii((version("fpqcli"), *task))
         own = hashlib.sha256(text.encode()).digest(), None if self.rank == 0 else found
         everyone: list[Any] = [None] * self.size
         with _waiting("another rank ended before its share was done"):

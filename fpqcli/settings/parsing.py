@@ -1,12 +1,12 @@
 """Reads formats, orientations, rules and limits as a user writes them, in flags or in fpq.toml."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from fpq_kernels.internal import Format, FormatError, parse_format, suggest
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.errors import FpqError
-from fpqcli.results.metrics import DUMP_KEYS, IDENTITY, METRICS, NEEDS_DUMP, known_key
+from fpqcli.results.metrics import known_key
 from fpqcli.settings.rules import LimitKey, Rule
 
 #: As values of `columnwise`.
@@ -67,11 +67,9 @@ def one_of(text: str, choices: Iterable[str], flag: str) -> str:
     return word
 
 
-def chosen_metrics(texts: Sequence[str] | None, with_dump: bool = False) -> list[str]:
-    words = [known_key(w, "--metrics", "all") for text in texts or () for w in text.split(",")]
-    every = [key for key in METRICS if with_dump or key in words or key not in NEEDS_DUMP]
-    return every if "all" in words else list(dict.fromkeys(words))
-
-
-def sort_key(text: str | None, metrics: Iterable[str] = METRICS) -> str | None:
-    return text and one_of(text, [*metrics, *IDENTITY, *DUMP_KEYS], "--sort")
+def parse_limits(side: str, texts: Sequence[str]) -> Iterator[tuple[LimitKey, float]]:
+    for text in (part for listed in texts for part in listed.split(",")):
+        metric, equals, bound = text.partition("=")
+        if not equals:
+            raise FpqError(f"--{side} {text!r}: write KEY=VALUE, as in sqnr_db=20.")
+        yield parse_limit(side, metric, bound, f"--{side}")

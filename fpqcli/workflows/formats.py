@@ -1,7 +1,14 @@
 """`fpq formats`: each format, and each of its options by itself."""
 
+from dataclasses import dataclass
+
 from fpq_kernels.internal import FAMILIES, parse_format
 from fpqcli.results.rows import Row
+
+
+@dataclass(frozen=True)
+class FormatsRequest:
+    """`fpq formats` has no options but those about display."""
 
 
 def format_catalogue() -> list[Row]:

@@ -16,10 +16,20 @@ from fpqcli.results.rows import (
     size_totals,
     sorted_rows,
 )
+from fpqcli.runtime.process import long_lived
+from fpqcli.runtime.progress import Stages, silently
 from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection
+from fpqcli.workflows.request import Request
 from fpqcli.workflows.size.workflow import size_report, whole_model
 
 _NO_RULE = Rule()
+
+
+def run_inspect(request: Request, stage: Stages = silently) -> CommandReport:
+    """Opens the checkpoint and lists its tensors."""
+    checkpoint = request.open(request.path)
+    with long_lived():
+        return inspect_report(checkpoint, request.selection, request.sort_key)
 
 
 def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | None) -> CommandReport:
@@ -44,6 +54,7 @@ def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | Non
         columns=[*IDENTITY, *extra_keys, *(metric.name for metric in SIZES), "producer"],
         skipped=[Skipped(t, selection.why_not(t, _NO_RULE) or "") for t in unread],
         findings=findings,
+        inputs=[checkpoint],
         extra={
             "summary": _summary(checkpoint, counts),
             "overall": whole_model(counts, sized.rows),

@@ -22,6 +22,13 @@ from fpqcli.workflows.formats import format_catalogue
 
 
 @dataclass(frozen=True)
+class SelftestRequest:
+    """The options of `fpq selftest`."""
+
+    device: str = "auto"
+
+
+@dataclass(frozen=True)
 class Outcome:
     backend: str
     device: str

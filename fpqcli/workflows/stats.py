@@ -1,61 +1,102 @@
 """`fpq stats`: scale statistics, errors and blocks."""
 
 import math
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from fpq_kernels.internal import Backend, default_threads
+from fpq_kernels.internal import Backend
 from fpqcli.findings import Finding
-from fpqcli.measuring.blocks.choice import choose_blocks
+from fpqcli.measuring.blocks.choice import BlockChoice, choose_blocks, parse_blocks
 from fpqcli.measuring.case_finder import Subject, find_cases
 from fpqcli.measuring.cases import Case
 from fpqcli.measuring.figures import CaseResult, pooled, result_of
-from fpqcli.measuring.gpu.choice import Gpu, any_gpu, first_gpu, may_choose_gpu, surveyor
-from fpqcli.measuring.gpu.late_start import LateGpu
-from fpqcli.measuring.outliers.channels import MAX_LINES, Channels
-from fpqcli.measuring.outliers.hotspots import find_hotspots, sum_channels
+from fpqcli.measuring.gpu.choice import surveyor
+from fpqcli.measuring.jobs import TensorJob
+from fpqcli.measuring.outliers.hotspots import add_hotspots
+from fpqcli.measuring.outliers.trends import add_trends
+from fpqcli.measuring.output_error.metrics import add_output_metrics, dump_for
 from fpqcli.measuring.report import StatsReport, Wanted
-from fpqcli.measuring.tensors import is_plain_simulation, measure_tensors
+from fpqcli.measuring.tensors import Measurer, is_plain_simulation
 from fpqcli.results.metrics import IDENTITY, METRICS
 from fpqcli.results.rows import Row, dump_keys, format_and_orientation, grouped, sorted_rows
 from fpqcli.runtime.devices import Compute, host_backend
-from fpqcli.runtime.progress import Progress
+from fpqcli.runtime.progress import Progress, Stages, silently
+from fpqcli.workflows.request import MeasureRequest
 
 #: No stored format is this bad on its own original.
 _IMPLAUSIBLE_DB = 6.0
 _FLATTERY_DB = 1.0
 
 
-def stats_report(
-    request: Subject, compute: Compute, wanted: Wanted, progress: Progress = lambda *_: None
+@dataclass(frozen=True, kw_only=True)
+class StatsRequest(MeasureRequest):
+    """The options of `fpq stats`."""
+
+    suffixes = (".json", ".csv", ".html")
+
+    block: str | None = None
+
+    @cached_property
+    def block_choice(self) -> BlockChoice | None:
+        """The blocks to show. `--dump-blocks` by itself saves block 0."""
+        block = "0" if self.block is None and self.dump_blocks else self.block
+        return None if block is None else parse_blocks(block)
+
+
+def run_stats(request: StatsRequest, stage: Stages = silently) -> StatsReport:
+    """Measures the checkpoint, and then locates a single tensor's outliers or a dump's trends."""
+    subject = request.open_subject()
+    wanted = Wanted(request.columns, (), request.sort_key, request.block_choice, hotspots=True)
+    report = measured_report(request, subject, wanted, stage)
+    report.findings += _flattered_totals(report.results)
+    with stage("searched", "elements") as progress:
+        add_hotspots(report, progress)
+    with stage("followed", "elements") as progress:
+        add_trends(report, subject.checkpoint, progress)
+    return report
+
+
+def measured_report(
+    request: MeasureRequest, subject: Subject, wanted: Wanted, stage: Stages
 ) -> StatsReport:
+    """The report that `stats` prints and `check` judges, with output errors if there is a dump."""
+    keys, compute = [*wanted.metrics, *wanted.also, wanted.sort], request.compute
+    if dump := dump_for(request.dump, keys, request.weight_only):
+        request.protect(dump.paths)
+    with stage("measured", "elements") as progress:
+        report = stats_report(subject, compute, wanted, progress)
+    if dump:
+        with stage("multiplied", "pairs") as progress:
+            add_output_metrics(report, dump, request.weight_only, compute.threads, progress)
+    return report
+
+
+def stats_report(
+    subject: Subject, compute: Compute, wanted: Wanted, progress: Progress = lambda *_: None
+) -> StatsReport:
+    """Finds each tensor's cases, measures them, and makes a row of each."""
     findings: list[Finding] = []
     host = host_backend(compute, findings)
-    plan = find_cases(request, host)
-    findings += plan.findings
-    cases = [case for group in plan.cases for case in group]
+    listed = find_cases(subject, host)
+    findings += listed.findings
+    cases = [case for group in listed.cases for case in group]
     if wanted.blocks:
         wanted.blocks.check(cases, findings)
-    movable = [group for group in plan.cases if is_plain_simulation(group)]
-    moved = [case for group in movable for case in group]
+
     asked = {*wanted.metrics, *wanted.also, wanted.sort}
     ranged = "max_blockwise_dynamic_range" in asked
+    unmeasured = listed.unmeasured if wanted.skipped_nonfinite else []
+    jobs = [TensorJob(group[0].tensor, group) for group in listed.cases]
+    jobs += [TensorJob(tensor, ()) for tensor in unmeasured]
+    measurer = Measurer(host, ranged, {} if wanted.hotspots and len(jobs) == 1 else None)
+    found = measurer.measure(subject, jobs, compute, findings, progress)
 
-    unmeasured = plan.unmeasured if wanted.skipped_nonfinite else []
-    items = [*((group[0].tensor, group) for group in plan.cases), *((t, []) for t in unmeasured)]
-    gpu = first_gpu(compute, host, moved, findings)
-    late = None
-    if gpu is None and host.name == "reference":
-        gpu = Gpu(host, "cpu")
-    elif gpu is None and compute.ranks.size == 1 and may_choose_gpu(compute, moved):
-        start = partial(any_gpu, compute, host, moved, findings)
-        late = LateGpu(movable, compute.threads or default_threads(), start)
-    channels: dict[Case, Channels] | None = {} if wanted.hotspots and len(items) == 1 else None
-    found, used = measure_tensors(request, compute, items, ranged, channels, gpu, late, progress)
+    movable = [case for group in listed.cases if is_plain_simulation(group) for case in group]
     extra_keys = dump_keys(case.tensor for case in cases)
     results = [
         result_of(case, figures, ranged, extra_keys)
-        for group, (measured, _) in zip(plan.cases, found, strict=False)
+        for group, (measured, _) in zip(listed.cases, found, strict=False)
         for case, figures in zip(group, measured, strict=True)
     ]
     shown = wanted.metrics or [
@@ -63,25 +104,28 @@ def stats_report(
     ]
     report = StatsReport(
         command="stats",
-        source=request.checkpoint.label,
-        backend=_backend_name(used.backend, movable) if used else host.name,
+        source=subject.checkpoint.label,
+        backend=_backend_name(measurer.used_gpu.backend, movable)
+        if measurer.used_gpu
+        else host.name,
         rows=sorted_rows((result.row for result in results), wanted.sort),
         totals=[
             pooled(group)
             for group in grouped(results, lambda r: format_and_orientation(r.row)).values()
         ],
         columns=[*IDENTITY, *extra_keys, *shown],
-        skipped=plan.skipped,
+        skipped=listed.skipped,
         findings=[*findings, *dict.fromkeys(f for result in results for f in _findings(result))],
         results=results,
         wanted=wanted,
         host=host,
-        surveyor=surveyor(gpu if compute.required_gpu else None, host, moved),
-        channels=channels or {},
+        surveyor=surveyor(measurer.first_gpu if compute.required_gpu else None, host, movable),
+        channels=measurer.channels or {},
+        inputs=subject.checkpoints,
     )
     if overall := _overall(results):
         report.extra["overall"] = overall
-    counts = (count for _, count in found[len(plan.cases) :])
+    counts = (count for _, count in found[len(listed.cases) :])
     report.skipped_nonfinite = {t.name: n for t, n in zip(unmeasured, counts, strict=True)}
     if wanted.blocks:
         report.block_count, report.blocks = choose_blocks(
@@ -90,23 +134,8 @@ def stats_report(
     return report
 
 
-def add_hotspots(report: StatsReport, progress: Progress) -> None:
-    """If it is about a single tensor."""
-    if len({result.case.tensor for result in report.results}) != 1:
-        return
-    tensor = report.results[0].case.tensor
-    parts, (rows, cols) = tensor.view
-    for axis, count in (("rows", parts * rows), ("columns", cols)):
-        if count > MAX_LINES:
-            message = f"it has over {MAX_LINES:,} {axis}, too many to rank."
-            report.findings.append(Finding("no-hotspots", "info", tensor.name, message))
-    channels = report.channels or sum_channels(report.results, report.host, progress)
-    report.hotspots = find_hotspots(report.results, channels)
-    report.extra["hotspots"] = [row for found in report.hotspots for row in found.rows()]
-
-
-def _backend_name(backend: Backend[Any], tensors: list[list[Case]]) -> str:
-    formats = {case.format for cases in tensors for case in cases}
+def _backend_name(backend: Backend[Any], cases: list[Case]) -> str:
+    formats = {case.format for case in cases}
     return backend.name if any(map(backend.has_kernels, formats)) else "reference"
 
 
@@ -120,7 +149,7 @@ def _overall(results: list[CaseResult]) -> list[Row]:
     ]
 
 
-def flattered_totals(results: list[CaseResult]) -> list[Finding]:
+def _flattered_totals(results: list[CaseResult]) -> list[Finding]:
     """A mask or a table of constants adds signal but no error."""
 
     def signal(result: CaseResult) -> float:

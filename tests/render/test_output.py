@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fpqcli.render.files import writers
+from fpqcli.render.files import json_report
 from fpqcli.render.terminal.progress import ProgressBar
 from support.cli import SAMPLES, error, fpq, in_subprocess, rows, saved
 from support.tensors import gaussian
@@ -147,7 +147,7 @@ def test_a_failed_write_leaves_the_old_file(monkeypatch):
     Path("r.json").write_text("old")
     Path("r.json").chmod(0o640)
     with monkeypatch.context() as patch:
-        patch.setitem(writers.TABLES_AND_PAGE, ".json", fail)
+        patch.setattr(json_report, "write_report", fail)
         assert "r.json: cannot write it (No space left" in error(
             "stats", path, "--output", "r.json"
         )

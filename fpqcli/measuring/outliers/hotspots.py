@@ -1,79 +1,25 @@
 """Where in one tensor the error and the outliers are."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fpq_kernels.internal import Backend, Floats, patches
+from fpqcli.findings import Finding
 from fpqcli.measuring.blocks.reader import BlockReader
 from fpqcli.measuring.cases import Case
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.outliers.channels import (
+    MAX_LINES,
     Channels,
     channel_scan,
     empty_channels,
     stacked_window,
 )
-from fpqcli.results.rows import Row
+from fpqcli.measuring.outliers.lines import Hotspots, Lines
+from fpqcli.measuring.report import StatsReport
 from fpqcli.runtime.progress import Progress
-
-#: A row or column is an outlier if its RMS is this many times the median of the nonzero ones.
-OUTLIER_RATIO = 4.0
-TOP_ERRORS = 5
-MAX_OUTLIERS = 100
-
-
-@dataclass(frozen=True)
-class Lines:
-    """Figures for each row, or for each column."""
-
-    axis: str
-    amax: Floats
-    rms_ratio: Floats
-    #: Its share of the tensor's squared error. None without an original, or if lossless.
-    error_pct: Floats | None
-
-    @property
-    def outliers(self) -> list[int]:
-        """Largest first."""
-        found = np.flatnonzero(self.rms_ratio >= OUTLIER_RATIO)
-        return list(found[np.argsort(-self.rms_ratio[found], kind="stable")].tolist())
-
-    @property
-    def worst(self) -> list[int]:
-        if self.error_pct is None:
-            return []
-        shares, count = self.error_pct, min(TOP_ERRORS, len(self.error_pct))
-        found = np.flatnonzero((shares >= np.partition(shares, -count)[-count]) & (shares > 0))
-        return list(found[np.argsort(-shares[found], kind="stable")[:count]].tolist())
-
-
-@dataclass(frozen=True)
-class Hotspots:
-    result: CaseResult
-    lines: list[Lines]
-    #: The mean squared error of each patch of whole blocks, laid out as the matrix is.
-    heat: Floats | None
-    #: The rows and columns of a patch.
-    patch: tuple[int, int]
-
-    def rows(self) -> list[Row]:
-        identity = {key: self.result.row[key] for key in ("name", "format", "orientation")}
-        return [
-            identity
-            | {
-                "axis": lines.axis,
-                "index": index,
-                "outlier": bool(lines.rms_ratio[index] >= OUTLIER_RATIO),
-                "rms_ratio": float(lines.rms_ratio[index]),
-                "amax": float(lines.amax[index]),
-                "error_pct": None if lines.error_pct is None else float(lines.error_pct[index]),
-            }
-            for lines in self.lines
-            for index in dict.fromkeys(lines.outliers[:MAX_OUTLIERS] + lines.worst)
-        ]
 
 
 def sum_channels(
@@ -133,3 +79,18 @@ def column_ratios(case: Case, backend: Backend[Any]) -> Floats:
 def _rms_ratios(energy: Floats) -> Floats:
     rms = np.sqrt(energy)
     return rms / np.median(rms[rms > 0]) if rms.any() else rms
+
+
+def add_hotspots(report: StatsReport, progress: Progress) -> None:
+    """If it is about a single tensor."""
+    if len({result.case.tensor for result in report.results}) != 1:
+        return
+    tensor = report.results[0].case.tensor
+    parts, (rows, cols) = tensor.view
+    for axis, count in (("rows", parts * rows), ("columns", cols)):
+        if count > MAX_LINES:
+            message = f"it has over {MAX_LINES:,} {axis}, too many to rank."
+            report.findings.append(Finding("no-hotspots", "info", tensor.name, message))
+    channels = report.channels or sum_channels(report.results, report.host, progress)
+    report.hotspots = find_hotspots(report.results, channels)
+    report.extra["hotspots"] = [row for found in report.hotspots for row in found.rows()]

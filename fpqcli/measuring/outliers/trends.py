@@ -9,7 +9,8 @@ from fpqcli.checkpoints.dumps import input_amaxes
 from fpqcli.checkpoints.opening import name_without_place
 from fpqcli.checkpoints.tensors import Checkpoint
 from fpqcli.measuring.figures import CaseResult
-from fpqcli.measuring.outliers.hotspots import MAX_OUTLIERS, OUTLIER_RATIO, column_ratios
+from fpqcli.measuring.outliers.hotspots import column_ratios
+from fpqcli.measuring.outliers.lines import MAX_OUTLIERS, OUTLIER_RATIO
 from fpqcli.measuring.report import StatsReport
 from fpqcli.results.rows import Row, format_and_orientation, grouped
 from fpqcli.runtime.progress import Progress

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fpqcli.checkpoints.dumps import HOW_TO_CAPTURE, Dump, open_dump
-from fpqcli.checkpoints.tensors import Checkpoint
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import Case
@@ -31,16 +30,11 @@ def dump_for(location: Path | None, keys: Iterable[str | None], weight_only: boo
 
 
 def add_output_metrics(
-    report: StatsReport,
-    checkpoint: Checkpoint,
-    dump: Dump,
-    weight_only: bool = False,
-    threads: int | None = None,
-    progress: Progress = lambda *_: None,
+    report: StatsReport, dump: Dump, weight_only: bool, threads: int | None, progress: Progress
 ) -> None:
     """Both keys are null in a row that the dump has no layer for, or that has no original."""
     cases = [result.case for result in report.results]
-    recordings = dump.recordings(checkpoint)
+    recordings = dump.recordings(report.inputs[0])
     if not any(case.tensor in recordings for case in cases):
         problem = f"it has no layer for any of the tensors chosen from {report.source}"
         raise FileError(dump.label, f"{problem}. Choose one such as {next(iter(recordings)).name}.")

@@ -14,7 +14,7 @@ from fpqcli.workflows.plan.workflow import PlanReport
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def write_rules(stream: TextIO, report: CommandReport) -> None:
+def write_report(stream: TextIO, report: CommandReport) -> None:
     assert isinstance(report, PlanReport)
     bits = next(point["bits_per_element"] for point in report.extra["tradeoff"] if point["chosen"])
     inputs = WEIGHT_ONLY_WORDS if report.extra["weight_only"] else "quantized too"

@@ -1,18 +1,17 @@
 """Blocks as a safetensors file, with the key NAME/FORMAT/ORIENTATION/FIELD for each array."""
 
-import json
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import TextIO
 
 import numpy as np
 
+from fpqcli.checkpoints.writing.header import HeaderEntry, lay_out
 from fpqcli.results.report import SCHEMA_VERSION, CommandReport
 
 _FIELDS = ("index", "rows", "cols", "scale_inv", "scale_code", "amax", "mse")
 _ELEMENT_FIELDS = ("values", "codes", "dequantized")
-_DTYPES = {"int64": "I64", "float64": "F64", "float32": "F32", "uint8": "U8"}
 
 
 @dataclass
@@ -23,10 +22,10 @@ class _Column:
     pieces: list[tuple[int, int]] = field(default_factory=list)
 
 
-def write_blocks(stream: BinaryIO, report: CommandReport, folder: Path) -> None:
-    """The header comes first but depends on all the data, which waits in a file in `folder`."""
+def write_blocks(stream: TextIO, report: CommandReport) -> None:
+    """The header comes first but depends on all the data, which waits in a temporary file."""
     columns: dict[str, _Column] = {}
-    with tempfile.TemporaryFile(dir=folder) as spool:
+    with tempfile.TemporaryFile(dir=Path(stream.name).parent) as spool:
         for batch in report.blocks() if report.blocks else ():
             name = batch.name.encode(errors="backslashreplace").decode()
             for key in (*_FIELDS, *_ELEMENT_FIELDS):
@@ -42,18 +41,10 @@ def write_blocks(stream: BinaryIO, report: CommandReport, folder: Path) -> None:
                 column.pieces.append((spool.tell(), array.nbytes))
                 spool.write(array.tobytes())
 
-        # Widest first keeps every array aligned.
-        ordered = sorted(columns.items(), key=lambda item: -item[1].dtype.itemsize)
-        header: dict[str, object] = {"__metadata__": {"schema_version": str(SCHEMA_VERSION)}}
-        end = 0
-        for key, column in ordered:
-            start, end = end, end + sum(size for _, size in column.pieces)
-            dtype = _DTYPES[column.dtype.name]
-            header[key] = {"dtype": dtype, "shape": column.shape, "data_offsets": [start, end]}
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        stream.write(len(text).to_bytes(8, "little") + text)
-        for _, column in ordered:
-            for offset, size in column.pieces:
+        entries = (HeaderEntry(key, c.dtype.name, tuple(c.shape)) for key, c in columns.items())
+        header, offsets = lay_out(entries, {"schema_version": str(SCHEMA_VERSION)})
+        stream.buffer.write(header)
+        for key in offsets:
+            for offset, size in columns[key].pieces:
                 spool.seek(offset)
-                stream.write(spool.read(size))
+                stream.buffer.write(spool.read(size))

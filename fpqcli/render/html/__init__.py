@@ -13,7 +13,7 @@ def require() -> None:
     plotly_file()
 
 
-def write_report(stream: TextIO, report: CommandReport, progress: TextIO) -> None:
+def write_report(stream: TextIO, report: CommandReport, progress: TextIO | None) -> None:
     from fpqcli.render.html.page import page_of
 
     stream.write(page_of(report, progress))

@@ -49,7 +49,7 @@ class Details:
         return "\n".join([index, *self.packs])
 
 
-def details_of(report: StatsReport, listing: Listing, room: int, stream: TextIO) -> Details:
+def details_of(report: StatsReport, listing: Listing, room: int, stream: TextIO | None) -> Details:
     """Worst tensor first, until `room` bytes are used."""
     by_row = {id(result.row): result for result in report.results}
     results = {n: by_row[id(row)] for n, row in enumerate(report.rows) if id(row) in by_row}

@@ -18,7 +18,7 @@ MAX_BYTES = 9_500_000
 _LEAST_DETAIL_BYTES = 1_000_000
 
 
-def page_of(report: CommandReport, progress: TextIO) -> str:
+def page_of(report: CommandReport, progress: TextIO | None) -> str:
     results = report.results if isinstance(report, StatsReport) else []
     listing = Listing(report)
     layers = LayerCharts(listing, results)

@@ -2,14 +2,11 @@
 
 from collections import Counter
 
-from fpqcli.measuring.figures import pooled
-from fpqcli.measuring.report import StatsReport
 from fpqcli.render.html.columns import column, columns_of, leading
 from fpqcli.render.html.listing import Listing, failed
 from fpqcli.render.text import OVERALL, case_label, counted, large_count, printable
-from fpqcli.results.metrics import ERRORS
 from fpqcli.results.report import CommandReport
-from fpqcli.results.rows import Row, format_and_orientation, grouped
+from fpqcli.results.rows import Row
 
 #: With more totals than this, their table says it better.
 _MAX_CARDS = 4
@@ -50,20 +47,7 @@ def _because(report: CommandReport) -> str:
 def total_rows(report: CommandReport) -> list[Row]:
     """One for all formats is among them where tensors differ in format."""
     overall = report.extra.get("overall", ())
-    return [*_with_errors(report), *(row | {"format": OVERALL} for row in overall)]
-
-
-def _with_errors(report: CommandReport) -> list[Row]:
-    """A lint's totals have sizes only. The error of some of the rows is not that of them all."""
-    if report.command != "lint" or not isinstance(report, StatsReport):
-        return report.totals
-    compared = grouped(report.results, lambda result: format_and_orientation(result.row))
-    totals = []
-    for total in report.totals:
-        results = compared.get(format_and_orientation(total), [])
-        errors = pooled(results) if len(results) == total["tensor_count"] else {}
-        totals.append(total | {m.name: errors[m.name] for m in ERRORS if errors})
-    return totals
+    return [*report.totals, *(row | {"format": OVERALL} for row in overall)]
 
 
 def compares_formats(report: CommandReport) -> bool:

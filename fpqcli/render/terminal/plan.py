@@ -1,18 +1,20 @@
 """`fpq plan` on the terminal."""
 
+import shlex
 from collections.abc import Sequence
 
+from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.terminal.screen import Screen
 from fpqcli.render.text import byte_size, counted, folded, large_count, metric_text, number
-from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, grouped
+from fpqcli.workflows.plan.workflow import PlanReport
 
 _POINTS = 6
 _MAX_KINDS = 7
 
 
-def show_plan(screen: Screen, report: CommandReport, advice: str, everything: bool) -> None:
+def show_plan(screen: Screen, report: PlanReport, everything: bool, reserved: int) -> None:
     points = report.extra["tradeoff"]
     chosen = next(point for point in points if point["chosen"])
     weights = large_count(sum(row["numel"] for row in report.rows))
@@ -35,7 +37,12 @@ def show_plan(screen: Screen, report: CommandReport, advice: str, everything: bo
     else:
         _show_kinds(screen, report.rows)
         screen.paragraph(f"{skipped_summary(report.skipped)} --all lists all.".strip(), "dim")
-    screen.line(advice, "dim")
+    if all(row["format"] in BITS for row in report.rows):
+        screen.line("Every layer fits as it is, so there is nothing to quantize.", "dim")
+    elif report.next_command:
+        screen.line(f"Next: {shlex.join(report.next_command)}", "dim")
+    else:
+        screen.line("Pass --output plan.toml to save it as rules.", "dim")
 
 
 def _show_tradeoff(screen: Screen, points: Sequence[Row], chosen: Row) -> None:

@@ -9,7 +9,7 @@ from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import grouped, size_totals
 
 
-def show_quantized(screen: Screen, report: CommandReport, everything: bool) -> None:
+def show_quantized(screen: Screen, report: CommandReport, everything: bool, reserved: int) -> None:
     output, size = report.extra["output"], byte_size(report.extra["model_bytes"])
     screen.title(output, f"{size}, with {counted(len(report.rows), 'layer')} quantized")
     screen.line()

@@ -60,11 +60,9 @@ def show_inspect(screen: Screen, report: CommandReport, everything: bool, reserv
         show_skipped(screen, report.skipped)
 
 
-def show_size(
-    screen: Screen, report: CommandReport, bare: bool, everything: bool, reserved: int
-) -> None:
+def show_size(screen: Screen, report: CommandReport, everything: bool, reserved: int) -> None:
     """Bare shapes get exact byte counts."""
-    names = {row["name"] for row in report.rows}
+    names, bare = {row["name"] for row in report.rows}, not report.inputs
     elements = sum(rows[0]["numel"] for rows in grouped(report.rows, lambda r: r["name"]).values())
     screen.title(report.source, f"{counted(len(names), 'tensor')}, {elements:,} elements")
     screen.line()

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fpqcli.measuring.outliers.hotspots import OUTLIER_RATIO, Hotspots, Lines
+from fpqcli.measuring.outliers.lines import OUTLIER_RATIO, Hotspots, Lines
 from fpqcli.measuring.report import StatsReport
 from fpqcli.render.terminal.screen import Screen
 from fpqcli.render.text import case_label, heading, metric_text, number, shape_text

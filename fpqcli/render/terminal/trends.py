@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fpqcli.measuring.outliers.hotspots import OUTLIER_RATIO
+from fpqcli.measuring.outliers.lines import OUTLIER_RATIO
 from fpqcli.measuring.outliers.trends import TRENDED
 from fpqcli.render.terminal.screen import Screen
 from fpqcli.render.text import case_label, counted, heading, metric_text, number

@@ -11,7 +11,9 @@ from fpqcli.checkpoints.containers.archive import is_count
 from fpqcli.checkpoints.opening import natural_order
 from fpqcli.errors import FileError
 from fpqcli.measuring.figures import CaseResult
+from fpqcli.results.json_text import write_document
 from fpqcli.results.rows import Row
+from fpqcli.runtime.drafts import drafted, new_text_file
 from fpqcli.runtime.text_files import read_text
 from fpqcli.workflows.check.row_failures import figure
 
@@ -63,7 +65,13 @@ def baseline_of(results: Iterable[CaseResult]) -> Baseline:
     return baseline
 
 
-def baseline_rows(baseline: Baseline) -> Iterator[Row]:
+def write_baseline(path: Path, baseline: Baseline) -> None:
+    """Replaces the file with these rows, one on each line, so that a change is easy to review."""
+    with drafted(path) as draft, new_text_file(draft, path) as stream:
+        write_document(stream, "check", {"baseline": _as_rows(baseline)}, VERSION)
+
+
+def _as_rows(baseline: Baseline) -> Iterator[Row]:
     special = {value: spelling for spelling, value in _SPECIAL.items()}
     for key in sorted(baseline, key=lambda key: (natural_order(key[0]), key)):
         entry = baseline[key]

@@ -7,7 +7,7 @@ from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
 from fpqcli.measuring.report import StatsReport
 from fpqcli.settings.rules import Selection
-from fpqcli.workflows.check.baseline import Baseline, baseline_of
+from fpqcli.workflows.check.baseline import Baseline, baseline_of, write_baseline
 from fpqcli.workflows.check.coverage import require_coverage
 from fpqcli.workflows.check.drift import COLUMNS, drift
 from fpqcli.workflows.check.limits import broken_limits, limited_metrics
@@ -26,7 +26,7 @@ class Gate:
     updating: bool = False
 
 
-def apply_gate(report: StatsReport, gate: Gate, rerun: Rerun) -> Baseline | None:
+def apply_gate(report: StatsReport, gate: Gate, rerun: Rerun) -> None:
     """Returns the baseline to write, if there is one."""
     selection, path = gate.selection, gate.baseline_path
     require_coverage(report, selection, path is not None)
@@ -36,12 +36,12 @@ def apply_gate(report: StatsReport, gate: Gate, rerun: Rerun) -> Baseline | None
         row["passed"] = True
     failures = broken_limits(report, selection, rerun)
 
-    updated = None
     old = {key: entry for key, entry in gate.baseline.items() if selection.takes(key[0])}
     unselected = {key: entry for key, entry in gate.baseline.items() if key not in old}
     if path and gate.updating:
         new = baseline_of(report.results)
-        updated = None if failures else unselected | new
+        if not failures:
+            write_baseline(path, unselected | new)
         report.findings.append(_update_note(path, old, new, bool(failures)))
     elif path:
         if not old:
@@ -59,7 +59,6 @@ def apply_gate(report: StatsReport, gate: Gate, rerun: Rerun) -> Baseline | None
     report.command = "check"
     report.columns = [*report.columns, "passed"]
     report.extra |= {"passed": not failures, "failures": list(map(asdict, failures))}
-    return updated
 
 
 def _require_a_limit(report: StatsReport, selection: Selection) -> None:

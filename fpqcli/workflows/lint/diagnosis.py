@@ -22,7 +22,7 @@ from fpqcli.checkpoints.stored import Stored
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import Case
 from fpqcli.runtime.progress import Advance
-from fpqcli.workflows.lint.misreadings import Misreading, changes
+from fpqcli.workflows.lint.misreadings import Misreading, misreadings
 
 #: Calibration that trades weight error for output error, as GPTQ does, can cost about the first.
 #: Nothing sound costs the second.
@@ -98,7 +98,7 @@ def _findings(
     name, stored = case.tensor.name, f"{subject}{found.sqnr_db:.1f} dB as stored"
     gained, short = reading.sqnr_db - found.sqnr_db, aim.sqnr_db - reading.sqnr_db
     if (gained > _SUSPECT_DB - 1 and short < _SUSPECT_DB) or short < _BROKEN_DB < gained:
-        steps = [(change.code, change.words) for change in reading.changes]
+        steps = [(change.code, change.description) for change in reading.changes]
         if reading.gain is not None:
             steps.append(("scale-gain", f"its values divided by {_factor(reading.gain)}"))
         how = " and ".join(words for _, words in steps)
@@ -124,7 +124,7 @@ def _best_reading(
     assert isinstance(case.basis, Original)
     window = _sample(case, part, backend)
     readings = []
-    for chosen in product(*([None, *kind] for kind in changes(case.tensor, case.stored))):
+    for chosen in product(*([None, *kind] for kind in misreadings(case.tensor, case.stored))):
         taken, copy = tuple(filter(None, chosen)), case.stored
         for change in taken:
             copy = change.apply(copy)

@@ -24,12 +24,12 @@ _MEANINGS: dict[Meaning, str] = {
 @dataclass(frozen=True)
 class Misreading:
     code: str
-    #: Follows "with".
-    words: str
+    #: Completes the message "20.4 dB with ...".
+    description: str
     apply: Callable[[Stored], Stored]
 
 
-def changes(tensor: TensorInfo, copy: Stored) -> list[list[Misreading]]:
+def misreadings(tensor: TensorInfo, copy: Stored) -> list[list[Misreading]]:
     """A reading takes at most one from each list."""
     return [list(_nibbles(tensor, copy)), list(_layouts(tensor, copy)), list(_meanings(copy))]
 

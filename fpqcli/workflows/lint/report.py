@@ -9,22 +9,29 @@ from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 from fpqcli.measuring.case_finder import CaseList, Subject, find_cases
 from fpqcli.measuring.cases import Case
-from fpqcli.measuring.figures import CaseResult, Figures, result_of
+from fpqcli.measuring.figures import CaseResult, Figures, pooled, result_of
+from fpqcli.measuring.jobs import TensorJob
 from fpqcli.measuring.report import StatsReport, Wanted
 from fpqcli.results.metrics import ERRORS, IDENTITY, SIZES
-from fpqcli.results.rows import Row, dump_keys, grouped, size_totals
+from fpqcli.results.rows import Row, dump_keys, format_and_orientation, grouped, size_totals
 from fpqcli.runtime.devices import Compute, host_backend
-from fpqcli.runtime.parallel import Job, map_tensors
+from fpqcli.runtime.parallel import map_tensors
 from fpqcli.runtime.progress import Advance, Progress
 from fpqcli.settings.parsing import ORIENTATIONS
 from fpqcli.settings.rules import Rule
 from fpqcli.workflows.check.baseline import key_of
 from fpqcli.workflows.inspect import stored_rows
-from fpqcli.workflows.lint import parts, serving
 from fpqcli.workflows.lint.codes import CODES
-from fpqcli.workflows.lint.configuration import config_mismatches
-from fpqcli.workflows.lint.examination import Examined, examine
-from fpqcli.workflows.lint.magnitudes import inverted_input_scales
+from fpqcli.workflows.lint.modules import Modules
+from fpqcli.workflows.lint.per_tensor import Examined, examine
+from fpqcli.workflows.lint.rules.config_mismatch import config_mismatches
+from fpqcli.workflows.lint.rules.fused_scale_mismatch import fused_mismatches
+from fpqcli.workflows.lint.rules.index_mismatch import index_faults
+from fpqcli.workflows.lint.rules.inverted_global_scale import inverted_input_scales
+from fpqcli.workflows.lint.rules.missing_scale import scales_that_others_have
+from fpqcli.workflows.lint.rules.orphan_scale import orphans
+from fpqcli.workflows.lint.rules.scale_shape import broken_tensors
+from fpqcli.workflows.lint.rules.tp_split import split_blocks
 
 _SEVERITIES = ("error", "warning", "info")
 _NOT_COMPARED = ("unpaired", "transform-lost")
@@ -41,34 +48,33 @@ class Lint:
     ignore: Sequence[str] = ()
 
 
-def lint_report(request: Subject, lint: Lint, compute: Compute, progress: Progress) -> StatsReport:
-    checkpoint = request.checkpoint
+def lint_report(subject: Subject, lint: Lint, compute: Compute, progress: Progress) -> StatsReport:
+    checkpoint = subject.checkpoint
     findings = list(checkpoint.findings)
     host = host_backend(compute, findings)
     # A rule says what a tensor should become. It hides no fault.
-    selection = replace(request.selection, rules=[Rule(orientations=ORIENTATIONS["both"])])
+    selection = replace(subject.selection, rules=[Rule(orientations=ORIENTATIONS["both"])])
     lost = not checkpoint.tensors and any(a.index_faults for _, a in checkpoint.archives)
     tensors = [] if lost else selection.choose(checkpoint, findings)
 
     plan = CaseList()
-    if request.reference or any(tensor.copies and tensor.values for tensor in tensors):
-        plan = find_cases(replace(request, selection=selection), host)
+    if subject.reference or any(tensor.copies and tensor.values for tensor in tensors):
+        plan = find_cases(replace(subject, selection=selection), host)
     cases = _compared(plan)
-    findings += _about_comparison(request, plan, tensors, cases)
+    findings += _about_comparison(subject, plan, tensors, cases)
 
-    def work(share: Sequence[TensorInfo], compute: Compute, advance: Advance) -> Iterator[Examined]:
+    def work(share: Sequence[TensorJob], compute: Compute, advance: Advance) -> Iterator[Examined]:
         backend = host_backend(compute, [])
-        for tensor in share:
-            others = plan.arrangements.get(tensor, ())
-            yield examine(tensor, cases.get(tensor, ()), others, backend, advance)
-            advance(0 if tensor in cases else tensor.numel)
+        for job in share:
+            others = plan.arrangements.get(job.tensor, ())
+            yield examine(job.tensor, job.cases, others, backend, advance)
+            advance(0 if job.cases else job.elements)
 
-    jobs = [Job.reading(tensor, cases.get(tensor, ())) for tensor in tensors]
-    examined = dict(
-        zip(tensors, map_tensors(request, compute, work, tensors, jobs, progress), strict=True)
-    )
+    jobs = [TensorJob(tensor, cases.get(tensor, ())) for tensor in tensors]
+    done = map_tensors(work, jobs, compute, progress, subject.confirm_unchanged, subject.is_local)
+    examined = dict(zip(tensors, done, strict=True))
     findings += [finding for found in examined.values() for finding in found.findings]
-    findings += _across_tensors(request, lint, examined)
+    findings += _across_tensors(subject, lint, examined)
     findings += _unread(tensors, findings)
     findings, ignored = _tidied(findings, lint.ignore)
 
@@ -85,16 +91,27 @@ def lint_report(request: Subject, lint: Lint, compute: Compute, progress: Progre
         source=checkpoint.label,
         backend=host.name,
         rows=rows,
-        totals=size_totals(rows),
+        totals=_totals(rows, results),
         columns=[*IDENTITY, *extra_keys, *errors, *(metric.name for metric in SIZES), "passed"],
         skipped=[],
         findings=findings,
         extra={"passed": all(f.severity != "error" for f in findings), "ignored": ignored},
         results=results,
+        inputs=subject.checkpoints,
         wanted=Wanted(),
         host=host,
         surveyor=lambda _: host,
     )
+
+
+def _totals(rows: Sequence[Row], results: Sequence[CaseResult]) -> list[Row]:
+    """Sizes for each format, with its errors only if every one of its rows was compared."""
+    compared, totals = grouped(results, lambda r: format_and_orientation(r.row)), size_totals(rows)
+    for total in totals:
+        if len(own := compared.get(format_and_orientation(total), [])) == total["tensor_count"]:
+            errors = pooled(own)
+            total |= {metric.name: errors[metric.name] for metric in ERRORS}
+    return totals
 
 
 def _compared(plan: CaseList) -> dict[TensorInfo, list[Case]]:
@@ -103,31 +120,31 @@ def _compared(plan: CaseList) -> dict[TensorInfo, list[Case]]:
 
 
 def _about_comparison(
-    request: Subject,
+    subject: Subject,
     plan: CaseList,
     tensors: Sequence[TensorInfo],
     cases: Mapping[TensorInfo, object],
 ) -> Iterator[Finding]:
     quantized = {tensor.name for tensor in tensors if tensor.copies}
     missed = [f for f in plan.findings if f.code in _NOT_COMPARED and f.name in quantized]
-    if request.reference and missed and not cases:
+    if subject.reference and missed and not cases:
         problem = f"no tensor could be compared with it. {missed[0].name}: {missed[0].message}"
-        raise FpqError(f"{request.reference.label}: {problem}")
+        raise FpqError(f"{subject.reference.label}: {problem}")
     for finding in missed:
         yield replace(finding, code="unchecked", message=f"it was not compared: {finding.message}")
     yield from (finding for finding in plan.findings if finding.code in CODES)
-    if not request.reference and len(cases) < len(quantized):
+    if not subject.reference and len(cases) < len(quantized):
         yield Finding("unchecked", "info", None, _NO_REFERENCE)
 
 
 def _across_tensors(
-    request: Subject, lint: Lint, examined: Mapping[TensorInfo, Examined]
+    subject: Subject, lint: Lint, examined: Mapping[TensorInfo, Examined]
 ) -> Iterator[Finding]:
     """These look at every tensor, but report only on those that were chosen."""
-    checkpoint = request.checkpoint
+    checkpoint = subject.checkpoint
     members = grouped(checkpoint.tensors, lambda tensor: tensor.member)
     archives = [
-        parts.Modules(prefix, archive, members.get(n, ()))
+        Modules(prefix, archive, members.get(n, ()))
         for n, (prefix, archive) in enumerate(checkpoint.archives)
     ]
     unscaled = {f.name for f in checkpoint.findings if f.code == "no-scale" and f.name}
@@ -139,19 +156,21 @@ def _across_tensors(
         value = float(second.array.floats().flat[0]) if second else 0.0
         return value if 0 < value < float("inf") else 0.0
 
-    def checks(layers: parts.Modules) -> Iterator[Finding]:
-        yield from parts.index_faults(layers)
-        yield from parts.broken_tensors(layers, checkpoint.scale_layout is not None)
-        yield from parts.scales_that_others_have(layers, unscaled)
-        yield from parts.orphans(layers)
-        yield from config_mismatches(layers)
-        yield from serving.split_blocks(layers, lint.tp) if lint.tp > 1 else ()
+    def checks(modules: Modules) -> Iterator[Finding]:
+        yield from index_faults(modules)
+        yield from broken_tensors(modules, checkpoint.scale_layout is not None)
+        yield from scales_that_others_have(modules, unscaled)
+        yield from orphans(modules)
+        yield from config_mismatches(modules)
+        yield from split_blocks(modules, lint.tp) if lint.tp > 1 else ()
 
-    for layers in archives:
-        yield from (f for f in checks(layers) if not f.name or request.selection.takes(f.name))
-        yield from serving.fused_mismatches(layers, scale_of, examined.__contains__)
+    for modules in archives:
+        yield from (f for f in checks(modules) if not f.name or subject.selection.takes(f.name))
+        yield from fused_mismatches(modules, scale_of, examined.__contains__)
     inputs = {t: found.scale for t, found in examined.items() if found.scale and not t.copies}
-    yield from inverted_input_scales(inputs, parts.weights_by_module(archives))
+    yield from inverted_input_scales(
+        inputs, {name: t for own in archives for name, t in own.weights.items()}
+    )
 
 
 def _unread(tensors: Sequence[TensorInfo], findings: Sequence[Finding]) -> list[Finding]:

@@ -9,6 +9,7 @@ from fpqcli.checkpoints.dumps import Dump
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.stored import Size
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, planes_of
+from fpqcli.engines.fusion import FusedLayers, input_ranges, scale_sets
 from fpqcli.engines.roles import expert_block
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
@@ -18,7 +19,7 @@ from fpqcli.measuring.output_error.products import Trial
 from fpqcli.measuring.output_error.sums import OutputSums
 from fpqcli.results.rows import Row, identity, size_keys
 from fpqcli.settings.rules import Selection
-from fpqcli.workflows.quantize.layers import FusedLayers, input_ranges, scale_sets, weight_range
+from fpqcli.workflows.quantize.layers import weight_range
 
 DEFAULT_CANDIDATES = ("nvfp4", "mxfp8")
 

@@ -2,26 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from fpq_kernels.internal import parse_format
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
-from fpqcli.checkpoints.dumps import Dump
-from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
+from fpqcli.checkpoints.dumps import HOW_TO_CAPTURE, open_dump
+from fpqcli.checkpoints.tensors import TensorInfo
+from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 from fpqcli.measuring.output_error.products import measure_outputs
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, format_and_orientation, grouped, size_totals
-from fpqcli.runtime.devices import Compute, host_backend
-from fpqcli.runtime.progress import Progress
-from fpqcli.settings.rules import Selection
+from fpqcli.runtime.devices import host_backend
+from fpqcli.runtime.progress import Stages, silently
 from fpqcli.workflows.plan import knapsack
-from fpqcli.workflows.plan.budget import Budget
+from fpqcli.workflows.plan.budget import Budget, parse_budget
 from fpqcli.workflows.plan.candidates import Candidates, predicted_damages
 from fpqcli.workflows.plan.file_sizes import FileSizes
 from fpqcli.workflows.plan.knapsack import Option
 from fpqcli.workflows.quantize import compressed_tensors
 from fpqcli.workflows.quantize.layers import find_layers
+from fpqcli.workflows.request import Request
 
 _MAX_POINTS = 256
 
@@ -30,12 +33,28 @@ _MAX_POINTS = 256
 class PlanReport(CommandReport):
     #: The dtypes of the matrices that have no row, by name.
     unplanned: dict[str, str]
+    #: The words of the command that uses the plan, if it is being saved.
+    next_command: list[str]
 
 
-@dataclass(frozen=True)
-class Goal:
-    budget: Budget
+@dataclass(frozen=True, kw_only=True)
+class PlanRequest(Request):
+    """The options of `fpq plan`."""
+
+    suffixes = (".toml", ".json", ".csv", ".html")
+
+    dump: Path | None = None
+    bits: float | None = None
+    size: str | None = None
     weight_only: bool = False
+
+    @cached_property
+    def budget(self) -> Budget:
+        """How large the plan may be."""
+        if self.dump is None:
+            problem = "weights alone cannot tell which layers matter, so plan needs --dump DIR"
+            raise FpqError(f"{problem}. {HOW_TO_CAPTURE}")
+        return parse_budget(self.bits, self.size)
 
 
 class _Point(NamedTuple):
@@ -46,14 +65,11 @@ class _Point(NamedTuple):
     damage: float
 
 
-def plan_report(
-    checkpoint: Checkpoint,
-    selection: Selection,
-    dump: Dump,
-    goal: Goal,
-    threads: int | None = None,
-    progress: Progress = lambda *_: None,
-) -> PlanReport:
+def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
+    """Predicts each layer's damage in each format, and picks the least that fits the budget."""
+    assert request.dump is not None
+    request.protect((dump := open_dump(request.dump)).paths)
+    checkpoint, selection, budget = request.open(request.path), request.selection, request.budget
     layers = find_layers(checkpoint, selection)
     layers.require_any(checkpoint.label)
     candidates = Candidates(checkpoint, selection, dump)
@@ -69,22 +85,23 @@ def plan_report(
         pairs = zip(units, offered, strict=True)
         return [[sum(size(t, name) for t in unit) for name in names] for unit, names in pairs]
 
-    files = FileSizes(checkpoint, goal.weight_only)
+    files = FileSizes(checkpoint, request.weight_only)
     padded = table(lambda tensor, name: candidates.size(tensor, name).total_bytes)
     written = table(lambda tensor, name: files.of(tensor, name, candidates.is_input_first(tensor)))
-    sizes = written if goal.budget.bits is None else padded
+    sizes = written if budget.bits is None else padded
     planned = {tensor for unit in units for tensor in unit}
     for tensor in (t for unit in units for t in unit if t not in candidates.recordings):
         message = "no token of the dump reached this expert, so its damage counts as zero."
         layers.findings.append(Finding("not-in-dump", "warning", tensor.name, message))
     numel, other = sum(tensor.numel for tensor in planned), files.besides(planned)
-    goal.budget.require(sum(map(min, sizes)), numel, other)
+    budget.require(sum(map(min, sizes)), numel, other)
 
-    backend = host_backend(Compute("cpu", None, threads), layers.findings)
-    trials = [t for unit in units for t in candidates.trials(unit, goal.weight_only, backend)]
-    sums = measure_outputs(
-        trials, dump.backward_passes, backend, threads, layers.findings, progress
-    )
+    backend = host_backend(request.compute, layers.findings)
+    trials = [t for unit in units for t in candidates.trials(unit, request.weight_only, backend)]
+    with stage("multiplied", "pairs") as progress:
+        sums = measure_outputs(
+            trials, dump.backward_passes, backend, request.threads, layers.findings, progress
+        )
     dump.confirm_unchanged()
     measure, damages = predicted_damages(trials, sums, layers.findings)
     items = [
@@ -94,7 +111,7 @@ def plan_report(
         ]
         for unit, names, own_sizes in zip(units, offered, sizes, strict=True)
     ]
-    choice = knapsack.choose(items, goal.budget.layer_bytes(numel, other))
+    choice = knapsack.choose(items, budget.layer_bytes(numel, other))
     formats = {t: names[n] for u, names, n in zip(units, offered, choice, strict=True) for t in u}
     rows = [
         candidates.row(tensor, formats[tensor], damages.get((tensor, formats[tensor]), 0.0))
@@ -121,9 +138,11 @@ def plan_report(
         columns=list(rows[0]),
         skipped=layers.skipped,
         findings=layers.findings + _unwritable(rows),
+        inputs=[checkpoint],
+        next_command=_next_command(request, checkpoint.label, not _unwritable(rows)),
         extra={
             "damage_measure": measure,
-            "weight_only": goal.weight_only,
+            "weight_only": request.weight_only,
             "tradeoff": _tradeoff(list(points), chosen, numel),
         },
         unplanned={
@@ -132,6 +151,13 @@ def plan_report(
             if t not in planned and len(t.shape or ()) > 1 and t.dtype in HIGH_PRECISION
         },
     )
+
+
+def _next_command(request: PlanRequest, source: str, writable: bool) -> list[str]:
+    plans = [str(file) for file in request.output if file.suffix.lower() == ".toml"]
+    words = ["fpq", "quantize" if writable else "stats", source, "--config", *plans[-1:]]
+    words += ["--dump", str(request.dump)] * (not request.weight_only)
+    return words + ["--output", "DIR"] * writable if plans else []
 
 
 def _tradeoff(points: list[_Point], chosen: _Point, numel: int) -> list[Row]:

@@ -1,6 +1,5 @@
 """The compressed-tensors layout: the arrays of a layer, and the `quantization_config`."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from fpq_kernels.internal import E2M1, E4M3, FLOAT32_MAX, Format, Pair
 from fpqcli.checkpoints.writing.header import HeaderEntry
 from fpqcli.engines.roles import expert_block, module_of
+from fpqcli.engines.targets import may_match_loosely, target_patterns
 
 #: By the element, the width of a block and the dtype of its scale.
 _LAYOUTS = {
@@ -18,16 +18,6 @@ _LAYOUTS = {
     (E2M1, 32, "float8_e8m0fnu"): "mxfp4-pack-quantized",
     (E4M3, 32, "float8_e8m0fnu"): "mxfp8-quantized",
 }
-#: Loaders add, drop and reorder these at the front of a module's name.
-_WRAPPERS = r"(?:(?:model|transformer|language_model|backbone)\.)*"
-#: A whole word of a name that has been escaped.
-_NUMBER = re.compile(r"(?<![^.])[0-9]+(?=\\\.|\Z)")
-#: Words of a module's name that transformers may change as it loads, each with what it becomes.
-_RENAMED = (
-    (re.compile(r"(?<=block_sparse_moe\.)gate$"), "router"),
-    (re.compile(r"(?<![^.])block_sparse_moe(?![^.])"), "mlp"),
-    (re.compile(r"^(embed_out|output|head)$"), "lm_head"),
-)
 
 
 class WrittenScheme(NamedTuple):
@@ -84,9 +74,8 @@ def quantization_config(
         groups[_layout(schemes[name].format), schemes[name].activations].append(name)
     by_class = every_linear and len(groups) == 1
     modules = {module_of(name) for name in (*schemes, *left)}
-    # A pattern may stand for other spellings only if they are no other module's.
-    loose = len({_bare(_as_loaded(module)) for module in modules}) == len(modules)
-    ignore = _patterns(left, loose)
+    loose = may_match_loosely(modules)
+    ignore = target_patterns(left, loose)
     layouts = {layout for layout, _ in groups}
     return {
         "quant_method": "compressed-tensors",
@@ -95,7 +84,7 @@ def quantization_config(
         "config_groups": {
             f"group_{n}": {
                 "format": layout,
-                "targets": ["Linear"] if by_class else _patterns(names, loose),
+                "targets": ["Linear"] if by_class else target_patterns(names, loose),
                 "weights": _arguments(schemes[names[0]].format, False),
                 "input_activations": _arguments(schemes[names[0]].format, True) if both else None,
                 "output_activations": None,
@@ -126,41 +115,3 @@ def _arguments(fmt: Format, for_inputs: bool) -> dict[str, Any]:
         "dynamic": for_inputs and ("local" if fmt.has_tensor_scale else True),
         "scale_dtype": f"torch.{_scale_dtype(fmt)}",
     }
-
-
-def _patterns(names: Sequence[str], loose: bool) -> list[str]:
-    """One for all the layers of a kind. Engines rename experts' projections, so those are cut."""
-    numbers: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for module, end in dict.fromkeys(
-        (block, r"\.") if (block := expert_block(name)) else (module_of(name), "$")
-        for name in names
-    ):
-        spellings = map(_bare, (module, _as_loaded(module))) if loose else [module]
-        words = [
-            _either([re.escape(word) for word in dict.fromkeys(pair)])
-            for pair in zip(*(spelling.split(".") for spelling in spellings), strict=True)
-        ]
-        text = r"\.".join(words)
-        found = _NUMBER.search(text)
-        start, stop = found.span() if found else (0, 0)
-        numbers[text[:start], text[stop:] + end][text[start:stop]] = None
-    return [
-        "lm_head"
-        if (before, after) == ("", "lm_head$") and "lm_head.weight" in names
-        else f"re:{_WRAPPERS * loose}{before}{_either(list(own))}{after}"
-        for (before, after), own in numbers.items()
-    ]
-
-
-def _bare(module: str) -> str:
-    return re.sub(f"^{_WRAPPERS}", "", module)
-
-
-def _as_loaded(module: str) -> str:
-    for word, renamed in _RENAMED:
-        module = word.sub(renamed, module)
-    return module
-
-
-def _either(words: Sequence[str]) -> str:
-    return words[0] if len(words) == 1 else f"({'|'.join(words)})"

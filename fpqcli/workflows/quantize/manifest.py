@@ -10,16 +10,12 @@ from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
 from fpqcli.checkpoints.dumps import Dump
 from fpqcli.checkpoints.stored import Size
-from fpqcli.checkpoints.tensors import (
-    Checkpoint,
-    TensorInfo,
-    architectures,
-    conv1d_weights,
-    model_config,
-)
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, conv1d_weights, model_config
 from fpqcli.checkpoints.writing.header import CODES, HeaderEntry
 from fpqcli.engines import roles
+from fpqcli.engines.fusion import FusedLayers, input_ranges, scale_sets
 from fpqcli.engines.loading import loading_notes
+from fpqcli.engines.targets import knows_all_unquantized
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
 from fpqcli.results.report import CommandReport
@@ -27,13 +23,7 @@ from fpqcli.results.rows import Row, grouped, identity, size_keys, size_totals
 from fpqcli.settings.rules import Selection
 from fpqcli.workflows.quantize import compressed_tensors
 from fpqcli.workflows.quantize.compressed_tensors import Arrays, WrittenScheme
-from fpqcli.workflows.quantize.layers import (
-    FusedLayers,
-    LinearLayers,
-    find_layers,
-    input_ranges,
-    scale_sets,
-)
+from fpqcli.workflows.quantize.layers import LinearLayers, find_layers
 
 #: A shard's header, which readers hold whole, grows with its tensors.
 _SHARD_BYTES, _SHARD_TENSORS = 5 * 10**9, 10_000
@@ -213,25 +203,10 @@ def _described(checkpoint: Checkpoint, items: dict[TensorInfo, Item]) -> dict[st
         and t.dtype in HIGH_PRECISION
         and ((len(t.shape or ()) == 2 and t.name.endswith(".weight")) or t.view.parts > 1)
     ]
-    every_linear = _names_all_left(checkpoint, left) and not any(
+    every_linear = knows_all_unquantized(checkpoint, left) and not any(
         roles.is_head(name) or roles.is_embedding(name) for name in schemes
     )
     return compressed_tensors.quantization_config(schemes, left, every_linear)
-
-
-def _names_all_left(checkpoint: Checkpoint, left: list[str]) -> bool:
-    """Whether a loader will know by these names every linear layer that stays.
-
-    Then the rest can be targeted by class, which holds however the loader renames them.
-    """
-    kind = architectures(checkpoint)
-    if "ForCausalLM" in kind:
-        # A tied head is in no file, and only in models of Llama's form is its name certain.
-        knows_head = any(roles.is_head(n) or n == "model.embed_tokens.weight" for n in left)
-        return knows_head and not any(map(roles.is_tower, left))
-    # With no vocabulary there is no tied head.
-    wordless = bool(kind) and "vocab_size" not in str(model_config(checkpoint))
-    return wordless and all(map(roles.is_task_head, left))
 
 
 def _row(tensor: TensorInfo, item: Item) -> Row:

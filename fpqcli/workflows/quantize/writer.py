@@ -1,4 +1,4 @@
-"""`fpq quantize`: streams an export's arrays into its shards."""
+"""`fpq quantize`: streams an manifest's arrays into its shards."""
 
 import json
 from collections.abc import Callable
@@ -7,17 +7,18 @@ from typing import cast
 
 import numpy as np
 
-from fpq_kernels.internal import TYPE_CHECKING, Recipe, Window, select_backend
+from fpq_kernels.internal import TYPE_CHECKING, Recipe, Window, patches, select_backend
 from fpqcli.checkpoints.containers.archive import Items
 from fpqcli.checkpoints.tensors import TensorInfo, planes_of
 from fpqcli.checkpoints.writing import model_folder
 from fpqcli.checkpoints.writing.header import HeaderEntry, empty_bytes, entry_bytes
 from fpqcli.checkpoints.writing.model_folder import Companions
 from fpqcli.checkpoints.writing.shard import Shard
+from fpqcli.measuring.cases import BAND_ITEMS
 from fpqcli.runtime.progress import Progress
 from fpqcli.runtime.read_ahead import reading_ahead
 from fpqcli.workflows.quantize.compressed_tensors import global_scale
-from fpqcli.workflows.quantize.layers import pieces, weight_range
+from fpqcli.workflows.quantize.layers import weight_range
 from fpqcli.workflows.quantize.manifest import Item, Manifest, array_of
 
 if TYPE_CHECKING:
@@ -26,20 +27,24 @@ if TYPE_CHECKING:
 _COPY_BYTES = 1 << 24
 
 
-def needed_bytes(export: Manifest, companions: Companions) -> int:
+def needed_bytes(manifest: Manifest, companions: Companions) -> int:
     """A bound. The index names each array once more."""
-    entries = (entry for shard in export.shards for item in shard for entry in item.entries())
-    headers = sum(entry_bytes(entry, export.total_bytes) for entry in entries)
-    headers += len(export.shards) * empty_bytes(model_folder.METADATA)
-    described = 2 * headers + len(_config_text(export))
-    return export.total_bytes + described + sum(file.size for file in companions.files.values())
+    entries = (entry for shard in manifest.shards for item in shard for entry in item.entries())
+    headers = sum(entry_bytes(entry, manifest.total_bytes) for entry in entries)
+    headers += len(manifest.shards) * empty_bytes(model_folder.METADATA)
+    described = 2 * headers + len(_config_text(manifest))
+    return manifest.total_bytes + described + sum(file.size for file in companions.files.values())
 
 
 def write_checkpoint(
-    export: Manifest, companions: Companions, folder: Path, threads: int | None, progress: Progress
+    manifest: Manifest,
+    companions: Companions,
+    folder: Path,
+    threads: int | None,
+    progress: Progress,
 ) -> None:
     backend = cast("CpuBackend", select_backend("cpu", threads=threads))
-    checkpoint, count = export.checkpoint, len(export.shards)
+    checkpoint, count = manifest.checkpoint, len(manifest.shards)
     total = sum(tensor.numel for tensor in checkpoint.tensors)
     names = [model_folder.shard_name(n, count) for n in range(count)]
 
@@ -48,7 +53,7 @@ def write_checkpoint(
 
     for name, file in companions.files.items():
         model_folder.copy_file(file, folder / name)
-    for name, items in zip(names, export.shards, strict=True):
+    for name, items in zip(names, manifest.shards, strict=True):
         entries = (entry for item in items for entry in item.entries())
         extents = [[e for t in item.tensors if (e := array_of(t).extent)] for item in items]
         shard = Shard(folder / name, entries, model_folder.METADATA)
@@ -64,16 +69,16 @@ def write_checkpoint(
     if count > 1 or checkpoint.archives[0][1].has_index:
         places = (
             (entry.name, name)
-            for name, items in zip(names, export.shards, strict=True)
+            for name, items in zip(names, manifest.shards, strict=True)
             for item in items
             for entry in item.entries()
         )
-        model_folder.write_index(folder, places, export.total_bytes)
-    (folder / model_folder.CONFIG).write_text(_config_text(export), encoding="utf-8")
+        model_folder.write_index(folder, places, manifest.total_bytes)
+    (folder / model_folder.CONFIG).write_text(_config_text(manifest), encoding="utf-8")
 
 
-def _config_text(export: Manifest) -> str:
-    return json.dumps(export.config, indent=2) + "\n"
+def _config_text(manifest: Manifest) -> str:
+    return json.dumps(manifest.config, indent=2) + "\n"
 
 
 def _quantize(
@@ -88,7 +93,7 @@ def _quantize(
     fmt, arrays, shape = item.scheme.format, item.arrays(tensor), tensor.view.matrix
     recipe = Recipe(fmt, amax=np.array([amax], np.float32) if fmt.has_tensor_scale else None)
     plane = planes_of(array_of(tensor), tensor.view)(0)
-    for window in pieces(shape):
+    for window in patches(shape, BAND_ITEMS):
         x = plane.read(window)
         codes, scales, _ = backend.encode(x, recipe.for_window(*window))
         _put_window(shard, arrays.codes, window, shape[1], codes)

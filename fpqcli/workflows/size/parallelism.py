@@ -15,6 +15,8 @@ from fpqcli.results.rows import Row
 #: How many times a ring sends (N - 1) / N of the buffer from each rank.
 COLLECTIVES = {"all-gather": 1, "reduce-scatter": 1, "all-reduce": 2}
 MAX_LISTED_DEGREE = 64
+AXES = ("rows", "cols")
+_SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def shard_findings(rows: Sequence[Row]) -> list[Finding]:
     for row in rows:
         if "tp" not in row:
             continue
-        axis = ("rows", "cols").index(row["tp_axis"])
+        axis = AXES.index(row["tp_axis"])
         cut = f"--tp {row['tp']} gives shards of {row['shard_shape'][axis]} {row['tp_axis']}"
         if row["tp_splits_block"]:
             message = f"{cut}, which splits {row['orientation']} {row['format']} blocks."
@@ -72,9 +74,6 @@ def shard_findings(rows: Sequence[Row]) -> list[Finding]:
             message = f"{cut}, and a shorter one for what is left."
             findings.append(Finding("tp-uneven", "warning", row["name"], message))
     return list(dict.fromkeys(findings))
-
-
-_SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
 
 
 def parse_seconds(text: str) -> float:

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 from fpq_kernels.internal import parse_format
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.stored import Size
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, View, view_of
-from fpqcli.engines.roles import is_row_parallel
+from fpqcli.engines.sharding import is_row_parallel
 from fpqcli.errors import FpqError
 from fpqcli.measuring.format_sizes import Storage, gemm_multiples, matrix_size
 from fpqcli.results.metrics import IDENTITY, SIZES
@@ -22,18 +23,60 @@ from fpqcli.results.rows import (
     size_totals,
     sorted_rows,
 )
+from fpqcli.runtime.progress import Stages, silently
+from fpqcli.settings.parsing import one_of
 from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection
+from fpqcli.workflows.request import Request, Texts
 from fpqcli.workflows.size.parallelism import (
+    AXES,
+    COLLECTIVES,
     Parallel,
     clean_degrees,
     cuts_blocks,
+    parse_seconds,
     shard_findings,
     shard_shapes,
     wire_keys,
 )
 
 
-def shapes_as_checkpoint(texts: Sequence[str]) -> Checkpoint:
+@dataclass(frozen=True, kw_only=True)
+class SizeRequest(Request):
+    """The options of `fpq size`."""
+
+    shapes: Texts = ()
+    tp: int = 1
+    tp_axis: str | None = None
+    collective: str | None = None
+    world_size: int | None = None
+    time: str | None = None
+
+    @cached_property
+    def parallel(self) -> Parallel:
+        """How the tensors are sharded and sent."""
+        axis, collective, ranks, time = self.tp_axis, self.collective, self.world_size, self.time
+        if (collective is None) != (ranks is None) or (time is not None and collective is None):
+            raise FpqError("--collective and --world-size go together, and --time needs both.")
+        if self.tp < 1 or (ranks is not None and ranks < 1):
+            raise FpqError("--tp and --world-size must be 1 or more.")
+        return Parallel(
+            self.tp,
+            None if axis is None else AXES.index(one_of(axis, AXES, "--tp-axis")),
+            None if collective is None else one_of(collective, COLLECTIVES, "--collective"),
+            ranks or 1,
+            None if time is None else parse_seconds(time),
+        )
+
+
+def run_size(request: SizeRequest, stage: Stages = silently) -> CommandReport:
+    """Sizes the checkpoint's tensors, or the bare shapes."""
+    if request.shapes and request.path is not None:
+        raise FpqError("pass a PATH or --shape, not both.")
+    checkpoint = _as_checkpoint(request.shapes) if request.shapes else request.open(request.path)
+    return size_report(checkpoint, request.selection, request.parallel, request.sort_key)
+
+
+def _as_checkpoint(texts: Sequence[str]) -> Checkpoint:
     """Bare shapes, as bf16 tensors."""
     tensors = {}
     for text in texts:
@@ -92,6 +135,7 @@ def size_report(
         skipped=skipped,
         findings=findings + shard_findings(rows),
         extra={"overall": overall},
+        inputs=[] if bare else [checkpoint],
     )
 
 
@@ -172,7 +216,7 @@ def _figures(
         largest = next(iter(shards))
         row |= {
             "tp": degree,
-            "tp_axis": ("rows", "cols")[axis],
+            "tp_axis": AXES[axis],
             "shard_shape": list(largest),
             "shard_bytes": matrix_size(fmt, largest, columnwise).total_bytes * parts,
             "tp_splits_block": cuts_blocks(fmt, columnwise, axis, matrix[axis], largest[axis]),

@@ -28,7 +28,8 @@ def spoilt(seed=0):
 @pytest.mark.parametrize("command", ["stats", "check", "lint"])
 def test_a_missing_extra_is_reported_before_the_checkpoint_is_opened(command, monkeypatch):
     monkeypatch.setattr(document, "find_spec", lambda _: None)
-    message = error(command, "absent.safetensors", "--output", "report.html")
+    limit = ["--max", "nonfinite=0"] * (command == "check")
+    message = error(command, "absent.safetensors", "--output", "report.html", *limit)
     assert "pip install 'fpqcli[report]'" in message
     assert not Path("report.html").exists()
 

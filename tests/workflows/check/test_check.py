@@ -129,7 +129,7 @@ def test_a_closed_pipe_keeps_the_exit_status(model):
 
 
 def test_a_crash_is_not_a_failed_gate(model, monkeypatch):
-    monkeypatch.setattr("fpqcli.commands.check.apply_gate", lambda *_: 1 / 0)
+    monkeypatch.setattr("fpqcli.workflows.check.workflow.apply_gate", lambda *_: 1 / 0)
     assert "Traceback" not in fpq("check", model, status=2).stderr
     assert "Traceback" in fpq("check", model, "--debug", status=2).stderr
 

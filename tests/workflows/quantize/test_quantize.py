@@ -76,7 +76,8 @@ def test_the_bytes_decode_as_the_oracle_says_with_one_scale_for_fused_layers(fmt
     ["nvfp4", "nvfp4:4over6", "nvfp4:2d", "nvfp4:sr", "mxfp8:floor:2d", "mxfp4", "mxfp4:even"],
 )
 def test_pieces_of_rows_and_columns_give_the_bytes_of_the_whole(monkeypatch, fmt):
-    monkeypatch.setattr(layers, "_BAND_ITEMS", 32 * 64)
+    for module in (layers, writer):
+        monkeypatch.setattr(module, "BAND_ITEMS", 32 * 64)
     monkeypatch.setattr(shard, "_BACKGROUND_BYTES", 16)
     tensors = folder(weights("wide", shape=(70, 160)) | weights("tall", shape=(150, 32)))
     fpq(*QUANTIZE, "--format", fmt)

@@ -1,4 +1,4 @@
-"""Everything that takes a tensor's data, and no other tensor's."""
+"""Runs the rules that read one tensor's data and need no other tensor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,9 +11,12 @@ from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import Case
 from fpqcli.runtime.progress import Advance
-from fpqcli.workflows.lint import contents
+from fpqcli.workflows.lint.block_scales import largest_scale
 from fpqcli.workflows.lint.diagnosis import diagnosed
-from fpqcli.workflows.lint.magnitudes import bad_scale, weight_scale_fault
+from fpqcli.workflows.lint.rules.bad_global_scale import bad_scale, weight_scale_fault
+from fpqcli.workflows.lint.rules.inverted_global_scale import inverted_weight_scale
+from fpqcli.workflows.lint.rules.nonfinite_scale import bad_block_scales
+from fpqcli.workflows.lint.rules.nonfinite_value import nonfinite_codes, nonfinite_values
 from fpqcli.workflows.lint.scale_names import is_activation_scale
 
 
@@ -40,7 +43,7 @@ def examine(
     found = Examined()
     findings = found.findings
     if tensor.values is not None:
-        findings += contents.nonfinite_values(tensor, tensor.values)
+        findings += nonfinite_values(tensor, tensor.values)
     elif is_activation_scale(tensor) and tensor.dtype in HIGH_PRECISION and tensor.numel:
         values = tensor.arrays[0].floats()
         if fault := bad_scale(tensor.name, "this scale", values):
@@ -48,17 +51,18 @@ def examine(
         else:
             found.scale = float(values.flat[0])
     elif tensor.kind == "auxiliary":
-        findings += contents.nonfinite_values(tensor, tensor.arrays[0])
+        findings += nonfinite_values(tensor, tensor.arrays[0])
     if (given := tensor.input_scale) and given.dtype in HIGH_PRECISION:
         findings += filter(None, [bad_scale(tensor.name, "its input scale", given.floats())])
 
     for copy in tensor.copies:
-        largest = contents.largest_scale(tensor, copy)
+        largest = largest_scale(tensor, copy)
         if largest is None and not copy.format.is_one_block:
-            findings += contents.bad_block_scales(tensor, copy)
-        findings += contents.nonfinite_codes(tensor, copy)
+            findings += bad_block_scales(tensor, copy)
+        findings += nonfinite_codes(tensor, copy)
         second = copy.tensor_scale.array.floats() if copy.tensor_scale else None
-        if fault := weight_scale_fault(tensor, copy, second, largest):
+        scales = tensor, copy, second, largest
+        if fault := weight_scale_fault(*scales) or inverted_weight_scale(*scales):
             findings.append(fault)
         elif second is not None:
             found.scale = float(second.flat[0])

@@ -1,4 +1,4 @@
-"""Holds the tensors to what the configuration says about them."""
+"""The tensors are not what the configuration says, so engines refuse or misread them."""
 
 import math
 import re
@@ -10,7 +10,8 @@ from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.engines.declarations import CLASS, Declaration, DeclaredScheme, declarations
 from fpqcli.engines.roles import is_embedding, is_head, is_router
 from fpqcli.findings import Finding
-from fpqcli.workflows.lint.parts import Modules, missing_input_scale
+from fpqcli.workflows.lint.modules import Modules
+from fpqcli.workflows.lint.rules.missing_scale import missing_input_scale
 from fpqcli.workflows.lint.scale_names import kin
 
 #: Names that are linear layers in every model. Another matrix may be an embedding or a Conv1D.
@@ -22,26 +23,26 @@ _PROJECTION = re.compile(
 _NEED_NO_CONFIG = ("torchao", "gguf", "transformer-engine", "comfyui")
 
 
-def config_mismatches(layers: Modules) -> Iterator[Finding]:
-    found = list(declarations(layers.archive))
+def config_mismatches(modules: Modules) -> Iterator[Finding]:
+    found = list(declarations(modules.archive))
     seen = set()
     for declaration in found:
         if isinstance(declaration, str):
             message = f"the configuration ({declaration}) does not say, in a way that fpq reads, "
             yield Finding("unchecked", "info", None, f"{message}which layers are quantized.")
             continue
-        for finding in _mismatches(layers, declaration):
+        for finding in _mismatches(modules, declaration):
             # ModelOpt says everything twice.
             words = (declaration.source, declaration.exclusion_key)
             gist = finding.message.replace(words[0], "").replace(f"`{words[1]}`", "")
             if (finding.name, gist) not in seen:
                 seen.add((finding.name, gist))
                 yield finding
-    if found or all(tensor.producer in _NEED_NO_CONFIG for tensor in layers.quantized):
+    if found or all(tensor.producer in _NEED_NO_CONFIG for tensor in modules.quantized):
         return
-    if "model_type" in layers.archive.configs.get("config.json", {}):
+    if "model_type" in modules.archive.configs.get("config.json", {}):
         message = (
-            f"{layers.prefix}config.json says nothing of quantization, so engines will take the "
+            f"{modules.prefix}config.json says nothing of quantization, so engines will take the "
             "codes for weights. Restore its quantization_config."
         )
         yield Finding("config-mismatch", "error", None, message)
@@ -50,24 +51,24 @@ def config_mismatches(layers: Modules) -> Iterator[Finding]:
         yield Finding("unchecked", "info", None, message)
 
 
-def _mismatches(layers: Modules, declared: Declaration) -> Iterator[Finding]:
+def _mismatches(modules: Modules, declared: Declaration) -> Iterator[Finding]:
     source, excluded = declared.source, declared.excluded
     classes = [text for text in excluded.idle if CLASS.fullmatch(text)]
     need_inputs: dict[DeclaredScheme, list[tuple[str, TensorInfo]]] = {}
-    for module, tensor in layers.weights.items():
-        own = module.removeprefix(layers.prefix)
+    for module, tensor in modules.weights.items():
+        own = module.removeprefix(modules.prefix)
         is_excluded, scheme = excluded.match(own), declared.scheme(own)
         if tensor.copies:
-            packed = f"{own}.weight_packed" in layers.archive.entries
+            packed = f"{own}.weight_packed" in modules.archive.entries
             if problem := _about_quantized(tensor, declared, scheme, is_excluded, packed):
                 yield Finding("config-mismatch", "error", tensor.name, problem)
             elif scheme and scheme.needs_input_scale:
                 need_inputs.setdefault(scheme, []).append((module, tensor))
         elif scheme and not is_excluded and _is_plain_matrix(tensor):
-            yield from _about_plain(layers, module, declared, scheme, bool(classes))
+            yield from _about_plain(modules, module, declared, scheme, bool(classes))
 
     for scheme, group in need_inputs.items():
-        have = layers.with_input_scale | layers.out_of_reach
+        have = modules.with_input_scale | modules.out_of_reach
         lacking = [tensor for module, tensor in group if module not in have]
         why = f"{source} says {scheme.name} with calibrated inputs"
         if len(lacking) == len(group):
@@ -75,7 +76,7 @@ def _mismatches(layers: Modules, declared: Declaration) -> Iterator[Finding]:
             yield Finding("config-mismatch", "error", None, f"{message}weight-only.")
         else:
             yield from (missing_input_scale(tensor, why) for tensor in lacking)
-    yield from _about_patterns(layers, declared, classes)
+    yield from _about_patterns(modules, declared, classes)
 
 
 def _about_quantized(
@@ -118,17 +119,17 @@ def _has_tiles(tensor: TensorInfo, tile: Pair) -> bool:
 
 
 def _about_plain(
-    layers: Modules,
+    modules: Modules,
     module: str,
     declared: Declaration,
     scheme: DeclaredScheme,
     excludes_classes: bool,
 ) -> Iterator[Finding]:
-    tensor = layers.weights[module]
+    tensor = modules.weights[module]
     sure = True
     if scheme is declared.default and not any(names.match(module) for names, _ in declared.named):
         known = _PROJECTION.search(module) is not None and tensor.view.parts == 1
-        sure = known or kin(module) in layers.quantized_kin
+        sure = known or kin(module) in modules.quantized_kin
         if is_embedding(module) or (declared.known_layers_only and not sure):
             return
         sure = (sure or is_head(module)) and not is_router(module) and not excludes_classes
@@ -143,7 +144,7 @@ def _about_plain(
 
 
 def _about_patterns(
-    layers: Modules, declared: Declaration, classes: list[str]
+    modules: Modules, declared: Declaration, classes: list[str]
 ) -> Iterator[Finding]:
     source, excluded = declared.source, declared.excluded
     for text in (t for names in (excluded, *(n for n, _ in declared.named)) for t in names.invalid):
@@ -152,7 +153,7 @@ def _about_patterns(
     for text in (*classes, *sorted(declared.by_class.keys() - {"Embedding"})):
         message = f"{source} names the class {text}, and a file does not say which layers it is."
         yield Finding("unchecked", "info", None, message)
-    if layers.out_of_reach:
+    if modules.out_of_reach:
         return
     # A head that is tied to the embedding is in no file.
     excluded.match("lm_head")

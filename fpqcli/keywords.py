@@ -1,0 +1,112 @@
+"""The keywords that the Python functions take, and their conversion to the fields of a request."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+from fpq_kernels.internal import Callable
+from fpqcli.errors import FpqError
+
+StrPath = str | os.PathLike[str]
+OneOrMore = str | Sequence[str]
+
+
+class Choosing(TypedDict, total=False):
+    """The keywords of every function."""
+
+    tensors: OneOrMore
+    exclude: OneOrMore
+    config: StrPath | None
+
+
+class Formatting(Choosing, total=False):
+    """The keywords that give tensors their formats."""
+
+    formats: OneOrMore
+    rules: Mapping[str, str]
+
+
+class Listing(Formatting, total=False):
+    """The keywords of `inspect` and `size`."""
+
+    orientation: str | None
+    output: StrPath | Sequence[StrPath]
+
+
+class Linting(Choosing, total=False):
+    """The keywords of `lint`."""
+
+    reference: StrPath | None
+    stored_scale_layout: str | None
+    output: StrPath | Sequence[StrPath]
+    threads: int | None
+
+
+class Measuring(Listing, Linting, total=False):
+    """The keywords of `stats` and `check`."""
+
+    metrics: OneOrMore
+    amax: float | None
+    seed: int
+    requantize: bool
+    dump: StrPath | None
+    weight_only: bool
+    device: str
+
+
+def converted(function: str, known: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Converts a function's arguments, whose `options` may hold the keywords of `known`."""
+    named = dict(arguments)
+    for key in (options := named.pop("options")).keys() - known.__annotations__.keys():
+        raise TypeError(f"{function}() got an unexpected keyword argument {key!r}")
+    fields: dict[str, Any] = {}
+    for key, value in (named | options).items():
+        convert, expected = _KINDS.get(key, (_text, "a string"))
+        try:
+            fields |= {} if value is None else {key: convert(value)}
+        except (TypeError, ValueError, AttributeError, OverflowError, RuntimeError):
+            raise FpqError(f"{function}: {key} must be {expected}, not {value!r}.") from None
+    return fields
+
+
+def _text(value: Any) -> str:
+    if not isinstance(text := os.fspath(value), str) or "\0" in text:
+        raise TypeError
+    return text
+
+
+def _texts(value: Any) -> list[str]:
+    return list(map(_text, [value] if isinstance(value, str | os.PathLike) else value))
+
+
+def _number(value: Any) -> float:
+    return float(value + 0)  # Adding zero refuses a string.
+
+
+def _integer(value: Any) -> int:
+    if int(value) != value:
+        raise ValueError
+    return int(value)
+
+
+def _assignments(value: Any) -> list[str]:
+    return [f"{key}={item}" for key, item in value.items()]
+
+
+#: How each keyword that is not a string is converted, and what it must be.
+_KINDS: dict[str, tuple[Callable[[Any], object], str]] = {
+    key: (convert, expected)
+    for keys, convert, expected in (
+        ("tensors exclude formats metrics ignore shapes", _texts, "a string or a list of them"),
+        ("rules min max", _assignments, "a dict"),
+        ("path reference baseline", _text, "a path"),
+        ("config dump", lambda value: Path(_text(value)), "a path"),
+        ("output", lambda value: list(map(Path, _texts(value))), "a path or a list of them"),
+        ("seed threads tp world_size", _integer, "an integer"),
+        ("amax tolerance_db bits", _number, "a number"),
+        ("requantize weight_only update_baseline force", bool, "true or false"),
+        ("device size time", str, "a string"),
+    )
+    for key in keys.split()
+}

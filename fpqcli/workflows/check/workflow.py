@@ -1,0 +1,84 @@
+"""`fpq check` measures a checkpoint as `stats` does, and holds it to limits and a baseline."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from fpqcli.errors import FpqError
+from fpqcli.measuring.case_finder import Subject
+from fpqcli.measuring.report import StatsReport, Wanted
+from fpqcli.runtime.progress import Stages, silently
+from fpqcli.settings.parsing import parse_limits
+from fpqcli.settings.rules import LimitKey
+from fpqcli.workflows.check.baseline import load_baseline
+from fpqcli.workflows.check.limits import limited_metrics
+from fpqcli.workflows.check.row_failures import Rerun
+from fpqcli.workflows.check.verdict import DEFAULT_TOLERANCE_DB, HOW_TO_LIMIT, Gate, apply_gate
+from fpqcli.workflows.request import VERDICT_SUFFIXES, MeasureRequest, Texts
+from fpqcli.workflows.stats import measured_report
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckRequest(MeasureRequest):
+    """The options of `fpq check`."""
+
+    suffixes = VERDICT_SUFFIXES
+
+    min: Texts = ()
+    max: Texts = ()
+    baseline: str | None = None
+    tolerance_db: float | None = None
+    update_baseline: bool = False
+
+    def may_lack_limits(self) -> bool:
+        """Whether a run with no limit may go ahead, as a gate on NaN and Inf alone."""
+        return False
+
+    def limits(self) -> dict[LimitKey, float]:
+        return dict([*parse_limits("min", self.min), *parse_limits("max", self.max)])
+
+    @cached_property
+    def gate(self) -> Gate:
+        """The limits and the baseline. Only rank 0 judges, so only it reads the baseline."""
+        tolerance_db, updating = self.tolerance_db, self.update_baseline
+        if self.compute.ranks.rank:
+            return Gate(self.selection)
+        if self.baseline == "":
+            raise FpqError("--baseline is empty. Is a shell variable unset?")
+        if (name := self.baseline or self.configuration.baseline) is None:
+            if updating or tolerance_db is not None:
+                flag = "--update-baseline" if updating else "--tolerance-db"
+                raise FpqError(f"{flag} needs --baseline FILE, or `baseline` in the configuration.")
+            if not (self.may_lack_limits() or limited_metrics(self.selection)):
+                raise FpqError(f"no limit was given, so the gate could not fail. {HOW_TO_LIMIT}")
+            return Gate(self.selection)
+        if tolerance_db is not None and not 0 <= tolerance_db < math.inf:
+            raise FpqError(f"--tolerance-db must be zero or more, and finite, not {tolerance_db}.")
+        path = Path(name).expanduser()
+        old = load_baseline(path, updating)
+        self.protect([path])
+        self.protect([], *[path] * updating)
+        tolerance_db = DEFAULT_TOLERANCE_DB if tolerance_db is None else tolerance_db
+        return Gate(self.selection, path, old, tolerance_db, updating)
+
+
+def run_check(request: CheckRequest, stage: Stages = silently) -> StatsReport:
+    """Measures the checkpoint, judges each row, and writes the baseline if that was asked for."""
+    subject, limited = request.open_subject(), limited_metrics(request.selection)
+    wanted = Wanted(request.columns, limited, request.sort_key, skipped_nonfinite=True)
+    report = measured_report(request, subject, wanted, stage)
+    apply_gate(report, request.gate, _rerun(request, subject))
+    return report
+
+
+def _rerun(request: CheckRequest, subject: Subject) -> Rerun:
+    def words(flags: Mapping[str, object]) -> list[str]:
+        return [word for flag, value in flags.items() if value for word in (flag, str(value))]
+
+    checkpoint = subject.checkpoint
+    opening = {"--config": request.config, "--stored-scale-layout": checkpoint.scale_layout}
+    measuring = {"--reference": request.reference, "--seed": request.seed}
+    oriented = any(rule.orientations for rule in request.selection.rules)
+    return Rerun(checkpoint.label, words(opening), words(measuring), oriented)

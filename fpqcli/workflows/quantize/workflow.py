@@ -1,0 +1,79 @@
+"""`fpq quantize` decides what to write, checks the destination, and then writes it whole."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from fpqcli.checkpoints.containers.folders import LocalFolder
+from fpqcli.checkpoints.dumps import open_dump
+from fpqcli.checkpoints.opening import find_folder
+from fpqcli.checkpoints.tensors import Checkpoint, model_config
+from fpqcli.checkpoints.writing.model_folder import Companions, find_companions, why_not_replaceable
+from fpqcli.errors import FileError
+from fpqcli.findings import Finding
+from fpqcli.results.report import CommandReport
+from fpqcli.runtime.drafts import Destination
+from fpqcli.runtime.progress import Stages, silently
+from fpqcli.settings.plan_file import is_weight_only_plan
+from fpqcli.workflows.quantize.manifest import manifest_of
+from fpqcli.workflows.quantize.writer import needed_bytes, write_checkpoint
+from fpqcli.workflows.request import Request
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeRequest(Request):
+    """The options of `fpq quantize`. `folder` is its `--output`."""
+
+    folder: Path
+    dump: Path | None = None
+    force: bool = False
+
+
+def run_quantize(request: QuantizeRequest, stage: Stages = silently) -> CommandReport:
+    """Writes the quantized checkpoint, and reports on the layers that it holds."""
+    checkpoint, output = request.open(request.path), request.folder
+    dump = None if request.dump is None else open_dump(request.dump)
+    manifest = manifest_of(checkpoint, request.selection, dump)
+    if dump and (plan := request.configuration.path) and is_weight_only_plan(plan):
+        message = (
+            "the plan is for inputs in high precision, but --dump quantizes them. Leave out "
+            "--dump, or plan without --weight-only."
+        )
+        manifest.layers.findings.append(Finding("weight-only-plan", "warning", None, message))
+    companions = _companions(checkpoint, output, manifest.layers.findings)
+    destination = Destination(output, request.force, partial(why_not_replaceable, companions.files))
+    destination.check([*checkpoint.inputs, *(dump.paths if dump else ())])
+    destination.require_space(needed_bytes(manifest, companions))
+    with destination.staged() as draft, stage("wrote", "elements") as progress:
+        try:
+            write_checkpoint(manifest, companions, draft, request.threads, progress)
+        finally:
+            # A file that shrank would explain any other error.
+            checkpoint.confirm_unchanged()
+        written = sum(file.stat().st_size for file in draft.glob("*.safetensors"))
+    report = manifest.report()
+    report.extra |= {"output": str(output), "model_bytes": written}
+    return report
+
+
+def _companions(checkpoint: Checkpoint, output: Path, findings: list[Finding]) -> Companions:
+    """Only a configuration marks the folder of a file as a model's."""
+    folder, member = find_folder(checkpoint.label, [])
+    target = Path(os.path.realpath(output.expanduser()))
+    whole = folder.path.resolve() if isinstance(folder, LocalFolder) and not member else None
+    if whole and target.is_relative_to(whole):
+        raise FileError(output, "fpq never writes into its input. Name a folder outside it.")
+    if not model_config(checkpoint):
+        message = "the input has no config.json, so the one written has only quantization_config."
+        findings.append(Finding("no-model-config", "warning", None, message))
+        if member:
+            return Companions()
+    weights = {file.label for file in checkpoint.archives[0][1].files}
+    companions = find_companions(folder, weights, with_folders=not member)
+    if companions.left_out:
+        message = (
+            f"folders with weights of their own are not copied: {', '.join(companions.left_out)}."
+        )
+        findings.append(Finding("not-copied", "info", None, message))
+    return companions
