@@ -8,6 +8,7 @@ from fpqcli.runtime import process
 
 
 def run() -> None:
+    """Runs the `fpq` command as the whole of this process."""
     process.take_over()
     # Start-up, and a large model, are many long-lived objects that the collector would revisit.
     gc.set_threshold(200_000, 20, 100)

@@ -1,1 +1,1 @@
-"""A module for each command: parse, call, render."""
+"""The command line. Each command's module lists its options and hands a request to its workflow."""

@@ -1,4 +1,4 @@
-"""Puts the commands together."""
+"""Builds the Typer application from the commands' modules."""
 
 from importlib import import_module
 from typing import Annotated
@@ -13,7 +13,7 @@ _COMMANDS = (
 
 
 def make_app(first_word: str = "") -> typer.Typer:
-    """If `first_word` names a command, the time to import and describe the others is saved."""
+    """Builds the application. If `first_word` names a command, only that one is imported."""
     app = typer.Typer(
         name="fpq",
         no_args_is_help=True,

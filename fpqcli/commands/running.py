@@ -1,4 +1,4 @@
-"""What every command does before and after its own work."""
+"""What every command does around its workflow: exit statuses, output files and the screen."""
 
 import os
 import sys
@@ -150,7 +150,7 @@ def _print_error(title: str, message: str) -> None:
 
 @contextmanager
 def standard_output() -> Iterator[Screen]:
-    """A reader that stops early, as `head` does, changes nothing about the exit status."""
+    """Yields a screen on standard output. A reader that stops early, like `head`, is no error."""
     try:
         yield Screen(sys.stdout)
         sys.stdout.flush()

@@ -26,6 +26,7 @@ _TILES = {
 
 @dataclass(frozen=True)
 class DeclaredScheme:
+    """The quantization that a configuration declares for some layers."""
     #: In the configuration's own words.
     name: str
     #: The families of formats that it allows, and the length of a block. Empty and 0: any.
@@ -38,6 +39,7 @@ class DeclaredScheme:
 
 @dataclass
 class Declaration:
+    """What one configuration says about which layers are quantized, and how."""
     source: str
     #: The scheme of the modules that each list names, most binding first, and of any other.
     named: list[tuple[Patterns, DeclaredScheme]] = field(default_factory=list)
@@ -54,6 +56,7 @@ class Declaration:
     by_class: dict[str, DeclaredScheme] = field(default_factory=dict)
 
     def scheme(self, module: str) -> DeclaredScheme | None:
+        """The scheme that it gives a module, not counting its exclusions."""
         for names, scheme in self.named:
             if names.match(module):
                 return scheme
@@ -63,7 +66,7 @@ class Declaration:
 
 
 def declarations(archive: Archive) -> Iterator[Declaration | str]:
-    """A string names a method whose configuration fpq cannot read."""
+    """Yields each configuration of an archive, or its method's name if fpq cannot read it."""
     config = archive.configs.get("config.json", {})
     separate = table(archive.configs.get("hf_quant_config.json", {}).get("quantization"))
     inner = table(config.get("text_config")).get("quantization_config")

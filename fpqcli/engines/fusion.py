@@ -40,7 +40,7 @@ def fused_set(name: str) -> str | None:
 
 
 def scale_sets(unit: FusedLayers) -> list[list[TensorInfo]]:
-    """The layers that are joined into one matrix, which has one tensor scale."""
+    """Divides a group into the layers that become one matrix with one tensor scale."""
     return list(grouped(unit, fused_name).values())
 
 
@@ -61,4 +61,5 @@ def input_ranges(
 
 
 def fused_name(tensor: TensorInfo) -> str:
+    """The name that a weight shares with those it is fused with, or else its module's."""
     return fused_set(tensor.name) or module_of(tensor.name)

@@ -12,6 +12,7 @@ _GENERATES_TEXT = re.compile("ForCausalLM|ForConditionalGeneration|LMHeadModel")
 
 
 def has_tied_head(checkpoint: Checkpoint) -> bool:
+    """Whether the output head shares its weight with the embedding."""
     config = model_config(checkpoint)
     headless = bool(config) and not any(
         roles.is_head(t.name) and is_linear(t) for t in checkpoint.tensors
@@ -20,13 +21,14 @@ def has_tied_head(checkpoint: Checkpoint) -> bool:
 
 
 def is_linear(tensor: TensorInfo) -> bool:
+    """Whether a tensor has the name and the shape of a linear layer's weight."""
     return len(tensor.shape or ()) == 2 and roles.is_linear_weight(tensor.name)
 
 
 def reserved_layers(
     checkpoint: Checkpoint, selection: Selection, matrices: Sequence[TensorInfo]
 ) -> dict[str, str]:
-    """Why each of those stays that only a pattern of its own could take."""
+    """The matrices that stay in high precision unless a pattern singles them out, and why."""
     reserved = {t.name: kind for t in matrices if (kind := _reserved_as(t.name))}
     reserved = dict.fromkeys(_unnamed_embeddings(checkpoint, matrices), "embedding") | reserved
     ordinary = {t.name for t in matrices} - reserved.keys()

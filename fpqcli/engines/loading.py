@@ -14,6 +14,7 @@ NEED_COMPACT_SCALES = ("modelopt", "compressed-tensors", "quark")
 def loading_notes(
     checkpoint: Checkpoint, formats: Mapping[TensorInfo, Format]
 ) -> Iterator[Finding]:
+    """Warns of what transformers would misread in a checkpoint with these formats."""
     if problem := _expert_problem(checkpoint, formats):
         message = f"transformers 5.27 {problem}. Load it in an engine."
         yield Finding("experts-need-engine", "warning", None, message)

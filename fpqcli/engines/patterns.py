@@ -35,6 +35,7 @@ class Patterns:
         self._ends = {text.rpartition(".")[2] for text in (*self._names, *self.idle)}
 
     def match(self, module: str) -> bool:
+        """Whether any pattern names this module."""
         found = [*self._by_expression(module), *self._by_name(module)]
         for text in found:
             self.idle.pop(text, None)

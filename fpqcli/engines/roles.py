@@ -1,4 +1,4 @@
-"""What a layer's name says about how inference engines treat it."""
+"""Tells what a layer does in its model, from its name."""
 
 import re
 
@@ -18,36 +18,41 @@ _EXPERTS = re.compile(r"(.*\.)?experts(?=\.)")
 
 
 def module_of(name: str) -> str:
+    """The name of the module that holds a weight."""
     return name.removesuffix(".weight")
 
 
 def is_embedding(name: str) -> bool:
+    """Whether this is a table of embeddings, which is looked up and not multiplied."""
     return _EMBEDDING.search(name) is not None and not is_head(name)
 
 
 def is_head(name: str) -> bool:
+    """Whether this is the output head of a language model."""
     return _HEAD.search(name) is not None
 
 
 def is_router(name: str) -> bool:
+    """Whether this is the layer that chooses each token's experts."""
     return _ROUTER.search(name) is not None
 
 
 def is_task_head(name: str) -> bool:
+    """Whether this is a classifier or another head that is not over the vocabulary."""
     return _TASK_HEAD.search(name) is not None
 
 
 def is_tower(name: str) -> bool:
-    """Part of what turns images or sound into a language model's inputs."""
+    """Whether this is part of what turns images or sound into a language model's inputs."""
     return _TOWER.search(name) is not None
 
 
 def is_linear_weight(name: str) -> bool:
-    """Whether a matrix of this name can be one."""
+    """Whether a matrix of this name can be a linear layer's weight."""
     return name.endswith(".weight") and not _ELEMENTWISE.search(name[-64:])
 
 
 def expert_block(name: str) -> str | None:
-    """Such as `layers.3.mlp.experts`. An engine runs all of a block's experts in one format."""
+    """The module that holds an expert, such as `layers.3.mlp.experts`, or else None."""
     found = _EXPERTS.match(name)
     return found[0] if found else None

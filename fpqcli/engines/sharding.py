@@ -19,9 +19,11 @@ KEY_OR_VALUE = re.compile(r"\.([kv]_proj|w[kv]|attn_[kv])\.")
 
 
 def is_column_parallel(name: str) -> bool:
+    """Whether engines cut this layer along its outputs."""
     tests = (fused_set, _COLUMN_PARALLEL.search, is_head, is_embedding)
     return any(test(name) for test in tests)
 
 
 def is_row_parallel(name: str) -> bool:
+    """Whether engines cut this layer along its inputs."""
     return _ROW_PARALLEL.search(name) is not None

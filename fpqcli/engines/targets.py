@@ -26,7 +26,7 @@ def may_match_loosely(modules: Collection[str]) -> bool:
 
 
 def target_patterns(names: Sequence[str], loose: bool) -> list[str]:
-    """One for all the layers of a kind. Engines rename experts' projections, so those are cut."""
+    """The patterns for these weights' modules, with one for all the layers of a kind."""
     numbers: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for module, end in dict.fromkeys(
         (block, r"\.") if (block := expert_block(name)) else (module_of(name), "$")

@@ -1,4 +1,4 @@
-"""Decides what is measured for each tensor, and against what."""
+"""Decides in which formats each tensor is measured, and against which original."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -26,6 +26,7 @@ UNPAIRED = "unpaired"
 
 @dataclass(frozen=True)
 class Subject:
+    """What is measured: a checkpoint, the tensors chosen from it, and any reference."""
     checkpoint: Checkpoint
     selection: Selection
     reference: Checkpoint | None = None
@@ -51,6 +52,7 @@ class Subject:
 
 @dataclass
 class CaseList:
+    """The cases to measure, and what was left out and why."""
     #: For each tensor that has any.
     cases: list[list[Case]] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
@@ -62,6 +64,7 @@ class CaseList:
 
 
 def find_cases(subject: Subject, backend: Backend[Any]) -> CaseList:
+    """Lists each chosen tensor's cases. It reads data only to settle an ambiguous pairing."""
     return _CaseFinder(subject, backend).run()
 
 

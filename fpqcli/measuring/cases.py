@@ -18,6 +18,7 @@ BAND_ITEMS = 1 << 23
 
 @dataclass(frozen=True, eq=False)
 class Case:
+    """One tensor in one format and orientation, with the values that it is compared with."""
     tensor: TensorInfo
     format: Format
     columnwise: bool
@@ -32,23 +33,26 @@ class Case:
 
     @property
     def label(self) -> str:
+        """How messages name the format, such as "columnwise nvfp4"."""
         return f"{'columnwise ' * self.columnwise}{self.format}"
 
     @property
     def has_error(self) -> bool:
+        """Whether there is an original, without which errors cannot be measured."""
         return self.basis is not self.stored
 
     @property
     def has_blocks(self) -> bool:
-        """A comparison of two plain tensors has none."""
+        """False for a comparison of two unquantized tensors, which has no blocks or scales."""
         return not callable(self.stored)
 
     @property
     def geometry(self) -> Geometry:
-        """Of one part."""
+        """The grid of blocks of the matrix, or of one expert of a stack."""
         return Geometry(self.format, self.tensor.view.matrix, self.columnwise)
 
     def scan(self, part: int, backend: Backend[Any], items: int = BAND_ITEMS) -> Scan[Any]:
+        """Gives the kernels one expert's values, in windows of about `items` elements."""
         basis, shape, items = self.basis, self.tensor.view.matrix, min(items, backend.max_items)
         if isinstance(basis, Stored):
             return Scan(backend, shape, lambda w: decode(backend, basis, part, w), items)
@@ -56,6 +60,7 @@ class Case:
         return Scan(backend, shape, lambda w: backend.from_host(plane.read(w)), items)
 
     def recipe(self, part: int) -> Recipe:
+        """Tells the kernels how to quantize one expert, or where its stored bytes are."""
         stored, recipe = self.stored, Recipe(self.format, self.columnwise, self.seed)
         if callable(stored):
             return replace(recipe, source=stored(part).read)
@@ -72,4 +77,5 @@ class Case:
 
 
 def decode(backend: Backend[Any], copy: Stored, part: int, window: Window) -> Any:
+    """Decodes a window of one expert of a stored copy to fp32, as the back end's own matrix."""
     return backend.decode(Recipe(copy.format, copy.columnwise, stored=copy.read(part, window)))

@@ -1,4 +1,4 @@
-"""Everything known about one row, in a form that pools."""
+"""Turns the kernels' sums into the metrics of a row, and pools rows into totals."""
 
 import math
 from collections import Counter
@@ -20,6 +20,7 @@ _ERROR_KEYS = tuple(m.name for m in ERRORS)
 
 @record
 class Figures(Summable):
+    """The sums and the size behind one row. Adding two gives those of both tensors together."""
     values: ValueSums
     #: Its errors are empty without an original, and its scales without blocks.
     sums: Sums
@@ -29,6 +30,7 @@ class Figures(Summable):
 
     @classmethod
     def of(cls, case: Case, values: ValueSums, sums: Sums, block_range: float | None) -> "Figures":
+        """Keeps those of the kernels' sums that mean something for this case, and adds its size."""
         nonfinite = max(values.nonfinite, sums.errors.nonfinite)
         parts, matrix = case.tensor.view
         if isinstance(case.stored, Stored):
@@ -56,6 +58,7 @@ class Figures(Summable):
         )
 
     def keys(self, with_block_range: bool) -> Row:
+        """Works out every metric, under its key in JSON."""
         values, moments = self.values, self.values.moments
         measurement = derived(self.sums)
         has_blocks = measurement["block_count"] > 0
@@ -84,6 +87,7 @@ class Figures(Summable):
 
 @record
 class CaseResult:
+    """A measured case, with its sums and the row of the report that was made from them."""
     case: Case
     figures: Figures
     row: Row
@@ -92,6 +96,7 @@ class CaseResult:
 def result_of(
     case: Case, figures: Figures, with_block_range: bool, dump_keys: Iterable[str]
 ) -> CaseResult:
+    """Makes the row of a measured case. `dump_keys` are `step` and `rank`, if rows have them."""
     tensor, simulated = case.tensor, case.origin == "simulated"
     dtype = case.basis.dtype if simulated and isinstance(case.basis, Original) else tensor.dtype
     row = identity(tensor, dtype, case.format.name, case.columnwise, case.origin)
@@ -102,7 +107,7 @@ def result_of(
 
 
 def pooled(results: Iterable[CaseResult]) -> Row:
-    """One row for them all: sums are pooled, and decibels never averaged."""
+    """Makes one row for several results. Their sums are added; decibels are never averaged."""
     group = list(results)
     figures = Figures.total([result.figures for result in group])
     if not all(result.case.has_error for result in group):

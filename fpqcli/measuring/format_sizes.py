@@ -15,6 +15,7 @@ _ROW_BYTES = 16
 
 
 def matrix_size(fmt: Storage, matrix: Pair, columnwise: bool) -> Size:
+    """The bytes that a matrix takes in a format or a plain dtype."""
     if isinstance(fmt, str):
         rows, cols = swap_if(columnwise, matrix)
         return Size(rows * ceil_div(cols * BITS[fmt], 8))
@@ -23,6 +24,7 @@ def matrix_size(fmt: Storage, matrix: Pair, columnwise: bool) -> Size:
 
 @lru_cache(maxsize=4096)
 def format_size(fmt: Format, matrix: Pair, columnwise: bool) -> Size:
+    """The bytes of a quantized matrix's codes and scales, and of the padding that a GEMM needs."""
     if 0 in matrix:
         return Size()
     geometry = Geometry(fmt, matrix, columnwise)

@@ -16,7 +16,7 @@ from fpqcli.results.report import CommandReport
 
 @dataclass(frozen=True)
 class Wanted:
-    """What to work out beyond the usual figures."""
+    """What a report should hold beyond the usual figures."""
 
     #: The columns to show.
     metrics: Sequence[str] = ()
@@ -32,6 +32,7 @@ class Wanted:
 
 @dataclass(kw_only=True)
 class StatsReport(CommandReport):
+    """A report with the measured cases behind its rows, from which views draw more detail."""
     results: list[CaseResult]
     wanted: Wanted
     #: For reading the tensors again.

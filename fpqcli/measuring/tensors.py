@@ -100,7 +100,7 @@ class Measurer:
 
 
 def is_plain_simulation(cases: Sequence[Case]) -> bool:
-    """Whether a tensor's work can go to a GPU."""
+    """Whether these cases only simulate formats on one original, which a GPU can do."""
     return bool(cases) and all(c.origin == "simulated" and c.basis is cases[0].basis for c in cases)
 
 

@@ -1,4 +1,4 @@
-"""Records what a torch model's linear layers see."""
+"""Works on live torch models: finds their linear layers, and records what those see."""
 
 from fpqcli.models.recorder import capture
 

@@ -29,6 +29,7 @@ _CHARACTERS_PER_TOKEN = 32
 
 @dataclass(frozen=True)
 class Calibration:
+    """The text to run, how it is cut into sequences, and which layers and tokens are kept."""
     text: str
     steps: int
     length: int
@@ -44,7 +45,7 @@ def capture_model(
     device: str,
     progress: Callable[[int, int], None] = lambda *_: None,
 ) -> tuple[int, int]:
-    """Returns how many sequences were run, and the tokens in each."""
+    """Records a dump in `folder`. Returns how many sequences ran, and the tokens in each."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     with _loading(location) as load:

@@ -20,7 +20,7 @@ Pick = Callable[[int, float], Tensor]
 
 @dataclass(frozen=True)
 class Seen:
-    """One layer's part in one call."""
+    """The inputs that one linear layer got in one call, of which some rows are kept."""
 
     layer: str
     #: Copies of the inputs that were picked.
@@ -38,6 +38,7 @@ Tap = Callable[[list[Any], Pick], tuple[list[Seen], Backward]]
 
 
 def find_taps(model: nn.Module, takes: Callable[[str], bool]) -> Iterator[tuple[nn.Module, Tap]]:
+    """Yields each module to hook, with the function that takes its layers' inputs from a call."""
     for name, module in _named_modules(model):
         if _is_stack_of_experts(module):
             if any(takes(layer) for layer in _expert_layers(name, module)):
@@ -47,6 +48,7 @@ def find_taps(model: nn.Module, takes: Callable[[str], bool]) -> Iterator[tuple[
 
 
 def layer_names(model: nn.Module) -> Iterator[str]:
+    """The names of a model's linear layers, as a saved checkpoint would have them."""
     for name, module in _named_modules(model):
         if _is_stack_of_experts(module):
             yield from _expert_layers(name, module)
@@ -55,7 +57,7 @@ def layer_names(model: nn.Module) -> Iterator[str]:
 
 
 def arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """In the order of the signature, however they were passed."""
+    """The arguments of a call in the order of `forward`'s signature, however they were passed."""
     if not kwargs:
         return list(args)
     names = list(inspect.signature(module.forward).parameters)
@@ -64,7 +66,7 @@ def arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def picked(tokens: int, keep: int, seed: tuple[int, ...]) -> Tensor:
-    """At random, since a stride could fall in step with the sequences. No shared state is used."""
+    """Picks `keep` of the tokens at random, since a stride could fall in step with the sequences."""
     if keep >= tokens:
         return torch.arange(tokens, device="cpu")
     chosen = np.random.default_rng(seed).choice(tokens, keep, replace=False)
@@ -155,6 +157,7 @@ def _tap_experts(
 
 
 def token_rows(x: Tensor) -> Tensor:
+    """A detached view of an activation as a matrix with a row for each token."""
     if x.is_nested:
         return torch.cat([token_rows(part) for part in x.unbind()])
     return x.detach().reshape(math.prod(x.shape[:-1]), x.shape[-1])

@@ -67,6 +67,7 @@ def capture(
 def recording(
     model: nn.Module, dump: Path, takes: Callable[[str], bool], sampling: Sampling
 ) -> Iterator[None]:
+    """Hooks the layers that `takes` accepts, and writes a file for each recorded step."""
     recorder = _Recorder(dump, sampling)
     failed = True
     try:
@@ -89,6 +90,7 @@ def recording(
 def name_filter(
     model: nn.Module, include: Sequence[str], exclude: Sequence[str]
 ) -> Callable[[str], bool]:
+    """Returns a test of a layer's name. Raises if the patterns match no layer of the model."""
     def named(pattern: str, layer: str) -> bool:
         return matches(pattern, layer) or matches(pattern, member_name(layer, "weight"))
 

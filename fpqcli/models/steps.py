@@ -20,6 +20,7 @@ from fpqcli.runtime.drafts import drafted
 
 
 class Sampling(NamedTuple):
+    """Which steps are recorded, and how many tokens of each layer are kept."""
     every: int
     max_tokens: int | None
     #: What the arrays are stored as. None: as they come.
@@ -51,7 +52,7 @@ class _Layer:
 
 
 class Step:
-    """Hooks run on autograd's threads too, so each method takes a lock."""
+    """The tensors of one step. Hooks run on autograd's threads too, so each method takes a lock."""
 
     def __init__(self, folder: Path, number: int, sampling: Sampling) -> None:
         self.path, self.number, self.sampling = step_file(folder, number), number, sampling
@@ -62,7 +63,7 @@ class Step:
             self.spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (`discard` closes it)
 
     def add_inputs(self, seen: Seen) -> LayerCall | None:
-        """None once the step is closed."""
+        """Stores a layer's inputs. Returns the call to pair gradients with, or None if too late."""
         with self.lock:
             if self.spool.closed:
                 return None
@@ -73,17 +74,20 @@ class Step:
             return call
 
     def add_gradients(self, call: LayerCall, rows: Tensor) -> None:
+        """Stores the output gradients of the rows that were kept for a call."""
         with self.lock:
             if not self.spool.closed:
                 call.gradients.append(self._store(rows))
 
     def write(self) -> None:
+        """Writes the step's file, whole or not at all, and closes the step."""
         with self.lock, writing(self.path), self.spool:
             if self.layers:
                 with drafted(self.path) as draft:
                     self._write(draft)
 
     def discard(self) -> None:
+        """Closes the step without writing it."""
         self.spool.close()
 
     def _write(self, path: Path) -> None:

@@ -1,1 +1,1 @@
-"""Results to the terminal and to files."""
+"""Draws a report: `terminal/` on the screen, `files/` and `html/` in output files."""

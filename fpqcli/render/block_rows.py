@@ -10,7 +10,7 @@ from fpqcli.results.rows import Row
 
 
 def block_rows(batch: BlockBatch) -> Iterator[Row]:
-    """A block's elements are row-major in the untransposed matrix."""
+    """Yields a dict for each block. Its elements are row-major in the untransposed matrix."""
     keys = ("index", "rows", "cols", "scale_inv", "scale_code", "amax", "mse")
     nulls = [None] * len(batch.index)
     columns = [nulls if (array := getattr(batch, key)) is None else array.tolist() for key in keys]

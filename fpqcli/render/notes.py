@@ -19,13 +19,13 @@ _LABELS = {
 
 
 def finding_groups(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """Errors first. Findings that differ only in their tensor and their figures go together."""
+    """Groups findings that differ only in their tensor and their figures, errors first."""
     groups = grouped(findings, lambda f: (f.severity, f.code, _FIGURES.sub("", f.message)))
     return sorted(groups.values(), key=lambda group: list(_LABELS).index(group[0].severity))
 
 
 def group_text(group: Sequence[Finding]) -> str:
-    """The first finding stands for the rest."""
+    """The first finding of a group, followed by a count of the others and their names."""
     first, names = group[0], list(dict.fromkeys(f.name for f in group if f.name))
     more = f" Also {len(group) - 1:,} more like it." * (len(group) > 1)
     if len(names) > 1:
@@ -38,7 +38,7 @@ def group_text(group: Sequence[Finding]) -> str:
 def finding_lines(
     screen: Screen, findings: Sequence[Finding], everything: bool
 ) -> list[tuple[str, str]]:
-    """Text and style. Unless `everything`, one finding of each kind stands for the rest."""
+    """Lines of text with their styles. Unless `everything`, one of a kind stands for all."""
     lines = []
     for group in grouped(
         findings, lambda f: (f.code, f.severity, f.name is None and f.message)
@@ -54,6 +54,7 @@ def finding_lines(
 
 
 def skipped_summary(skipped: Sequence[Skipped]) -> str:
+    """One sentence that counts the skipped tensors by reason, or "" if there are none."""
     if not skipped:
         return ""
     kinds = Counter(item.summary for item in skipped).most_common()
@@ -62,6 +63,7 @@ def skipped_summary(skipped: Sequence[Skipped]) -> str:
 
 
 def show_skipped(screen: Screen, skipped: Sequence[Skipped]) -> None:
+    """Lists every skipped tensor under its reason."""
     for reason, group in grouped(skipped, lambda item: item.reason).items():
         screen.line()
         screen.paragraph(f"Skipped ({reason})", "bold", "  ")

@@ -21,7 +21,7 @@ def printable(text: str) -> str:
 
 
 def wrapped(text: str, width: int, indent: str = "") -> list[str]:
-    """No name is ever broken."""
+    """Breaks text into lines of at most `width`, but never in the middle of a name."""
     return textwrap.wrap(
         printable(text),
         width,
@@ -41,7 +41,7 @@ def cells(text: str) -> int:
 
 
 def elided(text: str, width: int) -> str:
-    """Without its middle. The end of a tensor's name says the most, so more of that is kept."""
+    """Shortens text by cutting its middle. More of the end is kept, since it says the most."""
     keep = width - 3
     shortened = text
     while cells(shortened) > width and keep > 1:
@@ -51,19 +51,22 @@ def elided(text: str, width: int) -> str:
 
 
 def folded(name: str) -> str:
-    """With each layer or expert number as *, which also makes it a pattern for --tensor."""
+    """Replaces each layer or expert number in a name with *, making a pattern for `--tensor`."""
     return _INDEX.sub("*", name)
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun, such as "1 tensor" or "1,024 tensors"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def shape_text(shape: Sequence[int] | None) -> str:
+    """A shape such as "4096x14336", or "?" if it is unknown."""
     return "?" if shape is None else "x".join(map(str, shape)) or "scalar"
 
 
 def large_count(count: int) -> str:
+    """A count such as "134.5M", or in full if it is under a million."""
     for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
         if count >= size:
             return f"{count / size:.1f}{unit}"
@@ -71,6 +74,7 @@ def large_count(count: int) -> str:
 
 
 def byte_size(count: float) -> str:
+    """A size in binary units, such as "72.65 MiB"."""
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         if count >= 1024**power * (10 if power == 1 else 1):
             return f"{count / 1024**power:.2f} {unit}"
@@ -78,6 +82,7 @@ def byte_size(count: float) -> str:
 
 
 def number(value: float | None, digits: int = 3) -> str:
+    """A number to `digits` significant digits, or "-" for None."""
     if value is None:
         return "-"
     if value == 0 or not math.isfinite(value) or 0.01 <= abs(value) < 10**digits:
@@ -86,6 +91,7 @@ def number(value: float | None, digits: int = 3) -> str:
 
 
 def metric_text(name: str, row: dict[str, object]) -> str:
+    """One metric of a row, in the style of its unit."""
     value = row.get(name)
     unit = METRICS[name].unit if name in METRICS else "count"
     if not isinstance(value, int | float):
@@ -100,8 +106,10 @@ def metric_text(name: str, row: dict[str, object]) -> str:
 
 
 def heading(name: str) -> str:
+    """The short title of a metric's column."""
     return METRICS[name].heading if name in METRICS else name
 
 
 def case_label(row: dict[str, object]) -> str:
+    """A row's format, followed by "col" if it is columnwise."""
     return f"{row['format']}{' col' * (row['orientation'] == 'columnwise')}"

@@ -6,6 +6,7 @@ from fpqcli.results.report import CommandReport
 
 
 def verdict_text(report: CommandReport) -> str:
+    """The last line of `check` or `lint`, such as "FAILED: 2 of 28 tensors."."""
     names = {row["name"] for row in report.rows}
     errors = [finding for finding in report.findings if finding.severity == "error"]
     if not errors:
@@ -18,6 +19,7 @@ def verdict_text(report: CommandReport) -> str:
 
 
 def baseline_advice(report: CommandReport) -> str:
+    """How to accept a change, if the baseline is why the gate failed, or else ""."""
     drifted = any(f.severity == "error" and f.code.startswith("baseline") for f in report.findings)
     return "If the change is intended, run with --update-baseline." * drifted
 

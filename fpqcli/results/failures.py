@@ -25,6 +25,7 @@ class Failure:
 
     @property
     def finding(self) -> Finding:
+        """The failure as an entry of a report's findings."""
         return Finding(self.code, "error", self.name, self.message)
 
     def __str__(self) -> str:
@@ -32,6 +33,7 @@ class Failure:
 
 
 def failures_of(report: CommandReport) -> list[Failure]:
+    """The failures of a `check` report, or the errors of any other as failures."""
     if "failures" in report.extra:
         return [Failure(**row) for row in report.extra["failures"]]
     errors = (finding for finding in report.findings if finding.severity == "error")

@@ -13,7 +13,7 @@ _ENCODE = json.JSONEncoder(allow_nan=False).encode
 def write_document(
     stream: TextIO, command: str, document: Mapping[str, Any], version: int = SCHEMA_VERSION
 ) -> None:
-    """An iterator among the values becomes a list with a line for each item."""
+    """Writes a versioned document. An iterator in it becomes a list with a line for each item."""
     stream.write(f'{{\n  "schema_version": {version},\n  "command": {_encoded(command)}')
     for key, value in document.items():
         stream.write(f",\n  {_encoded(key)}: ")

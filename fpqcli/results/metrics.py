@@ -11,6 +11,7 @@ Unit = Literal["value", "count", "bytes", "dB", "percent", "octaves", "ratio", "
 
 @dataclass(frozen=True)
 class Metric:
+    """One figure that a row can have: its key, its unit, and which way is better."""
     name: str
     #: For a terminal column.
     heading: str
@@ -104,7 +105,7 @@ DUMP_KEYS = ("step", "rank")
 
 
 def known_key(name: str, where: str, *others: str) -> str:
-    """A metric's name, or one of `others`."""
+    """Returns the metric that a user named, or one of `others`. Raises for any other name."""
     choices = [*METRICS, *others]
     if (key := name.strip().lower()) not in choices:
         raise FpqError(f"{where}: there is no metric {name!r}. {suggest(key, choices)}")

@@ -14,21 +14,25 @@ SCHEMA_VERSION = 1
 
 @dataclass(frozen=True, slots=True)
 class Skipped:
+    """A tensor that has no row, and why."""
     tensor: TensorInfo
     #: Any detail follows a colon.
     reason: str
 
     @property
     def name(self) -> str:
+        """The name of the tensor."""
         return self.tensor.name
 
     @property
     def summary(self) -> str:
+        """The reason without its detail, by which skipped tensors are counted."""
         return self.reason.partition(":")[0]
 
 
 @dataclass(kw_only=True)
 class CommandReport:
+    """What a workflow returns, and what the terminal and every output file draw."""
     command: str
     source: str
     rows: list[Row]

@@ -16,10 +16,12 @@ _TOTALLED = ("dtype", "format", "orientation", "origin", *_SUMMED)
 
 
 def orientation_name(columnwise: bool) -> str:
+    """The word for an orientation in rows and messages."""
     return "columnwise" if columnwise else "rowwise"
 
 
 def identity(tensor: TensorInfo, dtype: str, fmt: str, columnwise: bool, origin: str) -> Row:
+    """The keys that say which tensor, format and orientation a row is about."""
     return {
         "name": tensor.name,
         "shape": None if tensor.shape is None else list(tensor.shape),
@@ -32,7 +34,7 @@ def identity(tensor: TensorInfo, dtype: str, fmt: str, columnwise: bool, origin:
 
 
 def pooled_identity(rows: Sequence[Row]) -> Row:
-    """What the rows have in common."""
+    """The identity of a total: what its rows have in common, and "mixed" elsewhere."""
 
     def shared(key: str) -> Any:
         return rows[0][key] if len(set(map(itemgetter(key), rows))) == 1 else "mixed"
@@ -47,6 +49,7 @@ def pooled_identity(rows: Sequence[Row]) -> Row:
 
 
 def size_keys(size: Size, numel: int | None) -> Row:
+    """The size metrics of `numel` elements that take `size`."""
     bits = 8 * size.total_bytes / numel if numel else None
     return {m.name: getattr(size, m.name, bits) for m in SIZES}
 
@@ -56,6 +59,7 @@ format_and_orientation: Callable[[Row], tuple[str, str]] = itemgetter("format", 
 
 
 def size_totals(rows: Iterable[Row]) -> list[Row]:
+    """A total of the sizes for each format and orientation."""
     # Equal rows are counted, which is many times quicker than adding them.
     counts = Counter(map(itemgetter(*_TOTALLED), rows))
     kinds = [dict(zip(_TOTALLED, values, strict=True), n=n) for values, n in counts.items()]
@@ -69,11 +73,12 @@ def size_totals(rows: Iterable[Row]) -> list[Row]:
 
 
 def dump_keys(tensors: Iterable[TensorInfo]) -> tuple[str, ...]:
+    """Returns `step` and `rank` if any of the tensors comes from a dump, or else no key."""
     return DUMP_KEYS if any(t.step is not None or t.rank is not None for t in tensors) else ()
 
 
 def grouped(items: Iterable[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
-    """In order of first appearance."""
+    """Groups items by a key. Groups and their items stay in order of first appearance."""
     groups: dict[Any, list[Any]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)

@@ -1,4 +1,4 @@
-"""Chooses where the kernels run, and checks a GPU before trusting it."""
+"""Chooses the back end that runs the kernels, and finds GPUs without importing torch."""
 
 import ctypes
 import re
@@ -16,7 +16,7 @@ from fpqcli.runtime.ranks import ALONE, Ranks
 
 @dataclass(frozen=True)
 class Compute:
-    """What the user asked for."""
+    """Where the kernels run: `--device`, `--backend`, `--threads` and the job's ranks."""
 
     device: str = "auto"
     backend: str | None = None
@@ -31,13 +31,14 @@ class Compute:
 
     @property
     def required_gpu(self) -> str | None:
+        """The GPU that the user asked for, or None if fpq is free to use the CPU."""
         if self.device.startswith("cuda"):
             return self.device
         return "cuda" if self.backend == "triton" else None
 
 
 def host_backend(compute: Compute, findings: list[Finding]) -> Backend[Any]:
-    """Runs everything that is not a plain simulation on a GPU."""
+    """The back end on the CPU, which does all the work that does not go to a GPU."""
     if gpu := compute.required_gpu:
         require_gpu(gpu)
     name = None if compute.required_gpu else compute.backend
@@ -45,6 +46,7 @@ def host_backend(compute: Compute, findings: list[Finding]) -> Backend[Any]:
 
 
 def require_gpu(device: str) -> None:
+    """Raises, with the reason, if there is no such GPU to run on."""
     if not _torch_has_cuda():
         problem = "this torch is built without CUDA"
     elif (count := _driver_device_count()) == 0:
@@ -57,7 +59,7 @@ def require_gpu(device: str) -> None:
 
 
 def gpu_count() -> int:
-    """Without importing torch, which takes seconds."""
+    """Counts the GPUs that torch could use, without the seconds that importing it takes."""
     return _driver_device_count() if _torch_has_cuda() else 0
 
 
@@ -83,6 +85,7 @@ def _driver_device_count() -> int:
 def load_backend(
     name: str | None, device: str, threads: int | None, findings: list[Finding]
 ) -> Backend[Any]:
+    """Loads a back end, and turns a fall back to a slower one into a finding."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
         backend = select_backend(name, device, threads)

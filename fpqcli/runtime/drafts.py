@@ -1,4 +1,4 @@
-"""An output folder that appears whole or not at all."""
+"""Files and folders that appear whole or not at all."""
 
 import os
 import shutil
@@ -47,6 +47,7 @@ def new_text_file(draft: Path, name: Path) -> Iterator[TextIO]:
 
 @dataclass(frozen=True)
 class Destination:
+    """An output folder, which may replace only an earlier result and only with `force`."""
     path: Path
     force: bool
     #: Why a folder is not an earlier result of the same command, if it is not.
@@ -54,9 +55,11 @@ class Destination:
 
     @property
     def target(self) -> Path:
+        """Where the folder really is, after `~` and links."""
         return Path(os.path.realpath(self.path.expanduser()))
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
+        """Raises if writing the folder would destroy an input or anyone else's files."""
         target = self.target
         with writing(self.path):
             if not target.exists():
@@ -79,6 +82,7 @@ class Destination:
                 raise FileError(self.path, "this exists. Pass --force to replace it.")
 
     def require_space(self, needed: int) -> None:
+        """Raises if the folder's disk has fewer than `needed` bytes free."""
         with writing(self.path):
             free = shutil.disk_usage(next(p for p in self.target.parents if p.exists())).free
         if free < needed:
@@ -87,7 +91,7 @@ class Destination:
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
-        """A hidden folder to fill. It takes the target's place if the block ends normally."""
+        """Yields a hidden folder to fill, which takes the target's place at the end."""
         with writing(self.path):
             made = [folder for folder in self.target.parents if not folder.exists()]
             try:

@@ -27,11 +27,12 @@ _allowed = threading.Event()
 
 
 def allow() -> None:
-    """For fpq's own process. Another program may hold things that do not survive a fork."""
+    """Permits forking. Only fpq's own process does, since a host program may not survive a fork."""
     _allowed.set()
 
 
 def is_safe() -> bool:
+    """Whether forking is permitted, and no thread or torch could be left broken in a child."""
     alone = threading.active_count() == 1 and "torch" not in sys.modules
     return _allowed.is_set() and sys.platform == "linux" and alone
 

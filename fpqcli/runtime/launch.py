@@ -11,11 +11,12 @@ _joined: list[Ranks] = []
 
 
 def ranks() -> Ranks:
+    """The torchrun job that this process has joined, or a job of one rank."""
     return _joined[0] if _joined else ALONE
 
 
 def takes_part(command: str) -> bool:
-    """Joins the job, if there is one. Rank 0 alone runs a command that is not divided."""
+    """Joins any torchrun job, and says whether this rank should run the command."""
     if _MARK not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1" or _is_inherited():
         return True
     if command not in _DIVIDED:

@@ -1,4 +1,4 @@
-"""Divides tensors among ranks, and a rank's small tensors among its cores."""
+"""Divides tensors among the ranks of a job, and a rank's small tensors among its cores."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

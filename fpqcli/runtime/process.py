@@ -35,7 +35,7 @@ class _Forgiving(io.FileIO):
 
 
 def take_over() -> None:
-    """Every request to stop unwinds the stack as Ctrl-C does, so that no draft is left."""
+    """Makes every signal to stop unwind the stack as Ctrl-C does, so that no draft is left."""
     global _is_own
     _is_own, last = True, -_CLEANUP_SECONDS
 
@@ -61,7 +61,7 @@ def take_over() -> None:
 
 @contextmanager
 def long_lived() -> Iterator[None]:
-    """For making millions of objects that last to the end: the collector never visits them."""
+    """Keeps the garbage collector away from the many objects that the block makes to last."""
     if not _is_own:
         yield
         return
@@ -74,7 +74,7 @@ def long_lived() -> Iterator[None]:
 
 
 def stopped(stop: KeyboardInterrupt) -> int:
-    """The exit status. In fpq's own process it exits at once, waiting for no thread or pipe."""
+    """Returns the exit status for a stop signal. fpq's own process exits at once instead."""
     if isinstance(stop, _Stop):
         sys.stderr.write("\n" * sys.stderr.isatty())
         sys.stderr.flush()
@@ -83,6 +83,6 @@ def stopped(stop: KeyboardInterrupt) -> int:
 
 
 def stop_at_once() -> dict[signal.Signals, Any]:
-    """For a wait in which no Python handler could run. Returns the handlers to put back."""
+    """Lets signals kill the process during a wait in C. Returns the handlers to put back."""
     caught = (number for number in _STOP_SIGNALS if callable(signal.getsignal(number)))
     return {number: signal.signal(number, signal.SIG_DFL) for number in caught}

@@ -1,4 +1,4 @@
-"""The processes of one job, as the analysis sees them. fpqcli/torchrun.py has more than one."""
+"""The processes of one job. This is the job of a single rank; torchrun.py has that of several."""
 
 import heapq
 from collections.abc import Iterable, Sequence
@@ -18,6 +18,7 @@ class ShareDoneError(Exception):
 
 
 class Ranks:
+    """This process's place in its job, and how it exchanges results with the other ranks."""
     rank = 0
     size = 1
     #: Its place among the ranks of its machine, and how many those are.
@@ -35,18 +36,18 @@ class Ranks:
         return ()
 
     def fail(self, cause: str) -> str | None:
-        """Tells the others. Returns what this rank should print, if anything."""
+        """Tells the other ranks of a failure. Returns what this rank should print, if anything."""
         return cause
 
     def leave(self, status: int) -> None:
-        """Gives the others the status to exit with."""
+        """Gives the other ranks the status to exit with."""
 
 
 ALONE = Ranks()
 
 
 def shares(weights: Sequence[int], count: int) -> list[Sequence[int]]:
-    """Indices in order for each of `count` takers. The heaviest left goes to the least loaded."""
+    """Divides items of these weights evenly, and returns the indices for each of `count` takers."""
     if count == 1:
         return [range(len(weights))]
     # Neighbours stay together, up to a small part of a share, so that files are read in runs.

@@ -23,7 +23,7 @@ class FileRange(Protocol):
 
 @contextmanager
 def reading_ahead(groups: Sequence[Sequence[FileRange]]) -> Iterator[Callable[[], None]]:
-    """Gives a function to call as the work on each group ends."""
+    """Reads the groups of ranges ahead of the work. Call what it yields as each group ends."""
     ends = list(accumulate(sum(extent.size for extent in group) for group in groups))
     if not ends or ends[-1] < _LEAST_BYTES:
         yield lambda: None

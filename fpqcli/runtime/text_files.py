@@ -7,6 +7,7 @@ from fpqcli.errors import FileError
 
 
 def read_text(path: Path, what: str) -> str:
+    """Reads a whole text file. `what` names it in an error, as in "the baseline"."""
     try:
         data = path.read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -18,6 +18,7 @@ _RULE_KEYS = ("match", "format", "orientation", "skip", "min", "max")
 
 @dataclass(frozen=True)
 class Config:
+    """The settings of one configuration file. Its paths are relative to the working directory."""
     path: Path | None = None
     checkpoint: str | None = None
     baseline: str | None = None
@@ -25,7 +26,7 @@ class Config:
 
 
 def load_config(path: Path | None) -> Config:
-    """The given file, or the nearest from the working directory up to its repository's root."""
+    """Reads the given file, or the nearest up to the root of the working directory's repository."""
     if path is not None:
         table = _table(path)
         if table is None:

@@ -15,7 +15,7 @@ _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def parse_formats(texts: Sequence[str], where: str) -> tuple[str, ...] | None:
-    """Standard spellings of formats, or of plain dtypes, from comma-separated lists."""
+    """Parses comma-separated formats or plain dtypes into their standard spellings."""
     names = []
     for word in (word.strip().lower() for text in texts for word in text.split(",")):
         dtype = _DTYPE_ALIASES.get(word, word.removeprefix("torch.").removesuffix("_x2"))
@@ -30,18 +30,21 @@ def parse_formats(texts: Sequence[str], where: str) -> tuple[str, ...] | None:
 
 
 def scaled_format(name: str) -> Format:
+    """The format of this name. Raises for a plain dtype, which has no scales to measure."""
     if name in BITS:
         raise FpqError(f"{name} is a plain dtype, which only `fpq size` takes. See `fpq formats`.")
     return parse_format(name)
 
 
 def parse_orientations(text: object, where: str) -> tuple[bool, ...]:
+    """Parses rowwise, columnwise or both into values of `columnwise`."""
     if (key := str(text).strip().lower()) not in ORIENTATIONS:
         raise FpqError(f"{where}: there is no orientation {text!r}. {suggest(key, ORIENTATIONS)}")
     return ORIENTATIONS[key]
 
 
 def parse_rule(text: str) -> Rule:
+    """Parses the value of `--rule`, which is GLOB=FORMAT or GLOB=skip."""
     pattern, _, formats = text.rpartition("=")
     if not pattern:
         raise FpqError(f"--rule {text!r}: write GLOB=FORMAT, as in '*.mlp.*=nvfp4'.")
@@ -51,6 +54,7 @@ def parse_rule(text: str) -> Rule:
 
 
 def parse_limit(side: str, metric: str, bound: object, where: str) -> tuple[LimitKey, float]:
+    """Checks a limit's metric and bound. `side` is "min" or "max"; `where` starts any error."""
     key = known_key(metric, where, "numel")
     try:
         number = float(bound) if isinstance(bound, str | int | float) else math.nan
@@ -62,12 +66,14 @@ def parse_limit(side: str, metric: str, bound: object, where: str) -> tuple[Limi
 
 
 def one_of(text: str, choices: Iterable[str], flag: str) -> str:
+    """Returns the choice that a user typed in any case, or raises with the nearest one."""
     if (word := text.strip().lower()) not in choices:
         raise FpqError(f"{flag}: there is no {text!r}. {suggest(word, choices)}")
     return word
 
 
 def parse_limits(side: str, texts: Sequence[str]) -> Iterator[tuple[LimitKey, float]]:
+    """Parses the values of `--min` or `--max`, each a comma-separated list of KEY=VALUE."""
     for text in (part for listed in texts for part in listed.split(",")):
         metric, equals, bound = text.partition("=")
         if not equals:

@@ -11,10 +11,12 @@ PLAN_HEADING, WEIGHT_ONLY_WORDS = "# From `fpq plan`:", "in high precision"
 
 
 def is_plan(path: Path) -> bool:
+    """Whether `fpq plan` wrote this file."""
     return bool(_heading(path))
 
 
 def is_weight_only_plan(path: Path) -> bool:
+    """Whether this is a plan that was made for inputs in high precision."""
     return WEIGHT_ONLY_WORDS in _heading(path)
 
 

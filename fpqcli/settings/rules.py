@@ -50,12 +50,14 @@ class _RuleIndex(NamedTuple):
 
 @dataclass(frozen=True)
 class Selection:
+    """The tensors that a command works on, and the rules that give each its settings."""
     #: Most binding first: --rule, the plain flags, then the configuration.
     rules: Sequence[Rule] = ()
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
 
     def choose(self, checkpoint: Checkpoint, findings: list[Finding]) -> list[TensorInfo]:
+        """The tensors that are taken. Raises if there are none, and warns of idle patterns."""
         names = [tensor.name for tensor in checkpoint.tensors]
         if not names:
             raise FpqError(f"{checkpoint.label}: it holds no tensors.")
@@ -83,12 +85,13 @@ class Selection:
         return chosen
 
     def takes(self, name: str) -> bool:
+        """Whether `--tensor` and `--exclude` take the tensor of this name."""
         if self.include and not any(matches(pattern, name) for pattern in self.include):
             return False
         return not (self.exclude and any(matches(pattern, name) for pattern in self.exclude))
 
     def settings(self, name: str) -> Rule:
-        """Each setting comes from the first matching rule that has it."""
+        """A tensor's settings, each from the first matching rule that has it."""
         always, globs, by_name, known = self._index
         places = by_name.get(name, ())
         if globs:
@@ -121,7 +124,7 @@ class Selection:
         )
 
     def why_not(self, tensor: TensorInfo, settings: Rule, any_axes: bool = False) -> str | None:
-        """Why a tensor can be neither measured nor quantized, if so."""
+        """Says why a tensor can be neither measured nor quantized, or None if it can."""
         if settings.skip:
             return f"skipped by rule: {settings.match}"
         if tensor.kind == "unsupported":
@@ -145,7 +148,7 @@ class Selection:
 
 
 def matches(pattern: str, name: str) -> bool:
-    """A glob, in which * crosses dots; or the name itself, even if it has brackets."""
+    """Whether a name fits a glob, in which * crosses dots. A name always matches itself."""
     return pattern in ("*", name) or _compiled(pattern).match(name) is not None
 
 

@@ -1,4 +1,4 @@
-"""`fpq formats`: each format, and each of its options by itself."""
+"""`fpq formats` lists each format, and each of its options by itself."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ class FormatsRequest:
 
 
 def format_catalogue() -> list[Row]:
+    """A row for each format and option, with its block, scale and bits per element."""
     rows = []
     for name, family in FAMILIES.items():
         rows.append(_row(name, family.meaning))

@@ -1,4 +1,4 @@
-"""`fpq inspect`: what a checkpoint holds, from its headers alone."""
+"""`fpq inspect` lists what a checkpoint holds, from its headers alone."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -33,6 +33,7 @@ def run_inspect(request: Request, stage: Stages = silently) -> CommandReport:
 
 
 def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | None) -> CommandReport:
+    """A row for each stored copy of each tensor, and the model's size in other formats."""
     findings = list(checkpoint.findings)
     tensors = selection.choose(checkpoint, findings)
     extra_keys = dump_keys(tensors)
@@ -63,7 +64,7 @@ def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | Non
 
 
 def stored_rows(tensors: Sequence[TensorInfo], extra_keys: Sequence[str]) -> list[Row]:
-    """A row for each copy. A model has few kinds of tensor, and each kind is worked out once."""
+    """A row for each stored copy. A model has few kinds of tensor, each worked out once."""
     known: dict[object, list[Row]] = {}
     rows = []
     for tensor in tensors:

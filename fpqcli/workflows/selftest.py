@@ -1,4 +1,4 @@
-"""`fpq selftest`: the C++ kernels against the reference, and a GPU's against the CPU."""
+"""`fpq selftest` checks the C++ kernels, and a GPU's, against the reference back end."""
 
 import platform
 from collections.abc import Iterator
@@ -30,6 +30,7 @@ class SelftestRequest:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one back end's results for one format differ from the reference's, if at all."""
     backend: str
     device: str
     format: str
@@ -37,6 +38,7 @@ class Outcome:
 
 
 def environment() -> dict[str, str]:
+    """The versions and the hardware that a bug report needs."""
     from importlib import metadata
 
     from fpq_kernels.selfcheck import gpu_descriptions
@@ -56,7 +58,7 @@ def environment() -> dict[str, str]:
 
 
 def run_checks(compute: Compute) -> Iterator[Outcome]:
-    """Refuses a missing GPU at once. The checks run as the iterator is read."""
+    """Refuses a missing GPU at once. The checks themselves run as the iterator is read."""
     if device := compute.required_gpu:
         require_gpu(device)
     elif compute.device == "auto" and gpu_count():

@@ -1,4 +1,4 @@
-"""`fpq stats`: scale statistics, errors and blocks."""
+"""`fpq stats` measures scale statistics and errors, and reads single blocks."""
 
 import math
 from dataclasses import dataclass

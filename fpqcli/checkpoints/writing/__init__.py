@@ -1,1 +1,1 @@
-"""Writes checkpoints: the safetensors container, the compressed-tensors layout, whole folders."""
+"""Writes safetensors files a piece at a time, and the other files of a model's folder."""

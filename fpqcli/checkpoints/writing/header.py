@@ -14,17 +14,19 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 class HeaderEntry(NamedTuple):
+    """The name, dtype and shape of one array in a safetensors file."""
     name: str
     dtype: str
     shape: Shape
 
     @property
     def nbytes(self) -> int:
+        """The size of the array's data."""
         return math.prod(self.shape) * BITS[self.dtype] // 8
 
 
 def entry_bytes(entry: HeaderEntry, file_bytes: int) -> int:
-    """The most that it adds to the header of a file whose arrays take at most `file_bytes`."""
+    """The most that an entry adds to the header of a file with up to `file_bytes` of data."""
     fields = _fields(CODES.get(entry.dtype, entry.dtype), entry.shape, file_bytes, file_bytes)
     return len(json.dumps(entry.name)) + len(_ENCODER.encode(fields)) + len(":,")
 
@@ -37,7 +39,7 @@ def empty_bytes(metadata: Mapping[str, str]) -> int:
 def lay_out(
     entries: Iterable[HeaderEntry], metadata: Mapping[str, str]
 ) -> tuple[bytes, dict[str, int]]:
-    """The start of the file, and each array's offset in the file, in the order of the offsets."""
+    """Returns the header's bytes, and each array's offset in the file, lowest offset first."""
     header: dict[str, object] = {"__metadata__": dict(metadata)}
     starts, end = {}, 0
     # Widest first keeps every array aligned.

@@ -34,11 +34,12 @@ class Companions:
 
 
 def shard_name(index: int, count: int) -> str:
+    """The name that transformers gives to shard `index`, from 0, of `count`."""
     return f"model-{index + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
 
 
 def find_companions(folder: Folder, weights: Collection[str], with_folders: bool) -> Companions:
-    """`weights` are the labels of the files that were read as the checkpoint."""
+    """Lists the files to copy. `weights` has the labels of those read as the checkpoint."""
     found = Companions()
     for name in _visible(folder.files()):
         replaced = name == CONFIG or name.endswith((*_WEIGHTS, ".index.json"))
@@ -53,6 +54,7 @@ def find_companions(folder: Folder, weights: Collection[str], with_folders: bool
 
 
 def copy_file(file: File, path: Path) -> None:
+    """Copies a local or remote file to a new path, a piece at a time."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("xb") as copy:
         for offset in range(0, file.size, _COPY_BYTES):
@@ -61,7 +63,7 @@ def copy_file(file: File, path: Path) -> None:
 
 
 def write_index(folder: Path, places: Iterable[tuple[str, str]], total_bytes: int) -> None:
-    """From each array's name and shard, which need not all be in memory."""
+    """Writes the shard index from each array's name and shard, without holding them all."""
     with (folder / INDEX).open("x", encoding="utf-8") as stream:
         stream.write(f'{{\n  "metadata": {{"total_size": {total_bytes}}},\n  "weight_map": ')
         before = "{"
@@ -72,7 +74,7 @@ def write_index(folder: Path, places: Iterable[tuple[str, str]], total_bytes: in
 
 
 def why_not_replaceable(companions: Mapping[str, File], folder: Path) -> str | None:
-    """An earlier result may go, if nothing in it would be lost but what is written anew."""
+    """Says what replacing `folder` would lose, or None if it is just an earlier result."""
     shards = 0
     for path in (path for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()):
         name = path.relative_to(folder).as_posix()

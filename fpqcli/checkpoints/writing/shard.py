@@ -17,6 +17,7 @@ _BACKGROUND_BYTES = 1 << 18
 
 
 class Shard:
+    """One safetensors file being written. Leaving its `with` block finishes and syncs it."""
     def __init__(
         self, path: Path, entries: Iterable[HeaderEntry], metadata: Mapping[str, str]
     ) -> None:
@@ -26,7 +27,7 @@ class Shard:
         self.pending: list[Future[None]] = []
 
     def put(self, entry: HeaderEntry, offset: int, items: Items) -> None:
-        """`offset` counts bytes from the start of the array."""
+        """Writes `items` into an array, `offset` bytes from that array's start."""
         data = np.ascontiguousarray(items).reshape(-1).view(np.uint8).data
         if len(data) < _BACKGROUND_BYTES:
             self._write(data, self.offsets[entry.name] + offset)

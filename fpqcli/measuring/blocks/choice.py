@@ -1,4 +1,4 @@
-"""`--block`: which blocks are meant, and their contents, a batch at a time."""
+"""`--block`: works out which blocks are meant, and reads them a batch at a time."""
 
 import re
 from bisect import bisect_right
@@ -21,7 +21,7 @@ _NUMBER = "([0-9]{1,18})"
 
 @dataclass(frozen=True)
 class BlockChoice:
-    """Experts' grids are stacked, so their indices and grid rows run on from one to the next."""
+    """The blocks that `--block` names. Stacked experts' blocks are numbered as one grid."""
 
     text: str
     #: Indices from `start` up to `stop`, or to the end.
@@ -33,6 +33,7 @@ class BlockChoice:
     worst: int = 0
 
     def indices(self, case: Case) -> range:
+        """The indices of the chosen blocks that exist in this case."""
         geometry = case.geometry
         count = geometry.block_count * case.tensor.view.parts if case.has_blocks else 0
         if self.cell is None:
@@ -41,7 +42,7 @@ class BlockChoice:
         return range(count)[row * width + col : row * width + col + (col < width)]
 
     def check(self, cases: Sequence[Case], findings: list[Finding]) -> None:
-        """Before any work is done."""
+        """Raises if the choice fits no case, and warns of each case that it misses."""
         cases = [case for case in cases if case.has_blocks]
         if self.worst and cases and not any(case.has_error for case in cases):
             raise FpqError("--block worst ranks by error, which needs --reference ORIGINAL.")
@@ -56,6 +57,7 @@ class BlockChoice:
 
 
 def parse_blocks(text: str) -> BlockChoice:
+    """Parses the value of `--block`, such as `0`, `3,7`, `0:4`, `worst:10` or `all`."""
     spec = text.lower().replace(" ", "")
     if spec == "all":
         return BlockChoice(spec)
@@ -81,7 +83,7 @@ def choose_blocks(
     backend: Backend[Any],
     surveyor: Callable[[Case], Backend[Any]],
 ) -> tuple[int, Callable[[], Iterator[BlockBatch]]]:
-    """How many blocks there are, and a function that reads them. `surveyor` ranks them."""
+    """Returns how many blocks are chosen, and a function that reads them in batches."""
     if choice.worst:
         ranked = [r for r in results if r.case.has_error and r.case.has_blocks]
         groups = grouped(ranked, lambda r: format_and_orientation(r.row)).values()

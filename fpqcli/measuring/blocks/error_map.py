@@ -14,7 +14,7 @@ MAX_SIDE = 96
 
 @dataclass(frozen=True)
 class BlockMap:
-    """Laid out as the untransposed matrix is. Stacked experts' rows run on from one to the next."""
+    """A coarse map of block errors, laid out as the matrix is, with experts one below another."""
 
     #: The largest squared error of any block in each cell, so that one bad block stays visible.
     errors: Floats
@@ -28,7 +28,7 @@ class BlockMap:
 
 
 def map_blocks(reader: BlockReader, max_cells: int, worst_count: int) -> BlockMap:
-    """Holds one band of blocks at a time."""
+    """Maps a case's block errors in at most `max_cells` cells, and ranks its worst blocks."""
     geometry, (parts, (height, width)) = reader.geometry, reader.case.tensor.view
     down, across = swap_if(geometry.transposed, geometry.grid)
     pool = _pool((parts * down, across), max_cells)

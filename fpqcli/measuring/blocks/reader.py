@@ -26,13 +26,14 @@ BATCH_ITEMS = 1 << 17
 
 
 class BlockReader:
+    """Reads a measured case again, to give the contents of its blocks or to survey them."""
     def __init__(self, result: CaseResult, backend: Backend[Any]) -> None:
         self.result, self.case, self.backend = result, result.case, backend
         self.geometry = self.case.geometry
         self._recipes: dict[int, Recipe] = {}
 
     def recipe(self, part: int) -> Recipe:
-        """With the tensor scale fixed, so that any window can be quantized by itself."""
+        """The recipe for one expert with its tensor scale fixed, so that any window can use it."""
         if part not in self._recipes:
             case = self.case
             known = self.result.figures.values if case.tensor.view.parts == 1 else None
@@ -58,13 +59,14 @@ class BlockReader:
                 yield part * geometry.block_count, here, found
 
     def values(self, scan: Scan[Any], part: int, window: Window) -> NDArray[np.float32]:
-        """What is measured, NaN and Inf included."""
+        """The values of a window as they were measured, with any NaN and Inf still in them."""
         basis = self.case.basis
         if isinstance(basis, Original):
             return basis.planes(part).read(window).to_float32()
         return np.asarray(self.backend.to_host(scan.window(window)).array)
 
     def batches(self, indices: range) -> Iterator[BlockBatch]:
+        """Yields the blocks with these indices, in batches of bounded size."""
         geometry = self.geometry
         width, per_part = geometry.grid[1], geometry.block_count
         most = max(1, BATCH_ITEMS // (geometry.block[0] * geometry.block[1]))

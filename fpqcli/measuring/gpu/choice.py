@@ -14,7 +14,7 @@ from fpqcli.runtime.devices import Compute, gpu_count, load_backend
 
 
 class Gpu(NamedTuple):
-    """A back end, and the device that it runs on."""
+    """A back end and the device that it runs on, for measuring tensors as a stream."""
 
     backend: Backend[Any]
     device: str
@@ -58,7 +58,7 @@ class Gpu(NamedTuple):
 def first_gpu(
     compute: Compute, host: Backend[Any], cases: Sequence[Case], findings: list[Finding]
 ) -> Gpu | None:
-    """The GPU that does all of the work: one that was asked for, or a rank's own."""
+    """The GPU to use from the start, if any: one that was asked for, or this rank's own."""
     device = _first_device(compute, may_choose_gpu(compute, cases)) if cases else None
     return _checked_gpu(compute, device, host, cases, findings) if device else None
 

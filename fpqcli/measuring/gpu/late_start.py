@@ -47,7 +47,7 @@ class LateGpu(Generic[T]):
         self._ended = threading.Event()
 
     def advance(self, count: int, total: int) -> T | None:
-        """Hears of elements done, of `total`. Returns the result of `start` once there is one."""
+        """Takes the job's progress, and returns the result of `start` once there is one."""
         self._done += count
         if self._thread is None and self._would_pay(total):
             self._thread = threading.Thread(target=self._run, name="fpq-gpu-start", daemon=True)

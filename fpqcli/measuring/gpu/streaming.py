@@ -55,7 +55,7 @@ def measure_streamed(
     advance: Advance,
     threads: int | None = None,
 ) -> Generator[Measured, None, None]:
-    """The sums of each tensor's cases, in order. They must be plain simulations."""
+    """Yields the sums of each tensor's cases, in order. They must be plain simulations."""
     # Each thread holds an array that must be decompressed or assembled whole in main memory.
     most = MAX_THREADS if all(_extent(cases[0]) for cases in tensors) else KEPT_ARRAYS
     count = min(most, threads or default_threads(), len(tensors))

@@ -37,6 +37,7 @@ class ValueTotals:
         self.amax, self.energy = _zeros_by_axis(case), _zeros_by_axis(case)
 
     def add(self, spans: Window, found: ChannelValues) -> None:
+        """Adds the sums of the window that covers these rows and columns."""
         for axis, amax in self.amax.items():
             np.maximum(amax[spans[axis]], found.amax[axis], out=amax[spans[axis]])
             self.energy[axis][spans[axis]] += found.energy[axis]
@@ -54,9 +55,11 @@ class ErrorTotals:
         self.heat = np.zeros(Cells(self.patch).touched(self.shape))
 
     def cells(self, spans: Window) -> Cells:
+        """Tells the kernels where a window lies on the heat map."""
         return Cells(self.patch, (spans[0].start, spans[1].start))
 
     def add(self, spans: Window, found: ChannelErrors) -> None:
+        """Adds the errors of the window that covers these rows and columns."""
         for axis, error in self.error.items():
             error[spans[axis]] += found.error[axis]
         self.heat[self.cells(spans).place(found.heat)] += found.heat
@@ -71,7 +74,7 @@ class ErrorTotals:
 
 
 class Channels(NamedTuple):
-    """The totals of one case."""
+    """The sums by row and by column of one case's values and errors."""
 
     values: ValueTotals
     errors: ErrorTotals

@@ -1,4 +1,4 @@
-"""Where in one tensor the error and the outliers are."""
+"""Finds the rows, columns and patches of one tensor that hold its outliers and its error."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -47,7 +47,7 @@ def sum_channels(
 def find_hotspots(
     results: Sequence[CaseResult], channels: Mapping[Case, Channels]
 ) -> list[Hotspots]:
-    """For those of one tensor's results whose cases have blocks."""
+    """Turns the channel sums of each of one tensor's cases into its hotspots."""
     found, ratios = [], {}
     for result in (result for result in results if result.case in channels):
         values, errors, _ = channels[result.case]
@@ -82,7 +82,7 @@ def _rms_ratios(energy: Floats) -> Floats:
 
 
 def add_hotspots(report: StatsReport, progress: Progress) -> None:
-    """If it is about a single tensor."""
+    """Adds the hotspots to a report that is about a single tensor, and leaves others alone."""
     if len({result.case.tensor for result in report.results}) != 1:
         return
     tensor = report.results[0].case.tensor

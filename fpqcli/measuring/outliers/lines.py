@@ -26,12 +26,13 @@ class Lines:
 
     @property
     def outliers(self) -> list[int]:
-        """Largest first."""
+        """The indices of the outlier rows or columns, largest first."""
         found = np.flatnonzero(self.rms_ratio >= OUTLIER_RATIO)
         return list(found[np.argsort(-self.rms_ratio[found], kind="stable")].tolist())
 
     @property
     def worst(self) -> list[int]:
+        """The indices of the few rows or columns with the most error, worst first."""
         if self.error_pct is None:
             return []
         shares, count = self.error_pct, min(TOP_ERRORS, len(self.error_pct))
@@ -41,6 +42,7 @@ class Lines:
 
 @dataclass(frozen=True)
 class Hotspots:
+    """Where one case's outliers and error lie: by row, by column and on a heat map."""
     result: CaseResult
     lines: list[Lines]
     #: The mean squared error of each patch of whole blocks, laid out as the matrix is.
@@ -49,6 +51,7 @@ class Hotspots:
     patch: tuple[int, int]
 
     def rows(self) -> list[Row]:
+        """A row of JSON for each outlier and for each of the worst rows and columns."""
         identity = {key: self.result.row[key] for key in ("name", "format", "orientation")}
         return [
             identity

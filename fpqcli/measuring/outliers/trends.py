@@ -21,7 +21,7 @@ TRENDED = ("amax", "sqnr_db", "block_sqnr_db", "underflow_pct")
 def add_trends(
     report: StatsReport, checkpoint: Checkpoint, progress: Progress = lambda *_: None
 ) -> None:
-    """For each tensor, rank, format and orientation that has rows in more than one step."""
+    """Adds a trend for each tensor, rank, format and orientation that is in several steps."""
     stepped = [result for result in report.results if result.case.tensor.step is not None]
     series = {
         key: results

@@ -32,7 +32,7 @@ def dump_for(location: Path | None, keys: Iterable[str | None], weight_only: boo
 def add_output_metrics(
     report: StatsReport, dump: Dump, weight_only: bool, threads: int | None, progress: Progress
 ) -> None:
-    """Both keys are null in a row that the dump has no layer for, or that has no original."""
+    """Adds `output_sqnr_db` and `sensitivity`, as null for a row with no layer or original."""
     cases = [result.case for result in report.results]
     recordings = dump.recordings(report.inputs[0])
     if not any(case.tensor in recordings for case in cases):
@@ -69,7 +69,7 @@ def add_output_metrics(
 
 
 def pooled_outputs(report: StatsReport, cases: Iterable[Case]) -> dict[str, float | None]:
-    """Over those of the cases that were measured. Empty for a report without a dump."""
+    """The output metrics of these cases together. It is empty for a report without a dump."""
     if (sums := report.output_sums) is None:
         return {}
     return sum((sums[case] for case in cases if case in sums), OutputSums()).keys()

@@ -36,7 +36,7 @@ Chunk = list[tuple[Sample, slice]]
 
 @dataclass(frozen=True)
 class Trial:
-    """The cases of one weight, all against the same original."""
+    """One layer's weight in several formats, with the inputs that a dump recorded for it."""
 
     cases: Sequence[Case]
     recording: Recording
@@ -45,6 +45,7 @@ class Trial:
 
     @property
     def numel(self) -> int:
+        """The number of elements in the weight."""
         return self.cases[0].tensor.numel
 
 
@@ -65,7 +66,7 @@ def measure_outputs(
     findings: list[Finding],
     progress: Callable[[int, int], None],
 ) -> dict[Case, OutputSums]:
-    """Tasks are cut and added up the same way for any number of threads."""
+    """Sums each case's output error. The result is the same for any number of threads."""
     from concurrent.futures import ThreadPoolExecutor  # slow to import, and seldom needed
 
     tasks = [_Task(trial, chunk) for trial in trials for chunk in _chunks(trial.recording)]
@@ -96,7 +97,7 @@ def measure_outputs(
 
 
 def input_format(weight: Format) -> Format:
-    """Tiles and the 4over6 search are for weights: an engine quantizes each token by itself."""
+    """The format of a layer's inputs: the weight's, without the options that only weights use."""
     rows = min(weight.block_rows, 1)
     return replace(weight, block_rows=rows, four_over_six="", scale_max=Format.scale_max)
 

@@ -24,6 +24,7 @@ class OutputSums:
         )
 
     def keys(self) -> dict[str, float | None]:
+        """The two output metrics, under their keys in JSON."""
         lossy = self.signal > 0 and self.error > 0
         return {
             "output_sqnr_db": 10 * math.log10(self.signal / self.error) if lossy else None,

@@ -12,6 +12,7 @@ _PER_BLOCK = ("name", "format", "orientation", "index", "scale_inv", "scale_code
 
 
 def write_report(stream: TextIO, report: CommandReport) -> None:
+    """Writes a line for each row of the report."""
     writer = csv.writer(stream, lineterminator="\n")
     writer.writerow(report.columns)
     for row in report.rows:
@@ -19,7 +20,7 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
 
 
 def write_blocks(stream: TextIO, report: CommandReport) -> None:
-    """A line for each element."""
+    """Writes a line for each element of the chosen blocks."""
     writer = csv.writer(stream, lineterminator="\n")
     writer.writerow([*_PER_BLOCK, "row", "col", "value", "code", "dequantized"])
     for batch in report.blocks() if report.blocks else ():

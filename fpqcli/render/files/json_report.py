@@ -1,4 +1,4 @@
-"""Strict JSON, written a row at a time."""
+"""The JSON document of a report, which docs/results.md describes."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -11,10 +11,12 @@ from fpqcli.results.rows import Row
 
 
 def write_report(stream: TextIO, report: CommandReport) -> None:
+    """Writes the whole report, a row at a time."""
     write_document(stream, report.command, document_of(report))
 
 
 def document_of(report: CommandReport) -> dict[str, Any]:
+    """The keys of the document after `schema_version` and `command`. Lists are iterators."""
     document: dict[str, Any] = {
         "backend": report.backend,
         "tensors": map(_with_histogram, report.rows),
@@ -30,6 +32,7 @@ def document_of(report: CommandReport) -> dict[str, Any]:
 
 
 def write_blocks(stream: TextIO, report: CommandReport) -> None:
+    """Writes only the chosen blocks, for `--dump-blocks`."""
     write_document(stream, report.command, {"backend": report.backend, "blocks": _blocks(report)})
 
 

@@ -11,6 +11,7 @@ from fpqcli.results.rows import grouped
 
 
 def write_report(stream: TextIO, report: CommandReport) -> None:
+    """Writes the verdict of `check` or `lint` as one test suite."""
     command = f"fpq {report.command}"
     suite = Element("testsuite", name=printable(f"{command} {report.source}"))
     by_name = grouped(failures_of(report), lambda failure: failure.name)

@@ -19,6 +19,7 @@ _WIDTH = 100
 
 
 def write_report(stream: TextIO, report: CommandReport) -> None:
+    """Writes the verdict of `check` or `lint`, short enough for a comment on GitHub."""
     title = f"## fpq {report.command}: {verdict_text(report).removesuffix('.')}"
     sections = [[title], [_code(report.source)], *_sections(report)]
     stream.write("\n\n".join("\n".join(lines) for lines in sections if lines) + "\n")

@@ -15,6 +15,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def write_report(stream: TextIO, report: CommandReport) -> None:
+    """Writes a rule for each planned layer, and rules that keep other matrices as they are."""
     assert isinstance(report, PlanReport)
     bits = next(point["bits_per_element"] for point in report.extra["tradeoff"] if point["chosen"])
     inputs = WEIGHT_ONLY_WORDS if report.extra["weight_only"] else "quantized too"

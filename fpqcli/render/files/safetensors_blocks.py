@@ -23,7 +23,7 @@ class _Column:
 
 
 def write_blocks(stream: TextIO, report: CommandReport) -> None:
-    """The header comes first but depends on all the data, which waits in a temporary file."""
+    """Writes the chosen blocks. They wait in a temporary file, since the header comes first."""
     columns: dict[str, _Column] = {}
     with tempfile.TemporaryFile(dir=Path(stream.name).parent) as spool:
         for batch in report.blocks() if report.blocks else ():

@@ -18,6 +18,7 @@ _PAGE = 1000
 def show_blocks(
     screen: Screen, batches: Iterable[BlockBatch], count: int, one_tensor: bool, everything: bool
 ) -> None:
+    """Shows a few blocks element by element, or else lists them and shows the first."""
     rows = (row for batch in batches for row in block_rows(batch))
     if count == 1 or (one_tensor and (everything or count <= _MAX_DETAILED)):
         for row in rows:

@@ -10,6 +10,7 @@ from fpqcli.results.failures import failures_of
 
 
 def show_check(screen: Screen, report: StatsReport, everything: bool, reserved: int) -> None:
+    """Shows the totals, as many failures as fit the screen, and the verdict."""
     names = {row["name"] for row in report.rows}
     screen.title(report.source, f"{counted(len(names), 'tensor')}, {report.backend} kernels")
     screen.line()

@@ -7,6 +7,7 @@ from fpqcli.results.rows import Row
 
 
 def show_formats(screen: Screen, rows: Sequence[Row]) -> None:
+    """Lists each format, with its options indented below it."""
     labels = [f"{'  ' * (':' in row['format'])}{row['format']}" for row in rows]
     width = max(map(len, labels))
     screen.line(f"{'format':<{width}}  bits", "bold")

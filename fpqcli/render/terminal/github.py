@@ -15,6 +15,7 @@ _MAX_ANNOTATIONS = 10
 
 
 def announce(stream: TextIO, report: CommandReport) -> None:
+    """Annotates the run with the errors and warnings, and adds the report to its summary."""
     groups = finding_groups(report.findings)
     notes = {
         level: [(g[0].code, group_text(g)) for g in groups if g[0].severity == level]
@@ -42,6 +43,6 @@ def announce(stream: TextIO, report: CommandReport) -> None:
 
 
 def annotate(stream: TextIO, level: str, title: str, text: str) -> None:
-    """`title` is fpq's own text, with no comma or colon."""
+    """Writes one annotation. `title` must be fpq's own text, with no comma or colon."""
     lines = (printable(line).replace("%", "%25") for line in text.split("\n"))
     stream.write(f"::{level} title={title}::{'%0A'.join(lines)}\n")

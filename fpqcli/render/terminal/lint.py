@@ -14,6 +14,7 @@ _MAX_GROUPS = 3
 
 
 def show_lint(screen: Screen, report: StatsReport, everything: bool, reserved: int) -> None:
+    """Shows the findings by code, and then the verdict."""
     formats = [f"{row['tensor_count']:,} {row['format']}" for row in report.totals]
     screen.title(report.source, counted(len({row["name"] for row in report.rows}), "tensor"))
     compared = len({result.row["name"] for result in report.results})

@@ -15,6 +15,7 @@ _MAX_KINDS = 7
 
 
 def show_plan(screen: Screen, report: PlanReport, everything: bool, reserved: int) -> None:
+    """Shows the plan among others of different sizes, and the formats that layers got."""
     points = report.extra["tradeoff"]
     chosen = next(point for point in points if point["chosen"])
     weights = large_count(sum(row["numel"] for row in report.rows))

@@ -15,7 +15,7 @@ _LINE_INTERVAL_SECONDS = 5.0
 
 
 class ProgressBar:
-    """A bar on a terminal. In a log, a plain line now and then, ever less often."""
+    """Shows progress as a bar on a terminal, and in a log as a line now and then."""
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ from fpqcli.results.rows import grouped, size_totals
 
 
 def show_quantized(screen: Screen, report: CommandReport, everything: bool, reserved: int) -> None:
+    """Shows what was written in each format, and the command that lints it."""
     output, size = report.extra["output"], byte_size(report.extra["model_bytes"])
     screen.title(output, f"{size}, with {counted(len(report.rows), 'layer')} quantized")
     screen.line()

@@ -16,14 +16,17 @@ _RUNNER_COMMAND = re.compile(r"^\s*:(?=:)|#(?=#\[)")
 
 
 def in_github_actions() -> bool:
+    """Whether GitHub's runner is reading the output."""
     return os.environ.get("GITHUB_ACTIONS") == "true"
 
 
 def is_styled(stream: TextIO) -> bool:
+    """Whether the stream is a terminal whose user has not turned colour off."""
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 class Screen:
+    """Writes lines and tables to fit a stream's width, and counts the lines written."""
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
         self.width = max(40, shutil.get_terminal_size().columns)
@@ -37,10 +40,11 @@ class Screen:
         self.draws = self.console is not None and "utf" in (stream.encoding or "").lower()
 
     def line(self, text: str = "", style: str = "") -> None:
+        """Writes one line, without wrapping it."""
         self.spans([(text, style)])
 
     def spans(self, spans: Sequence[tuple[str, str]]) -> None:
-        """One line, in pieces that each have a style."""
+        """Writes one line from pieces that each have a style."""
         self.lines += 1
         if self.in_actions:
             spans = [(_RUNNER_COMMAND.sub(_spelt_out, text), style) for text, style in spans]
@@ -52,13 +56,16 @@ class Screen:
         self.console.print(Text.assemble(*((printable(text), style) for text, style in spans)))
 
     def wrapped(self, text: str, indent: str = "") -> list[str]:
+        """Breaks text into lines that fit, indenting all but the first."""
         return wrapped(text, self.width, indent)
 
     def paragraph(self, text: str, style: str = "", indent: str = "") -> None:
+        """Writes wrapped text, or nothing if the text is empty."""
         for line in self.wrapped(text, indent):
             self.line(line, style)
 
     def title(self, subject: str, rest: str) -> None:
+        """Writes "subject: rest", shortening the subject to fit one line."""
         room = max(24, self.width - cells(rest) - 2)
         self.spans([(elided(printable(subject), room), "bold"), (f": {rest}", "")])
 

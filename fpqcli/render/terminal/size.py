@@ -30,6 +30,7 @@ _PARTS = {
 
 
 def show_inspect(screen: Screen, report: CommandReport, everything: bool, reserved: int) -> None:
+    """Shows what the files hold, the bytes by format, and the largest kinds of tensor."""
     summary = report.extra["summary"]
     producer = f", by {summary['producer']}" if summary["producer"] else ""
     files = f"{counted(summary['file_count'], 'file')}, {byte_size(summary['file_bytes'])}"
@@ -61,7 +62,7 @@ def show_inspect(screen: Screen, report: CommandReport, everything: bool, reserv
 
 
 def show_size(screen: Screen, report: CommandReport, everything: bool, reserved: int) -> None:
-    """Bare shapes get exact byte counts."""
+    """Shows sizes by format, as exact byte counts if they are of bare shapes."""
     names, bare = {row["name"] for row in report.rows}, not report.inputs
     elements = sum(rows[0]["numel"] for rows in grouped(report.rows, lambda r: r["name"]).values())
     screen.title(report.source, f"{counted(len(names), 'tensor')}, {elements:,} elements")

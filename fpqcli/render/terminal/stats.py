@@ -27,7 +27,7 @@ _SCALES = ("scale_inv_min", "scale_inv_max", "scale_inv_std", "total_bytes", "bi
 
 
 def show_stats(screen: Screen, report: StatsReport, everything: bool, reserved: int) -> None:
-    """`reserved` lines of the screen are left for warnings."""
+    """Shows one tensor in detail, or a digest of many, leaving `reserved` lines for warnings."""
     tensors = {result.case.tensor for result in report.results}
     if not tensors:
         screen.title(report.source, "nothing to measure")
@@ -64,6 +64,7 @@ def show_stats(screen: Screen, report: StatsReport, everything: bool, reserved: 
 
 
 def show_totals(screen: Screen, report: StatsReport, metrics: Sequence[str]) -> None:
+    """Shows a line of totals for each format and orientation."""
     overall = [row | {"format": OVERALL} for row in report.extra.get("overall", ())]
     rows = [*report.totals, *overall]
     keys = ["tensor_count"] * (len({row["tensor_count"] for row in rows}) > 1) + list(metrics)

@@ -20,6 +20,7 @@ _COLOURS = (240, 25, 62, 97, 133, 168, 203, 208, 214, 226)
 
 
 def show_tensor(screen: Screen, report: StatsReport, metrics: Sequence[str]) -> None:
+    """Shows one tensor's figures, histograms of its scales, its heat map and its outliers."""
     first = report.rows[0]
     screen.title(
         first["name"], f"{shape_text(first['shape'])} {first['dtype']}, {report.backend} kernels"

@@ -16,7 +16,7 @@ _SAMPLED = "Here an input's amax is of all tokens. Other figures are of those ke
 
 
 def show_trends(screen: Screen, trends: Sequence[Row], room: int | None) -> None:
-    """Within `room` lines, if given."""
+    """Shows how tensors changed over the steps, within `room` lines if that is given."""
     tensors = list(grouped(trends, lambda trend: (trend["name"], trend["rank"])).values())
     ranks = len({trend["rank"] for trend in trends}) > 1
 

@@ -1,1 +1,1 @@
-"""`fpq check`: limits and a baseline, applied to each row of a report."""
+"""`fpq check` holds each row of a report to limits and to a baseline."""

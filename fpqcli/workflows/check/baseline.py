@@ -1,4 +1,4 @@
-"""The baseline file. docs/gate.md gives its format."""
+"""Reads and writes the baseline file, whose format docs/gate.md gives."""
 
 import json
 import math
@@ -41,6 +41,7 @@ RowKey = tuple[str, str, str]
 
 @dataclass(frozen=True, slots=True)
 class BaselineRow:
+    """What a baseline remembers of one tensor in one format and orientation."""
     origin: str
     shape: tuple[int, ...]
     #: For each of BASELINE_METRICS. Lossless is Inf.
@@ -51,10 +52,12 @@ Baseline = dict[RowKey, BaselineRow]
 
 
 def key_of(row: Row) -> RowKey:
+    """What a row of a report is looked up by in a baseline."""
     return row["name"], row["format"], row["orientation"]
 
 
 def baseline_of(results: Iterable[CaseResult]) -> Baseline:
+    """The baseline that these results would write."""
     baseline = {}
     for result in results:
         values = (figure(result, metric) for metric in BASELINE_METRICS)
@@ -84,7 +87,7 @@ def _as_rows(baseline: Baseline) -> Iterator[Row]:
 
 
 def load_baseline(path: Path, updating: bool) -> Baseline:
-    """Only one that is about to be written may be absent or empty."""
+    """Reads a baseline. Only one that is about to be updated may be absent or empty."""
     if not path.exists():
         if updating:
             return {}

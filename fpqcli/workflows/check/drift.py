@@ -25,7 +25,7 @@ COLUMNS = tuple(f"baseline_{metric}" for metric in BASELINE_METRICS)
 def drift(
     report: StatsReport, old: Baseline, new: Baseline, tolerance_db: float, rerun: Rerun
 ) -> list[Failure]:
-    """What is gone or has changed, and then what has fallen, furthest first."""
+    """Fails the rows that are gone or have changed, and then those that fell, furthest first."""
     changes = list(_missing(report, old, new))
     reported = {failure.name for failure in changes}
     falls = []

@@ -1,4 +1,4 @@
-"""Minimums and maximums, and NaN and Inf."""
+"""Holds each row to its minimums and maximums, and to having no NaN or Inf."""
 
 from fpqcli.findings import Finding
 from fpqcli.measuring.figures import CaseResult
@@ -12,11 +12,12 @@ _NONFINITE = ("max", "nonfinite")
 
 
 def limited_metrics(selection: Selection) -> list[str]:
+    """The metrics that any rule sets a limit on."""
     return list(dict.fromkeys(metric for rule in selection.rules for _, metric in rule.limits))
 
 
 def broken_limits(report: StatsReport, selection: Selection, rerun: Rerun) -> list[Failure]:
-    """NaN and Inf first. For each limit, the furthest from it first."""
+    """Fails the rows that break a limit: NaN and Inf first, and then the furthest first."""
     broken: dict[LimitKey, list[tuple[float, Failure]]] = {_NONFINITE: []}
     for name, count in report.skipped_nonfinite.items():
         if count > (allowed := selection.settings(name).limits.get(_NONFINITE, 0.0)):
@@ -43,6 +44,7 @@ def broken_limits(report: StatsReport, selection: Selection, rerun: Rerun) -> li
 
 
 def all_zeros(name: str) -> Finding:
+    """The warning for a tensor that passes only because it is all zeros."""
     return Finding("all-zeros", "warning", name, "it is all zeros, which any format holds exactly.")
 
 

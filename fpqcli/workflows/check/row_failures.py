@@ -1,4 +1,4 @@
-"""Why a gate or a lint failed."""
+"""Builds the failure of one row, with the command that shows where in the tensor it lies."""
 
 import glob
 import math
@@ -24,6 +24,7 @@ class Rerun:
     oriented: bool = False
 
     def worst_blocks(self, result: CaseResult) -> str:
+        """The `fpq stats` command that shows the worst blocks of this row."""
         case, row = result.case, result.row
         words = [*self._start("stats", row["name"]), *self.measuring]
         if case.origin != "stored":
@@ -39,6 +40,7 @@ class Rerun:
         return shlex.join(words)
 
     def nonfinite_values(self, name: str) -> str:
+        """The `fpq lint` command that locates this tensor's NaN and Inf."""
         return shlex.join(self._start("lint", name))
 
     def _start(self, command: str, name: str) -> list[str]:
@@ -57,7 +59,7 @@ def row_failure(
     limit: float | None = None,
     baseline: float | None = None,
 ) -> Failure:
-    """`how` follows the row's format and the metric in the message."""
+    """The failure of one metric. `how` ends the message "nvfp4 sqnr_db ..."."""
     return Failure(
         code=code,
         name=result.row["name"],
@@ -73,7 +75,7 @@ def row_failure(
 
 
 def figure(result: CaseResult, metric: str) -> float | None:
-    """None where it does not exist and so breaks no limit, as for a lossless tensor."""
+    """A row's value of a metric, or None if it has none to break a limit, as when lossless."""
     row = result.row
     if metric == "sqnr_db" and row[metric] is None and row["mse"]:
         return -math.inf  # the original is all zeros, and this is not

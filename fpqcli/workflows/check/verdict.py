@@ -19,6 +19,7 @@ HOW_TO_LIMIT = "Set --min, --max or --baseline; --max nonfinite=0 asks for NaN a
 
 @dataclass(frozen=True)
 class Gate:
+    """What a report is judged by: the rules with their limits, and any baseline."""
     selection: Selection
     baseline_path: Path | None = None
     baseline: Baseline = field(default_factory=dict)
@@ -27,7 +28,7 @@ class Gate:
 
 
 def apply_gate(report: StatsReport, gate: Gate, rerun: Rerun) -> None:
-    """Returns the baseline to write, if there is one."""
+    """Marks each row as passed or not, adds the failures, and updates the baseline if asked."""
     selection, path = gate.selection, gate.baseline_path
     require_coverage(report, selection, path is not None)
     if path is None:

@@ -1,1 +1,1 @@
-"""`fpq lint`: faults in a quantized checkpoint. docs/lint.md describes each code."""
+"""`fpq lint` names the faults in a quantized checkpoint. docs/lint.md describes each code."""

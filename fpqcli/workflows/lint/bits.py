@@ -37,10 +37,12 @@ _largest = np.maximum.reduce
 
 
 def largest_pattern(load: Loader) -> int:
+    """The largest of an array's items, each read as an unsigned integer."""
     return int(max(map(_largest, _runs(load)), default=0))
 
 
 def any_nonfinite(load: Loader, dtype: str) -> bool:
+    """Whether an array holds any NaN or Inf."""
     if dtype in _FNUZ or dtype == "float8_e8m0fnu":
         return any(nonfinite(run, dtype).any() for run in _runs(load))
     first = FIRST_NONFINITE[dtype]
@@ -52,6 +54,7 @@ def any_nonfinite(load: Loader, dtype: str) -> bool:
 
 
 def nonfinite(items: Items, dtype: str) -> NDArray[np.bool_]:
+    """Marks the items that are NaN or Inf."""
     patterns = items.view(_UNSIGNED[items.itemsize])
     if dtype in _FNUZ or dtype == "float8_e8m0fnu":
         return np.asarray(patterns == (0x80 if dtype in _FNUZ else 0xFF))

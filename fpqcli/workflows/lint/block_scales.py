@@ -17,7 +17,7 @@ _BAND_SCALES = 1 << 19
 
 
 def scale_grid(tensor: TensorInfo, copy: Stored) -> Pair:
-    """Of one part, as `copy.scales.rows` gives it."""
+    """The rows and columns of block scales of the matrix, or of one expert of a stack."""
     fmt, (rows, cols) = copy.format, swap_if(copy.columnwise, tensor.view.matrix)
     if fmt.is_one_block:
         return 1, 1
@@ -25,6 +25,7 @@ def scale_grid(tensor: TensorInfo, copy: Stored) -> Pair:
 
 
 def scale_bands(tensor: TensorInfo, copy: Stored) -> Iterator[Items]:
+    """Yields all of a copy's block scales as they are stored, a band at a time."""
     grid = scale_grid(tensor, copy)
     for part in range(tensor.view.parts):
         for window in bands(grid, _BAND_SCALES):
@@ -32,7 +33,7 @@ def scale_bands(tensor: TensorInfo, copy: Stored) -> Iterator[Items]:
 
 
 def largest_scale(tensor: TensorInfo, copy: Stored) -> float | None:
-    """Without the tensor scale. None if any is NaN, infinite or has its sign bit set."""
+    """The largest block scale, or None if any is NaN, infinite or has its sign bit set."""
     scales = copy.scales
     dtype = _SCALE_DTYPES.get(scales.encoding, scales.encoding)
     if scales.array and scales.file_bytes == scales.used_bytes:
@@ -48,4 +49,5 @@ def largest_scale(tensor: TensorInfo, copy: Stored) -> float | None:
 
 
 def raw_scales(copy: Stored, part: int, window: Window) -> Items:
+    """A window of one expert's block scales, as they are stored."""
     return gathered(partial(copy.scales.rows, part), *window)

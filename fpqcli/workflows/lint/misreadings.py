@@ -23,6 +23,7 @@ _MEANINGS: dict[Meaning, str] = {
 
 @dataclass(frozen=True)
 class Misreading:
+    """One way to read the bytes differently, and the code to report if that restores them."""
     code: str
     #: Completes the message "20.4 dB with ...".
     description: str
@@ -30,7 +31,7 @@ class Misreading:
 
 
 def misreadings(tensor: TensorInfo, copy: Stored) -> list[list[Misreading]]:
-    """A reading takes at most one from each list."""
+    """The misreadings of the codes, the scales' order and their meaning, a list for each."""
     return [list(_nibbles(tensor, copy)), list(_layouts(tensor, copy)), list(_meanings(copy))]
 
 

@@ -22,6 +22,7 @@ class Modules:
 
     @cached_property
     def quantized_kin(self) -> set[str]:
+        """The kinds of layer, with numbers as *, of which any is quantized."""
         return {kin(tensor.name) for tensor in self.quantized}
 
     @cached_property

@@ -22,6 +22,7 @@ from fpqcli.workflows.lint.scale_names import is_activation_scale
 
 @dataclass(slots=True)
 class Examined:
+    """What the rules found in one tensor, and what the rules across tensors need of it."""
     findings: list[Finding] = field(default_factory=list)
     #: A weight's tensor scale as stored, or an activation scale's value. 0 if none is sound.
     scale: float = 0.0
@@ -39,7 +40,7 @@ def examine(
     backend: Backend[Any],
     advance: Advance,
 ) -> Examined:
-    """`cases` are its copies that have an original."""
+    """Runs the rules on one tensor. `cases` are those of its copies that have an original."""
     found = Examined()
     findings = found.findings
     if tensor.values is not None:

@@ -1,4 +1,4 @@
-"""Runs every check, and puts the findings together."""
+"""Runs every rule, and puts the findings together in a report."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,12 +43,14 @@ _NO_REFERENCE = (
 
 @dataclass(frozen=True)
 class Lint:
+    """The settings of the rules."""
     #: The tensor-parallel degree.
     tp: int = 1
     ignore: Sequence[str] = ()
 
 
 def lint_report(subject: Subject, lint: Lint, compute: Compute, progress: Progress) -> StatsReport:
+    """Runs the rules on each tensor and then across tensors, and lists errors first."""
     checkpoint = subject.checkpoint
     findings = list(checkpoint.findings)
     host = host_backend(compute, findings)

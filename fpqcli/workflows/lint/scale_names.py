@@ -21,24 +21,27 @@ _NUMBER = re.compile("[0-9]+")
 
 
 def is_activation_scale(tensor: TensorInfo) -> bool:
-    """Of an input, an output or the KV cache."""
+    """Whether a tensor is the scale of an input, an output or the KV cache."""
     return tensor.kind == "auxiliary" and _before(_ACTIVATION, tensor.name) is not None
 
 
 def input_owner(name: str) -> str | None:
+    """The module whose input scale has this name, or None if it is no input scale."""
     return _before(_INPUT, name)
 
 
 def weight_owner(name: str) -> str | None:
+    """The module whose weight's scale has this name, or None if it is no such scale."""
     return _before(_WEIGHT, name)
 
 
 def possible_weight_owner(name: str) -> str | None:
+    """The module that would own a name such as `scale`, which norms use too."""
     return _before(_MAYBE_WEIGHT, name)
 
 
 def kin(name: str) -> str:
-    """What a weight shares with the same one in other layers and experts."""
+    """A module's name with its numbers as *, which its like in other layers and experts share."""
     return _NUMBER.sub("*", module_of(name))
 
 

@@ -13,17 +13,19 @@ _UNITS = ("B", "kB", "MB", "GB", "TB")
 
 @dataclass(frozen=True)
 class Budget:
-    """One of the two is set. Fractions keep a budget that fits exactly from missing by a bit."""
+    """A limit in bits for each weight or in bytes. Fractions keep an exact fit from missing."""
 
     bits: Fraction | None = None
     size: int | None = None
 
     def layer_bytes(self, numel: int, other_bytes: int) -> int:
+        """The bytes left for layers of `numel` weights, beside `other_bytes` of the rest."""
         if self.bits is not None:
             return math.floor(self.bits * numel / 8)
         return (self.size or 0) - other_bytes
 
     def require(self, least_bytes: int, numel: int, other_bytes: int) -> None:
+        """Raises, naming the least budget that would do, if the smallest plan does not fit."""
         if self.layer_bytes(numel, other_bytes) >= least_bytes:
             return
         if self.bits is not None:
@@ -34,6 +36,7 @@ class Budget:
 
 
 def parse_budget(bits: float | None, size: str | None) -> Budget:
+    """Parses `--bits` or `--size`, of which exactly one must be given."""
     if bits is not None and size is None:
         if not 0 < bits < math.inf:
             raise FpqError(f"--bits must be above zero and finite, not {bits}.")

@@ -25,11 +25,13 @@ DEFAULT_CANDIDATES = ("nvfp4", "mxfp8")
 
 
 class Candidates:
+    """Works out which formats each layer may take, and what each would cost."""
     def __init__(self, checkpoint: Checkpoint, selection: Selection, dump: Dump) -> None:
         self.source, self.selection = checkpoint.label, selection
         self.recordings = dump.recordings(checkpoint)
 
     def obstacle(self, unit: FusedLayers) -> str | None:
+        """Says why these fused layers cannot be planned, or None if they can."""
         # An expert may be absent only because no token was routed to it.
         required = [] if expert_block(unit[0].name) else unit
         if not (input_ranges(unit, self.input_amax) and self.recordings.keys() >= set(required)):
@@ -39,12 +41,15 @@ class Candidates:
         return None
 
     def input_amax(self, tensor: TensorInfo) -> float | None:
+        """The largest input magnitude that the dump saw, or None if it lacks the layer."""
         return self.recordings[tensor].amax if tensor in self.recordings else None
 
     def is_input_first(self, tensor: TensorInfo) -> bool:
+        """Whether the weight is [in, out], as a Conv1D layer's is."""
         return tensor in self.recordings and self.recordings[tensor].input_first
 
     def names(self, unit: FusedLayers) -> list[str]:
+        """The formats that the rules offer to all of these layers, and whose blocks fit."""
         asked = [self.selection.settings(t.name).formats or DEFAULT_CANDIDATES for t in unit]
         shared = [name for name in asked[0] if all(name in own for own in asked)]
         if not shared:
@@ -61,12 +66,13 @@ class Candidates:
         ]
 
     def size(self, tensor: TensorInfo, name: str) -> Size:
+        """The bytes that a layer takes in memory in this format or plain dtype."""
         if name in BITS:
             return Size(tensor.nbytes)
         return format_size(parse_format(name), tensor.view.matrix, self.is_input_first(tensor))
 
     def row(self, tensor: TensorInfo, name: str, damage: float) -> Row:
-        """A plain dtype leaves a layer as it is, whichever dtype that is."""
+        """The row of a planned layer. Any plain dtype leaves the layer as it is."""
         shown, columnwise = tensor.dtype, False
         if name not in BITS:
             shown, columnwise = name, self.is_input_first(tensor)
@@ -74,7 +80,7 @@ class Candidates:
         return row | size_keys(self.size(tensor, name), tensor.numel) | {"damage": damage}
 
     def trials(self, unit: FusedLayers, weight_only: bool, backend: Backend[Any]) -> list[Trial]:
-        """With the tensor scales and input scales that `fpq quantize` would write."""
+        """The trials to measure, with the scales that `fpq quantize` would write."""
         formats = [parse_format(name) for name in self.names(unit) if name not in BITS]
         ranges, trials = input_ranges(unit, self.input_amax), []
         for tensors in scale_sets(unit):
@@ -97,7 +103,7 @@ class Candidates:
 def predicted_damages(
     trials: Sequence[Trial], sums: dict[Case, OutputSums], findings: list[Finding]
 ) -> tuple[str, dict[tuple[TensorInfo, str], float]]:
-    """The name of the measure, and its value for each layer and format."""
+    """Returns the name of the measure of damage, and its value by layer and format."""
     lacking = [t.cases[0].tensor.name for t in trials if not t.recording.has_gradients]
     # Gradients that are all zero say nothing either.
     blind = any(s.error for s in sums.values()) and not any(s.damage for s in sums.values())

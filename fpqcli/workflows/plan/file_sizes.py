@@ -13,13 +13,14 @@ from fpqcli.workflows.quantize.manifest import most_shards
 
 
 class FileSizes:
+    """Bounds the bytes that each tensor adds to the written files, for a `--size` budget."""
     def __init__(self, checkpoint: Checkpoint, weight_only: bool) -> None:
         self.checkpoint, self.weight_only = checkpoint, weight_only
         # Codes and block scales take less than the original, and two fp32 scales may be added.
         self.most = sum(tensor.nbytes + 8 for tensor in checkpoint.tensors)
 
     def of(self, tensor: TensorInfo, name: str, columnwise: bool = False) -> int:
-        """With its entries in the header, and with no GEMM padding, which an engine adds."""
+        """A layer's bytes with its header entries, and without the padding that an engine adds."""
         if name in BITS:
             return self._copied(tensor)
         fmt, matrix = parse_format(name), tensor.view.matrix
@@ -34,6 +35,7 @@ class FileSizes:
         return header + size.total_bytes - size.padding_bytes
 
     def besides(self, planned: Collection[TensorInfo]) -> int:
+        """The bytes of everything but the planned layers."""
         kept = sum(self._copied(t) for t in self.checkpoint.tensors if t not in planned)
         return kept + most_shards(self.checkpoint, self.most) * empty_bytes(METADATA)
 

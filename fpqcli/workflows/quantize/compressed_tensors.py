@@ -21,12 +21,14 @@ _LAYOUTS = {
 
 
 class WrittenScheme(NamedTuple):
+    """The format that a layer is written in, and whether its inputs are quantized too."""
     format: Format
     #: Whether the layer's inputs are quantized too.
     activations: bool
 
 
 class Arrays(NamedTuple):
+    """The arrays that stand for one quantized layer in the file."""
     codes: HeaderEntry
     scales: HeaderEntry
     tensor_scale: HeaderEntry | None
@@ -34,11 +36,12 @@ class Arrays(NamedTuple):
 
 
 def can_hold(fmt: Format) -> bool:
-    """Options that only choose the codes and scales make no difference to a reader."""
+    """Whether the layout can store a format. Options that only choose the codes do not matter."""
     return _layout(fmt) is not None and not (fmt.rht or fmt.row_scaled)
 
 
 def arrays_of(name: str, shape: Pair, scheme: WrittenScheme) -> Arrays:
+    """The names, dtypes and shapes of the arrays of the weight `name`."""
     fmt, (rows, cols), module = scheme.format, shape, module_of(name)
     two_level = fmt.has_tensor_scale
     return Arrays(
@@ -54,7 +57,7 @@ def arrays_of(name: str, shape: Pair, scheme: WrittenScheme) -> Arrays:
 
 
 def global_scale(amax: float, scale_max: float = E4M3.max) -> NDArray[np.float32]:
-    """What the kernels multiplied by, and a reader divides by."""
+    """The tensor scale as this layout stores it: the factor that a reader divides by."""
     with np.errstate(all="ignore"):
         scale = np.float32(E2M1.max * scale_max) / np.array([amax], np.float32)
     return np.minimum(scale, np.float32(FLOAT32_MAX)) if amax else np.ones(1, np.float32)

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's tensors are linear layers, and which of those must share a format."""
+"""Finds the linear layers of a checkpoint that can be quantized, for `plan` and `quantize`."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -20,18 +20,20 @@ from fpqcli.settings.rules import Selection
 
 @dataclass
 class LinearLayers:
+    """The layers to quantize, in groups that engines fuse, and those that were left out."""
     units: list[FusedLayers] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
     def keep_unquantized(self, tensors: Iterable[TensorInfo], reason: str) -> None:
-        """For what a user would expect to be quantized."""
+        """Records why these layers stay in high precision, and warns the user."""
         for tensor in tensors:
             self.skipped.append(Skipped(tensor, reason))
             message = f"it stays {tensor.dtype} ({reason})."
             self.findings.append(Finding("left-unquantized", "warning", tensor.name, message))
 
     def keep_unquantized_if(self, obstacle: Callable[[FusedLayers], str | None]) -> None:
+        """Leaves out each group for which `obstacle` gives a reason."""
         units, self.units = self.units, []
         for unit in units:
             if reason := obstacle(unit):
@@ -40,6 +42,7 @@ class LinearLayers:
                 self.units.append(unit)
 
     def require_any(self, source: str) -> None:
+        """Raises, with the most telling reason, if no layer is left to quantize."""
         if not self.units:
             warned = {finding.name for finding in self.findings}
             item = max(self.skipped, key=lambda item: (item.name in warned, item.tensor.numel))
@@ -47,6 +50,7 @@ class LinearLayers:
 
 
 def find_layers(checkpoint: Checkpoint, selection: Selection) -> LinearLayers:
+    """Finds the chosen linear layers. A group is taken only if all of its layers are."""
     if quantized := next((t for t in checkpoint.tensors if t.copies), None):
         problem = f"{quantized.name} is already {quantized.copies[0].format}"
         raise FileError(checkpoint.label, f"{problem}. Start from the high-precision original.")
@@ -82,7 +86,7 @@ def find_layers(checkpoint: Checkpoint, selection: Selection) -> LinearLayers:
 
 
 def weight_range(tensors: Sequence[TensorInfo], backend: Backend[Any], source: str) -> float:
-    """The largest magnitude in them. FP4 has no NaN, and would hide one as a number."""
+    """The largest magnitude in these weights. Raises for NaN, which FP4 would hide."""
     amax = 0.0
     for tensor in tensors:
         assert tensor.values is not None

@@ -1,4 +1,4 @@
-"""`fpq quantize`: decides what is written, before any byte of it is."""
+"""Decides every array, shard and setting of the new checkpoint, before any byte is written."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -38,10 +38,12 @@ class Item:
     input_amax: float = 0.0
 
     def arrays(self, tensor: TensorInfo) -> Arrays:
+        """The arrays that one of the weights is written as."""
         assert self.scheme is not None
         return compressed_tensors.arrays_of(tensor.name, tensor.view.matrix, self.scheme)
 
     def entries(self) -> Iterator[HeaderEntry]:
+        """Every array that the item adds to its shard."""
         for tensor in self.tensors:
             if self.scheme:
                 yield from filter(None, self.arrays(tensor))
@@ -51,6 +53,7 @@ class Item:
 
 @dataclass
 class Manifest:
+    """Everything that will be written: the items of each shard, and the configuration."""
     checkpoint: Checkpoint
     layers: LinearLayers
     shards: list[list[Item]]
@@ -60,6 +63,7 @@ class Manifest:
     total_bytes: int
 
     def report(self) -> CommandReport:
+        """A report with a row for each quantized layer."""
         items = {
             t: item for shard in self.shards for item in shard if item.scheme for t in item.tensors
         }
@@ -79,6 +83,7 @@ class Manifest:
 
 
 def manifest_of(checkpoint: Checkpoint, selection: Selection, dump: Dump | None) -> Manifest:
+    """Gives each layer its scheme, and divides all the tensors into shards."""
     if not any(rule.formats for rule in selection.rules):
         raise FpqError("name a format with --format nvfp4, or pass a plan with --config plan.toml.")
     _require_one_plain_model(checkpoint)
@@ -112,6 +117,7 @@ def manifest_of(checkpoint: Checkpoint, selection: Selection, dump: Dump | None)
 
 
 def array_of(tensor: TensorInfo) -> Array:
+    """The array that holds a tensor that is not quantized."""
     return tensor.values or tensor.arrays[0]
 
 
@@ -168,7 +174,7 @@ def _require_free_names(checkpoint: Checkpoint, items: dict[TensorInfo, Item]) -
 
 
 def most_shards(checkpoint: Checkpoint, total_bytes: int) -> int:
-    """A bound on what `_shards` makes: two neighbours that size parts hold more than one may."""
+    """An upper bound on the number of shards that `total_bytes` will be written in."""
     cuts = 2 * total_bytes // _SHARD_BYTES + len(checkpoint.tensors) // _SHARD_TENSORS
     sources = {_source(tensor) for tensor in checkpoint.tensors if tensor.values or tensor.arrays}
     return len(sources) + cuts

@@ -1,4 +1,4 @@
-"""`fpq quantize`: streams an manifest's arrays into its shards."""
+"""Quantizes each weight a window at a time, and streams the arrays into their shards."""
 
 import json
 from collections.abc import Callable
@@ -28,7 +28,7 @@ _COPY_BYTES = 1 << 24
 
 
 def needed_bytes(manifest: Manifest, companions: Companions) -> int:
-    """A bound. The index names each array once more."""
+    """An upper bound on the disk space that the new folder takes."""
     entries = (entry for shard in manifest.shards for item in shard for entry in item.entries())
     headers = sum(entry_bytes(entry, manifest.total_bytes) for entry in entries)
     headers += len(manifest.shards) * empty_bytes(model_folder.METADATA)
@@ -43,6 +43,7 @@ def write_checkpoint(
     threads: int | None,
     progress: Progress,
 ) -> None:
+    """Writes the shards, their index, the configuration and the model's other files."""
     backend = cast("CpuBackend", select_backend("cpu", threads=threads))
     checkpoint, count = manifest.checkpoint, len(manifest.shards)
     total = sum(tensor.numel for tensor in checkpoint.tensors)

@@ -21,6 +21,7 @@ _SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
 
 @dataclass(frozen=True)
 class Parallel:
+    """How tensors are cut into tensor-parallel shards, and the collective that sends them."""
     degree: int = 1
     #: 0 or 1. None: by the layer's name, and the columns of a bare shape.
     axis: int | None = None
@@ -30,7 +31,7 @@ class Parallel:
 
 
 def shard_shapes(matrix: Pair, axis: int, degree: int) -> Counter[Pair]:
-    """Largest first, as torch.chunk cuts."""
+    """Counts the shards of each shape, largest first, as `torch.chunk` cuts them."""
     length = ceil_div(matrix[axis], degree)
     full, rest = divmod(matrix[axis], length)
     lengths = {length: full, rest: 1} if rest else {length: full}
@@ -38,17 +39,20 @@ def shard_shapes(matrix: Pair, axis: int, degree: int) -> Counter[Pair]:
 
 
 def cuts_blocks(fmt: Storage, columnwise: bool, axis: int, length: int, shard: int) -> bool:
+    """Whether shards of this length would end inside a block of the format."""
     return (
         not isinstance(fmt, str) and shard < length and splits_block(fmt, columnwise, axis, shard)
     )
 
 
 def clean_degrees(fmt: Storage, columnwise: bool, axis: int, length: int) -> list[int]:
+    """The tensor-parallel degrees that divide an axis evenly and split no block."""
     even = (n for n in range(1, MAX_LISTED_DEGREE + 1) if length % n == 0)
     return [n for n in even if not cuts_blocks(fmt, columnwise, axis, length, length // n)]
 
 
 def wire_keys(total_bytes: int, parallel: Parallel | None, timed: bool) -> Row:
+    """The bytes that each rank sends in the collective, and if `timed` its bandwidth."""
     if parallel is None or parallel.collective is None:
         return {}
     ranks = parallel.world_size
@@ -61,6 +65,7 @@ def wire_keys(total_bytes: int, parallel: Parallel | None, timed: bool) -> Row:
 
 
 def shard_findings(rows: Sequence[Row]) -> list[Finding]:
+    """Warns of each row whose shards split blocks or are of unequal sizes."""
     findings = []
     for row in rows:
         if "tp" not in row:
@@ -77,6 +82,7 @@ def shard_findings(rows: Sequence[Row]) -> list[Finding]:
 
 
 def parse_seconds(text: str) -> float:
+    """Parses the value of `--time`, such as 1.5ms."""
     found = re.fullmatch(
         r"((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?) ?(\w*)", text.strip().lower()
     )

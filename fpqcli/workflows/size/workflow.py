@@ -1,4 +1,4 @@
-"""`fpq size`: sizes from shapes alone, whole or in tensor-parallel shards, and on the wire."""
+"""`fpq size` gives sizes from shapes alone: whole, in tensor-parallel shards, and on the wire."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -96,6 +96,7 @@ def size_report(
     parallel: Parallel | None = None,
     sort: str | None = None,
 ) -> CommandReport:
+    """A row for each tensor in each format, and the size of the whole model in each."""
     findings = list(checkpoint.findings)
     bare = checkpoint.container == "shape"
     tensors = selection.choose(checkpoint, [] if bare else findings)

@@ -16,6 +16,7 @@ _CALIBRATE = "Export it again, from finite weights and with calibration data tha
 def bad_scale(
     name: str, what: str, values: NDArray[np.float32], may_be_zero: bool = False
 ) -> Finding | None:
+    """The error for a scale that is not above zero and finite. `what` names it in the message."""
     if values.size == 1:  # by far the most common, and numpy is slow to start
         value = values.item()
         if 0 < value < math.inf or (value == 0 and may_be_zero):
@@ -33,7 +34,7 @@ def bad_scale(
 def weight_scale_fault(
     tensor: TensorInfo, copy: Stored, values: NDArray[np.float32] | None, largest: float | None
 ) -> Finding | None:
-    """`values` is its tensor scale, and `largest` its largest block scale, if all are sound."""
+    """Checks a weight's tensor scale, `values`, and its `largest` block scale."""
     second = copy.tensor_scale
     if second is None and copy.format.is_one_block and copy.scales.array:
         only = copy.scales.values(copy.scales.array.load())

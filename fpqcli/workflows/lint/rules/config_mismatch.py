@@ -24,6 +24,7 @@ _NEED_NO_CONFIG = ("torchao", "gguf", "transformer-engine", "comfyui")
 
 
 def config_mismatches(modules: Modules) -> Iterator[Finding]:
+    """Compares each layer with each configuration that describes the checkpoint."""
     found = list(declarations(modules.archive))
     seen = set()
     for declaration in found:

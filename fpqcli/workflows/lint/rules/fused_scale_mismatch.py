@@ -20,7 +20,7 @@ def fused_mismatches(
     scale_of: Callable[[TensorInfo], float],
     is_chosen: Callable[[TensorInfo], bool],
 ) -> Iterator[Finding]:
-    """`scale_of` gives an NVFP4 tensor's stored tensor scale, or 0 if it is unusable."""
+    """Reports each such group. `scale_of` gives a stored tensor scale, or 0 if it is bad."""
     fusable = (
         tensor
         for tensor in modules.quantized

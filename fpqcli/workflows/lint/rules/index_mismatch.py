@@ -11,6 +11,7 @@ _ONE_EXPORT = "Use an index and shards from one export."
 
 
 def index_faults(modules: Modules) -> Iterator[Finding]:
+    """Reports shards that are missing or left out, and tensors that the index misplaces."""
     archive, prefix = modules.archive, modules.prefix
     for fault in archive.index_faults:
         if fault.kind == "absent-shard":

@@ -44,7 +44,7 @@ def inverted_weight_scale(
 def inverted_input_scales(
     scales: Mapping[TensorInfo, float], weights: Mapping[str, TensorInfo]
 ) -> Iterator[Finding]:
-    """One layer's input may be huge, so it takes most of them to be sure."""
+    """Reports input scales that imply huge inputs: an error if most layers' do."""
     implied = {}
     for tensor, value in scales.items():
         owner = weights.get(input_owner(tensor.name) or "")

@@ -14,7 +14,7 @@ _EXPERT = re.compile(r"(?<=experts\.)[0-9]+")
 
 
 def scales_that_others_have(modules: Modules, unscaled: set[str]) -> Iterator[Finding]:
-    """`unscaled` names the tensors that were read with a scale of 1, for want of one."""
+    """Reports a scale that like layers have. `unscaled` weights were read with none."""
 
     def lacks_scale(tensor: TensorInfo) -> bool:
         copy = tensor.copies[0]
@@ -44,6 +44,7 @@ def scales_that_others_have(modules: Modules, unscaled: set[str]) -> Iterator[Fi
 
 
 def missing_input_scale(tensor: TensorInfo, why: str) -> Finding:
+    """The error for a layer that has no input scale, and `why` it needs one."""
     advice = "Calibrate again with data that reaches every layer and expert."
     return Finding("missing-scale", "error", tensor.name, f"it has no input scale: {why}. {advice}")
 

@@ -15,6 +15,7 @@ from fpqcli.workflows.lint.block_scales import raw_scales, scale_grid
 
 
 def bad_block_scales(tensor: TensorInfo, copy: Stored) -> Iterator[Finding]:
+    """Reports the first bad block scale of a copy, and how many there are."""
     scales, grid = copy.scales, scale_grid(tensor, copy)
 
     def marks(part: int, window: Window) -> NDArray[np.bool_]:

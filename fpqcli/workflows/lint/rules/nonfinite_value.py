@@ -15,6 +15,7 @@ from fpqcli.workflows.lint.bits import CAN_BE_NONFINITE, any_nonfinite, locate, 
 
 
 def nonfinite_codes(tensor: TensorInfo, copy: Stored) -> Iterator[Finding]:
+    """Reports the first NaN or Inf among a copy's FP8 codes, and how many there are."""
     dtype = copy.format.element.dtype
     if copy.format.element.bits < 8:
         return
@@ -41,6 +42,7 @@ def nonfinite_codes(tensor: TensorInfo, copy: Stored) -> Iterator[Finding]:
 
 
 def nonfinite_values(tensor: TensorInfo, array: Array) -> Iterator[Finding]:
+    """Reports the first NaN or Inf in an unquantized array, and how many there are."""
     if array.dtype not in CAN_BE_NONFINITE or not any_nonfinite(array.load, array.dtype):
         return
     planes, (parts, matrix) = planes_of(array, tensor.view), tensor.view

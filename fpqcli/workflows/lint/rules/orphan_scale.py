@@ -11,6 +11,7 @@ _BYTES = ("uint8", "float8_e8m0fnu", "float8_e4m3fn")
 
 
 def orphans(modules: Modules) -> Iterator[Finding]:
+    """Reports each scale whose weight is absent, is not quantized or does not use it."""
     for tensor in modules.loose:
         module = input_owner(tensor.name) if tensor.kind == "auxiliary" else None
         of_input = module is not None

@@ -9,6 +9,7 @@ from fpqcli.workflows.lint.modules import Modules
 
 
 def broken_tensors(modules: Modules, layout_given: bool) -> Iterator[Finding]:
+    """Reports weights that could not be read for their scales, and needless padding."""
     for tensor in modules.broken:
         if tensor.fault == "scale-shape":
             message = f"{tensor.reason}. Check the block size, and export it again."

@@ -13,6 +13,7 @@ from fpqcli.workflows.lint.modules import Modules
 
 
 def split_blocks(modules: Modules, degree: int) -> Iterator[Finding]:
+    """Reports each layer whose blocks this tensor-parallel degree would split."""
     config = table(modules.archive.configs.get("config.json"))
     heads = table(config.get("text_config", config)).get("num_key_value_heads")
     for tensor in modules.quantized:
