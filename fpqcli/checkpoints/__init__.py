@@ -1,1 +1,1 @@
-"""Files to logical tensors. Opening reads headers; data is read a window at a time."""
+"""Reads checkpoints as logical tensors. Opening one reads its headers, and none of its data."""

@@ -22,7 +22,7 @@ _MODEL_FILES = (
 
 
 def read_member(folder: Folder, name: str) -> Archive:
-    """A file that the user named, or that stands for a model."""
+    """Reads one file, with the rest of its shards and the configuration files beside it."""
     if name == dcp.METADATA or name.endswith(".distcp"):
         return dcp.read(folder)
     file = folder.file(name)
@@ -36,7 +36,10 @@ def read_member(folder: Folder, name: str) -> Archive:
 
 
 def read_folder(folder: Folder) -> list[tuple[str, Archive]]:
-    """Each archive with its path. A model folder gives one, whose path is empty."""
+    """Reads every checkpoint below a folder, and returns each with its relative path.
+
+    A model folder gives one archive, whose path is empty.
+    """
     found = list(_walk(folder, "", 0))
     if not found:
         raise FileError(folder, "this folder holds no checkpoint files.")
@@ -44,7 +47,7 @@ def read_folder(folder: Folder) -> list[tuple[str, Archive]]:
 
 
 def default_checkpoint() -> str:
-    """The one checkpoint in the working directory."""
+    """Returns the only checkpoint in the working directory. Raises if there is not exactly one."""
     here = LocalFolder(Path(), [])
     if _model_file(here):
         return "."
@@ -93,7 +96,7 @@ def _model_file(folder: Folder) -> str | None:
 
 
 def _checkpoint_files(folder: Folder) -> list[str]:
-    """A set of numbered shards counts once."""
+    """Lists a folder's checkpoint files, with only the first of each set of numbered shards."""
     found: dict[object, str] = {}
     for name in folder.files():
         numbered = shards.NUMBERED.fullmatch(name)

@@ -29,50 +29,59 @@ class Sample:
 
     inputs: Array
     gradients: Array | None
-    #: How many it saw in all.
+    #: How many tokens the layer saw in that step, kept or not.
     tokens: int
 
 
 @dataclass(eq=False)
 class Recording:
-    """Everything about one layer."""
+    """Everything that a dump holds about one linear layer."""
 
     in_features: int
     out_features: int
-    #: Its weight is [in, out].
+    #: Whether its weight is stored as [in, out].
     input_first: bool
-    #: Of every finite input, sampled or not.
+    #: The largest finite magnitude among all of its inputs, kept or not.
     amax: float = 0.0
     samples: list[Sample] = field(default_factory=list)
 
     @property
     def tokens(self) -> int:
+        """The number of tokens that the layer saw, including those that were not kept."""
         return sum(sample.tokens for sample in self.samples)
 
     @property
     def has_gradients(self) -> bool:
+        """Whether any step recorded the gradient of the layer's output."""
         return any(sample.gradients for sample in self.samples)
 
 
 @dataclass
 class Dump:
+    """An opened dump: its files, and the recording of each layer."""
+
     label: str
     files: list[LocalFile]
-    #: By the name of the layer's module.
+    #: The key is the name of the layer's module.
     layers: dict[str, Recording]
     #: How many of the files have any gradient.
     backward_passes: int
 
     @property
     def paths(self) -> list[Path]:
+        """The paths of its files."""
         return [file.path for file in self.files]
 
     def confirm_unchanged(self) -> None:
+        """Raises if a file changed while it was read."""
         for file in self.files:
             file.confirm_unchanged()
 
     def recordings(self, checkpoint: Checkpoint) -> dict[TensorInfo, Recording]:
-        """For the weights that it has a layer for. Wrappers in either name do not matter."""
+        """Pairs the checkpoint's weights with the dump's layers, ignoring wrappers in their names.
+
+        Raises if the dump was captured from another model.
+        """
         weights = [t for t in checkpoint.tensors if len(t.shape or ()) == 2]
         own = {
             TensorInfo(member_name(name, "weight"), None, "", "plain"): layer
@@ -97,23 +106,27 @@ class Dump:
 
 
 def rank_folder(dump: Path, rank: int) -> Path:
+    """Returns the folder of a dump that one rank writes to."""
     return dump / f"rank_{rank}"
 
 
 def step_file(folder: Path, step: int) -> Path:
+    """Returns the path of one step's file in a rank's folder."""
     return folder / f"step_{step:06}.safetensors"
 
 
 def member_name(layer: str, role: str) -> str:
-    """A model that is itself one linear layer has no name."""
+    """Returns the name of a layer's array. The layer has no name if it is the whole model."""
     return f"{layer}.{role}" if layer else role
 
 
 def file_metadata(layers: dict[str, dict[str, object]]) -> dict[str, str]:
+    """Returns the safetensors metadata that marks a dump's file and describes its layers."""
     return {"fpq_dump": str(VERSION), "layers": json.dumps(layers, separators=(",", ":"))}
 
 
 def why_not_a_dump(folder: Path) -> str | None:
+    """Names something in the folder that is no part of a dump, or returns None."""
     for path in folder.rglob("*"):
         if not _MEMBER.fullmatch(name := path.relative_to(folder).as_posix()):
             return f"it holds {name}, which is no part of a dump"
@@ -121,7 +134,7 @@ def why_not_a_dump(folder: Path) -> str | None:
 
 
 def open_dump(location: Path) -> Dump:
-    """The whole folder, one rank's, or one file."""
+    """Opens a dump's folder, the folder of one rank, or the file of one step."""
     path = location.expanduser()
     if not path.exists():
         raise FileError(location, f"there is no such dump. {HOW_TO_CAPTURE}")
@@ -136,8 +149,7 @@ def open_dump(location: Path) -> Dump:
         if (version := archive.metadata["fpq_dump"]) != str(VERSION):
             problem = f"it is a dump of version {version}, and this fpq reads {VERSION}"
             raise FileError(file, f"{problem}. Upgrade fpq, or capture it again.")
-        layers = parse_json_object(file, archive.metadata.get("layers", ""), "its list of layers")
-        samples = [_add(dump, archive, layer, fields) for layer, fields in layers.items()]
+        samples = _add_layers(dump, archive)
         dump.backward_passes += any(sample.gradients for sample in samples)
     if not dump.layers:
         raise FileError(location, f"it holds no captured step. {HOW_TO_CAPTURE}")
@@ -145,14 +157,20 @@ def open_dump(location: Path) -> Dump:
 
 
 def input_amaxes(archive: Archive) -> dict[str, float] | None:
-    """Of all tokens, kept or not, by the name of the array. None if it is no file of a dump."""
+    """Returns the amax of each input array, or None if the archive is not a dump's file.
+
+    An amax covers every token that the layer saw, including those that were not kept.
+    """
     if archive.metadata.get("fpq_dump") != str(VERSION):
         return None
-    dump, file = Dump("", [], {}, 0), archive.files[0]
-    layers = parse_json_object(file, archive.metadata.get("layers", ""), "its list of layers")
-    for name, fields in layers.items():
-        _add(dump, archive, name, fields)
+    _add_layers(dump := Dump("", [], {}, 0), archive)
     return {member_name(name, "input"): float(layer.amax) for name, layer in dump.layers.items()}
+
+
+def _add_layers(dump: Dump, archive: Archive) -> list[Sample]:
+    text = archive.metadata.get("layers", "")
+    layers = parse_json_object(archive.files[0], text, "its list of layers")
+    return [_add(dump, archive, name, fields) for name, fields in layers.items()]
 
 
 def _add(dump: Dump, archive: Archive, name: str, fields: object) -> Sample:

@@ -1,4 +1,4 @@
-"""hf://org/model[@revision][/path]: headers by range requests, data only when needed."""
+"""Reads hf:// locations. Headers come by range requests, and data is downloaded when needed."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -31,12 +31,12 @@ class _Repository:
     name: str
     revision: str | None
     commit: str
-    #: None where the listing leaves it out.
+    #: The size of each file, or None if the Hub's listing does not give it.
     sizes: dict[str, int | None]
 
 
 def locate(location: str) -> tuple[Folder, str]:
-    """The folder, and the name of a file in it if the location names one."""
+    """Splits a location into a folder and a file name, which is empty if it names a folder."""
     found = _LOCATION.fullmatch(location)
     if not found:
         raise FileError(location, "write it as hf://org/model or hf://org/model@revision.")

@@ -23,11 +23,11 @@ _GGUF_LAYER = {
         for suffix, owner in (("", ""), ("_exps", "experts."), ("_shexp", "shared_expert."))
     },
 }
-#: Dropped wherever they stand.
+#: These words are dropped from any place in a name.
 _WRAPPERS = frozenset(
     ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer")
 )
-#: Dropped from the front.
+#: These words are dropped from the start of a name.
 _PREFIXES = frozenset(
     (
         *("model", "state_dict", "model_state_dict", "model_state", "state", "app", "net"),
@@ -47,7 +47,10 @@ _EXPERT_ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 def key_of(name: str) -> Key:
-    """An expert's weight ends in ("experts", ROLE) or ("experts", NUMBER, ROLE)."""
+    """Splits a name into words that are the same in every framework, wrapper and container.
+
+    The key of an expert's weight ends in ("experts", ROLE) or ("experts", NUMBER, ROLE).
+    """
     if found := re.fullmatch(r"blk\.([0-9]+)\.(\w+)\.(\w+)", name):
         name = f"layers.{found[1]}.{_GGUF_LAYER.get(found[2], found[2])}.{found[3]}"
     elif found := re.fullmatch(r"(\w+)\.(\w+)", name):
@@ -65,10 +68,13 @@ def key_of(name: str) -> Key:
 
 
 class NameIndex:
-    """Answers only where one tensor fits."""
+    """Looks tensors up by names from another checkpoint. An ambiguous name finds nothing."""
 
     def __init__(self, tensors: Iterable[TensorInfo], rivals: Iterable[TensorInfo]) -> None:
-        """`rivals` are the tensors being looked for. An exact match is no one else's."""
+        """`rivals` are the tensors that will be looked up.
+
+        A tensor whose key equals a rival's is never offered as a looser match for another name.
+        """
         self.by_name: dict[str, TensorInfo] = {}
         self.by_key: dict[Key, list[TensorInfo]] = defaultdict(list)
         for tensor in tensors:
@@ -78,10 +84,11 @@ class NameIndex:
         self._by_suffix: dict[Key, list[TensorInfo]] | None = None
 
     def named(self, name: str) -> TensorInfo | None:
+        """Returns the tensor with this name, or else the one that `find` gives for its key."""
         return self.by_name.get(name) or self.find(key_of(name))
 
     def find(self, key: Key) -> TensorInfo | None:
-        """By the key itself, or else with an unknown prefix on either side."""
+        """Returns the only tensor with this key, allowing an extra prefix on either side."""
         found = self.by_key.get(key) or self._suffixes().get(key)
         for start in range(1, len(key) - 1):
             if not found and key[start:] not in self.taken and is_wrapper(key[:start]):
@@ -99,4 +106,5 @@ class NameIndex:
 
 
 def is_wrapper(prefix: Key) -> bool:
+    """Whether a prefix may be ignored. One that names a network, such as `vision`, may not."""
     return not any(map(_TOWERS.search, prefix))

@@ -20,9 +20,11 @@ _DIGITS = re.compile(r"([0-9]{1,18})")
 def open_checkpoint(
     location: str, scale_layout: str | None = None, trust_index: bool = True
 ) -> Checkpoint:
-    """`scale_layout` overrides the guess where a file does not say whether it is swizzled.
+    """Opens a file, a folder or an hf:// location, and lists its tensors in natural order.
 
-    Without `trust_index`, what an index names but the folder lacks is left out, and no error.
+    `scale_layout` overrides the guess where a file does not say whether its scales are swizzled.
+    With `trust_index`, a shard or tensor that the index names but the folder lacks is an error.
+    Without it, the fault is left in `Archive.index_faults` for the caller to report.
     """
     inputs: list[Path] = []
     folder, name = find_folder(location, inputs)
@@ -62,7 +64,7 @@ def open_checkpoint(
 
 
 def find_folder(location: str, opened: list[Path]) -> tuple[Folder, str]:
-    """The folder, and the name of a file in it if the location names one."""
+    """Splits a location into a folder and a file name, which is empty if it names a folder."""
     if location.startswith("hf://"):
         from fpqcli.checkpoints.hub import locate
 
@@ -73,7 +75,7 @@ def find_folder(location: str, opened: list[Path]) -> tuple[Folder, str]:
 
 
 def name_without_place(tensor: TensorInfo) -> str:
-    """What a dump's tensor is called in every step and rank."""
+    """Returns a dumped tensor's name without its step and rank."""
     name = tensor.name
     for pattern, number in ((_STEP, tensor.step), (_RANK, tensor.rank)):
         for found in reversed([f for f in pattern.finditer(name) if int(f[1]) == number]):
@@ -83,7 +85,7 @@ def name_without_place(tensor: TensorInfo) -> str:
 
 
 def natural_order(name: str) -> list[str | int]:
-    """Layer 2 before layer 10."""
+    """Returns a sort key that compares numbers by value, so that layer 2 comes before layer 10."""
     parts: list[Any] = _DIGITS.split(name)
     parts[1::2] = map(int, parts[1::2])
     return parts

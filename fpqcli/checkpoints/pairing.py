@@ -23,11 +23,13 @@ Matrix = NDArray[Any]
 
 @dataclass(frozen=True)
 class Original:
+    """One possible arrangement of a tensor's original values, in that tensor's shape."""
+
     planes: Callable[[int], Plane]
     dtype: str
-    #: How it had to be rearranged, if at all.
+    #: Says how it was rearranged, such as "transposed". It is empty if it was not.
     how: str = ""
-    #: What it reads, if that is one array.
+    #: The array that `planes` reads, or None if it reads several.
     array: Array | None = None
 
 
@@ -49,6 +51,8 @@ class _Experts:
 
 
 class Reference:
+    """Pairs the tensors of a checkpoint with their originals in a reference checkpoint."""
+
     def __init__(
         self, checkpoint: Checkpoint, reference: Checkpoint, decode: Callable[[TensorInfo], Matrix]
     ) -> None:
@@ -62,18 +66,21 @@ class Reference:
         self.used: set[TensorInfo] = set()
 
     def originals(self, tensor: TensorInfo) -> list[Original]:
-        """Empty if nothing fits. Removes from the tensor any padding that the original shows."""
+        """Returns each arrangement of the original that fits the tensor. There may be none.
+
+        If the original shows that the exporter padded the tensor, this corrects the tensor's shape.
+        """
         source = self.index.named(tensor.name) or self.only
         found = list(self._whole(tensor, self._array(source))) if source else []
         return found or list(self._from_experts(tensor))
 
     def guessed_partner(self, tensor: TensorInfo) -> str | None:
-        """The name of the tensor's original, if that does not follow from its own."""
+        """Returns the name of the tensor's original if the pairing was a guess, or else None."""
         source = self.index.named(tensor.name) or self.only
         return source.name if source and key_of(source.name) != key_of(tensor.name) else None
 
     def left_over(self) -> list[TensorInfo]:
-        """The reference's tensors that no tensor of the checkpoint stands for."""
+        """Returns the reference's tensors that pair with nothing in the checkpoint."""
         for tensor in self.checkpoint.tensors:
             if source := self.index.named(tensor.name):
                 self.used.add(source)
@@ -82,12 +89,13 @@ class Reference:
         return [tensor for tensor in self.index.by_name.values() if tensor not in self.used]
 
     def why_unpaired(self, tensor: TensorInfo) -> str:
+        """Explains, for a message, why `originals` found nothing for the tensor."""
         if source := self.index.named(tensor.name):
             return f"{source.name} in the reference has shape {list(source.shape or ())}"
         return "no one tensor in the reference has its name"
 
     def column_factors(self, tensor: TensorInfo) -> NDArray[np.float32] | None:
-        """What undoes the exporter's rescaling, or None if that is lost."""
+        """Returns the factors that undo the exporter's rescaling, or None if they are unknown."""
         rescaling, factors = tensor.rescaling, None
         if rescaling and rescaling.factors and rescaling.factors.dtype in HIGH_PRECISION:
             factors = rescaling.factors.floats()
@@ -120,9 +128,9 @@ class Reference:
                 yield Original(
                     partial(_plane, array.dtype, load), array.dtype, "in llama.cpp's row order"
                 )
-        swapped = (*theirs[:-2], *theirs[:-3:-1])
-        if len(shape) > 1 and swapped == shape and (theirs != shape or view.parts > 1):
-            yield Original(planes_of(array.swapped(), view), array.dtype, "transposed", array)
+        swapped = array.swapped()
+        if len(shape) > 1 and swapped.shape == shape and (theirs != shape or view.parts > 1):
+            yield Original(planes_of(swapped, view), array.dtype, "transposed", array)
 
     def _row_orders(self, tensor: TensorInfo) -> Iterator[NDArray[np.intp]]:
         """For Llama-like models, llama.cpp interleaves the halves of each q and k head."""
@@ -140,7 +148,7 @@ class Reference:
             yield order if in_gguf[0] is self.checkpoint else np.argsort(order)
 
     def _from_experts(self, tensor: TensorInfo) -> Iterator[Original]:
-        """Between stacked and separate experts, and fused and separate gate and up projections."""
+        """Finds an original whose experts are stacked or fused differently from the tensor's."""
         key, (parts, shape) = key_of(tensor.name), tensor.view
         if key[-2:-1] == ("experts",):
             stem, numbers = key[:-1], range(parts)

@@ -1,4 +1,4 @@
-"""The one form of a quantized copy of a tensor: readers of its codes and of its scales."""
+"""The common form that every layout's quantized data is read into."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from fpq_kernels.internal import (
 )
 from fpqcli.checkpoints.containers.archive import Array, Items, gathered, to_float32
 
-#: From a part and a range of its oriented rows to those rows.
+#: Reads a range of rows of one part. Rows are oriented, so blocks always run along them.
 Rows = Callable[[int, slice], Items]
 Meaning = Literal["multiplier", "divisor", "amax"]
 
@@ -28,12 +28,15 @@ SCALE_TABLES = {"e8m0": E8M0_VALUES, "e4m3": E4M3_VALUES}
 
 @dataclass(frozen=True, slots=True)
 class Size:
+    """The bytes that a tensor takes, split into data, scales and padding."""
+
     data_bytes: int = 0
     scale_bytes: int = 0
     padding_bytes: int = 0
 
     @property
     def total_bytes(self) -> int:
+        """The sum of data, scales and padding."""
         return self.data_bytes + self.scale_bytes + self.padding_bytes
 
     def __add__(self, other: "Size") -> "Size":
@@ -52,11 +55,13 @@ class Size:
 
 @dataclass(slots=True)
 class Scales:
-    #: Without padding.
+    """The block scales of a quantized tensor: how to read them, and how the file stores them."""
+
+    #: Reads the scales, leaving out any padding.
     rows: Rows
     #: "e8m0" or "e4m3" for bytes, or else a high-precision dtype.
     encoding: str
-    #: With and without the file's padding.
+    #: The bytes of the scales with the file's padding, and without it.
     file_bytes: int
     used_bytes: int
     #: How many rows of the matrix share a row of scales.
@@ -64,17 +69,18 @@ class Scales:
     #: What `rows` reads, unless the scales lie among the codes.
     array: Array | None = None
     order: Literal["row-major", "column-major", "swizzled"] = "row-major"
-    #: Of one part of `array`, without padding.
+    #: The rows and columns of scales in one part, without padding.
     grid: Pair = (1, 1)
 
     def values(self, raw: Items) -> NDArray[np.float32]:
+        """Decodes scales that `rows` returned. The tensor scale is not applied."""
         table = SCALE_TABLES.get(self.encoding)
         return to_float32(raw, self.encoding) if table is None else table[raw]
 
 
 @dataclass(slots=True)
 class TensorScale:
-    """One for the tensor, for each part, or with `per_row` for each row."""
+    """The second level of scaling: one value for the tensor, for each part, or for each row."""
 
     array: Array
     meaning: Meaning = "multiplier"
@@ -82,12 +88,13 @@ class TensorScale:
 
     @classmethod
     def of(cls, array: Array | None, meaning: Meaning = "multiplier") -> "TensorScale | None":
+        """Wraps an array, or returns None if there is none."""
         return None if array is None else cls(array, meaning)
 
     def apply(
         self, fmt: Format, scales: NDArray[np.float32], value: np.float32 | NDArray[np.float32]
     ) -> NDArray[np.float32]:
-        """`value` is from `array`."""
+        """Combines block scales with `value`, which is one or more entries of `array`."""
         with np.errstate(all="ignore"):
             if self.meaning == "amax":
                 return two_level(fmt, scales, value)
@@ -96,16 +103,21 @@ class TensorScale:
 
 @dataclass(slots=True, eq=False)
 class Stored:
+    """One quantized copy of a tensor, rowwise or columnwise, as a file holds it."""
+
     format: Format
     columnwise: bool
     size: Size
-    #: As bytes. FP4 has the even index in the low half.
+    #: Reads the codes as bytes. FP4 has the even index in the low half.
     codes: Rows
     scales: Scales
     tensor_scale: TensorScale | None = None
 
     def read(self, part: int, window: Window) -> StoredMatrix:
-        """`window` is untransposed."""
+        """Reads the codes and scales of a window of one part, in the form that the kernels take.
+
+        The window is in the tensor's own rows and columns, even for a columnwise copy.
+        """
         fmt, scales, second = self.format, self.scales, self.tensor_scale
         rows, cols = window[::-1] if self.columnwise else window
         scale_rows = slice(0, 1) if fmt.is_one_block else _covering(rows, scales.height)
@@ -135,6 +147,8 @@ class Stored:
 
 
 def swapped_nibbles(read: Rows) -> Rows:
+    """Wraps a reader of FP4 codes whose even index is in the high half of each byte."""
+
     def swapped(part: int, span: slice) -> Items:
         data = read(part, span)
         return data >> 4 | data * np.uint8(16)

@@ -31,13 +31,14 @@ _GPT2_LAYERS = ("c_attn.weight", "q_attn.weight", "c_fc.weight", "c_proj.weight"
 
 
 class View(NamedTuple):
-    """A tensor as `parts` matrices, each quantized by itself."""
+    """How a tensor is split into `parts` matrices that are quantized separately."""
 
     parts: int
     matrix: Pair
 
 
 def view_of(name: str, shape: Shape) -> View:
+    """Guesses from a plain tensor's name and shape whether it is one matrix or a stack."""
     if len(shape) < 3:
         return _one_matrix(shape)
     if shape[-1] < 16:
@@ -60,6 +61,7 @@ class Plane:
     load: Loader
 
     def read(self, window: Window) -> HostMatrix:
+        """Returns the values in a window. float64 is rounded to float32."""
         items = gathered(lambda rows: self.load()[rows], *window)
         if self.dtype == "float64":
             return HostMatrix(to_float32(items, self.dtype), "float32")
@@ -67,6 +69,7 @@ class Plane:
 
 
 def planes_of(array: Array, view: View) -> Callable[[int], Plane]:
+    """Returns a function from the number of a part of `view` to that part of the array."""
     shape = (view.parts, *view.matrix)
     copy = costly(lambda: np.ascontiguousarray(array.load()).reshape(shape))
 
@@ -80,19 +83,24 @@ def planes_of(array: Array, view: View) -> Callable[[int], Plane]:
 
 @dataclass(frozen=True, slots=True)
 class Rescaling:
-    """How the exporter changed a weight before quantizing it. With neither field, it is lost."""
+    """A change that the exporter made to a weight before quantizing it.
+
+    It can be undone only if `factors` or `norm` is set.
+    """
 
     what: str
-    #: Multiply the decoded columns by this.
+    #: Multiplying the decoded columns by these undoes the change.
     factors: Array | None = None
-    #: Or by this norm's weight over the same in the original.
+    #: The name of a norm that absorbed the factors. They are its weight over the original's.
     norm: str | None = None
 
 
 @dataclass(slots=True, eq=False)
 class TensorInfo:
+    """One logical tensor of a checkpoint: its name, its shape, and how to read its data."""
+
     name: str
-    #: None if an unsupported layout hides it.
+    #: The logical shape. It is None if the layout is unsupported and does not give it.
     shape: Shape | None
     dtype: str
     kind: Literal["plain", "quantized", "unsupported", "auxiliary"]
@@ -104,35 +112,38 @@ class TensorInfo:
     nbytes: int = 0
     #: Why an unsupported tensor cannot be read.
     reason: str = ""
-    #: It is unsupported because it is broken: fpq knows its layout.
+    #: Set if fpq knows the layout, and the tensor is unsupported because it is broken.
     fault: Literal["missing-scale", "scale-shape", None] = None
-    #: What it is made of in the file, with any codes first.
+    #: The arrays that hold it in the file. The codes of a quantized tensor come first.
     arrays: tuple[Array, ...] = ()
     producer: str | None = None
     rescaling: Rescaling | None = None
-    #: Where that is a field of the weight, and no tensor of its own.
+    #: The layer's input scale, if the file stores it inside the weight, as torchao does.
     input_scale: Array | None = None
-    #: The exporter padded its rows and columns to a multiple of this, and did not say from what.
+    #: The exporter padded the rows and columns to a multiple of this. The true shape is not stored.
     padded_to: int = 1
-    #: A stack of experts as [experts, in, out], the transpose of the usual.
+    #: Whether it is a stack of experts stored as [experts, in, out], not [experts, out, in].
     input_first: bool = False
     #: Whether its file holds any quantized tensor.
     in_quantized_file: bool = False
-    #: Which of the checkpoint's archives holds it.
+    #: The index in `Checkpoint.archives` of the archive that holds it.
     member: int = 0
     step: int | None = None
     rank: int | None = None
 
     @property
     def numel(self) -> int:
+        """The number of elements, or 0 if the shape is unknown."""
         return 0 if self.shape is None else math.prod(self.shape)
 
     @property
     def file_size(self) -> Size:
+        """The bytes that it takes in the checkpoint, including its scales."""
         return sum((copy.size for copy in self.copies), Size(self.nbytes))
 
 
 def plain_tensor(name: str, array: Array) -> TensorInfo:
+    """Describes an array that is not quantized."""
     view = view_of(name, array.shape)
     return TensorInfo(
         name, array.shape, array.dtype, "plain", view, array, (), array.nbytes, arrays=(array,)
@@ -140,7 +151,10 @@ def plain_tensor(name: str, array: Array) -> TensorInfo:
 
 
 def conv1d_weights(tensors: Sequence[TensorInfo]) -> set[TensorInfo]:
-    """GPT-2's, which are [in, out]. Other models reuse its names: a bias tells them apart."""
+    """Finds GPT-2's Conv1D weights, which are stored as [in, out].
+
+    Other models use the same names for ordinary layers, so the length of a bias decides.
+    """
     named = [t for t in tensors if t.name.endswith(_GPT2_LAYERS) and len(t.shape or ()) == 2]
     shapes = {tensor.name: tensor.shape for tensor in tensors} if named else {}
     transposed = any(
@@ -152,6 +166,8 @@ def conv1d_weights(tensors: Sequence[TensorInfo]) -> set[TensorInfo]:
 
 @dataclass
 class Checkpoint:
+    """An opened checkpoint: its tensors, its files, and the findings from reading its headers."""
+
     label: str
     container: str
     tensors: list[TensorInfo]
@@ -162,13 +178,13 @@ class Checkpoint:
     #: The key-value metadata of its files.
     metadata: dict[str, Any]
     findings: list[Finding]
-    #: Each with the start of the names of its tensors.
+    #: Each archive, after the prefix that the names of its tensors were given.
     archives: list[tuple[str, Archive]] = field(default_factory=list)
-    #: What the user said about scales whose file does not say.
+    #: The value of --stored-scale-layout, for files that do not record their scale layout.
     scale_layout: str | None = None
 
     def confirm_unchanged(self) -> None:
-        """Nothing that was read from its files can be trusted until this has passed."""
+        """Raises if a file changed while it was read. Call this before reporting any result."""
         for _, archive in self.archives:
             for file in archive.files:
                 file.confirm_unchanged()
@@ -176,9 +192,10 @@ class Checkpoint:
 
 
 def model_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns the checkpoint's config.json, or an empty table if it has none."""
     return checkpoint.archives[0][1].configs.get("config.json", {})
 
 
 def architectures(checkpoint: Checkpoint) -> str:
-    """The classes that transformers loads it as, to search in."""
+    """Returns the `architectures` of config.json as one string, for substring tests."""
     return str(model_config(checkpoint).get("architectures") or "")

@@ -57,19 +57,22 @@ class BackendError(RuntimeError):
 
 
 class Backend(Protocol[M]):
-    """Arguments are checked by the caller. All back ends give the same bytes and counts."""
+    """The kernels that every back end provides. All of them give the same bytes and counts.
+
+    The caller checks the arguments.
+    """
 
     name: str
     #: The most elements to measure at once, for the sake of its temporaries.
     max_items: int
 
     def has_kernels(self, fmt: Format) -> bool:
-        """False if the format runs through the reference instead."""
+        """Whether it has its own kernels for a format. If not, the reference runs it."""
 
     def quantize(
         self, x: "Tensor", geometry: Geometry, out: Results, amax_given: bool, seed: int
     ) -> None:
-        """Fills `out`. Its amax is an input if `amax_given`."""
+        """Quantizes x into `out`. With `amax_given`, the amax of `out` is an input."""
 
     def quantize_both(self, x: "Tensor", targets: Sequence[Target[Geometry]], seed: int) -> None:
         """Fills a rowwise and then a columnwise target, as two calls of `quantize` would."""
@@ -89,27 +92,32 @@ class Backend(Protocol[M]):
 
     def dequantize(
         self, stored: "tuple[Tensor, Tensor, Tensor | None]", geometry: Geometry, out: "Tensor"
-    ) -> None: ...
+    ) -> None:
+        """Decodes the data, scale_inv and amax of a quantized tensor into `out`."""
 
     # The methods below take NaN and Inf as zero. They treat each oriented row of a format with one
     # scale as a block, so that the results for parts of a matrix add up.
 
-    def from_tensor(self, x: "Tensor") -> M: ...
+    def from_tensor(self, x: "Tensor") -> M:
+        """Returns the back end's own handle on a torch matrix."""
 
-    def from_host(self, x: HostMatrix) -> M: ...
+    def from_host(self, x: HostMatrix) -> M:
+        """Returns the back end's own handle on a matrix in main memory."""
 
     def to_host(self, x: M) -> HostMatrix:
-        """Of fp32 values."""
+        """Returns the values of a matrix in main memory, as fp32."""
 
-    def describe(self, x: M) -> ValueSums: ...
+    def describe(self, x: M) -> ValueSums:
+        """Returns the sums and extremes of a matrix's values."""
 
     def amax(self, x: M, recipe: Recipe) -> NDArray[np.float32]:
-        """What the tensor scale derives from, unless the recipe fixes it."""
+        """Returns the amax that the tensor scale derives from when the recipe does not fix it."""
 
-    def measure(self, x: M, recipe: Recipe) -> Sums: ...
+    def measure(self, x: M, recipe: Recipe) -> Sums:
+        """Returns the sums of the errors and scales that the recipe gives a matrix."""
 
     def block_sums(self, x: M, recipe: Recipe) -> BlockSums:
-        """On the grid of the oriented matrix."""
+        """Returns each block's scale and error, on the grid of the oriented matrix."""
 
     def round_trip(self, x: M, recipe: Recipe) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
         """The code and the decoded value of each element, in the shape of x."""
@@ -137,7 +145,7 @@ class Backend(Protocol[M]):
 def select_backend(
     name: str | None, device: str = "cpu", threads: int | None = None
 ) -> Backend[Any]:
-    """The named back end, or the fastest for the device."""
+    """Returns the named back end, or the fastest one for the device if `name` is None."""
     if name is not None and name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}. {suggest(str(name), BACKENDS)}")
     on_gpu = device.partition(":")[0] == "cuda"

@@ -11,13 +11,13 @@ INPUT_DTYPES = {"bfloat16": BFLOAT16_MAX, "float16": 65504.0, "float32": FLOAT32
 
 
 def dtype_name(dtype: object) -> str:
-    """Of a torch dtype, which this module must not import."""
+    """Returns the name of a torch dtype, such as "bfloat16", without importing torch."""
     return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
 class Element:
-    """A sign bit, an exponent and a mantissa, with subnormals."""
+    """A small floating-point type with a sign bit, an exponent, a mantissa and subnormals."""
 
     exponent_bits: int
     mantissa_bits: int
@@ -29,22 +29,27 @@ class Element:
 
     @property
     def name(self) -> str:
+        """Its name, such as "e4m3"."""
         return f"e{self.exponent_bits}m{self.mantissa_bits}"
 
     @property
     def bits(self) -> int:
+        """The width of a code, including the sign."""
         return 1 + self.exponent_bits + self.mantissa_bits
 
     @property
     def bias(self) -> int:
+        """The bias of the exponent."""
         return (1 << (self.exponent_bits - 1)) - 1
 
     @property
     def emax(self) -> int:
+        """The exponent of the largest value."""
         return math.frexp(self.max)[1] - 1
 
     @property
     def codes_per_byte(self) -> int:
+        """How many codes are stored in a byte: two for FP4, and otherwise one."""
         return 8 // self.bits
 
     @property

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from fpq_kernels.elements import E2M1, E2M3, E3M2, E4M3, E5M2, FLOAT32_MAX, INPUT_DTYPES, Element
 
-#: As a block's height or width: all of the matrix's.
+#: A block with this height or width spans the whole matrix in that direction.
 WHOLE = 0
 
 ScaleRule = Literal["rceil", "floor", "ceil", "even", "two_level", "fp32", "pow2"]
@@ -21,14 +21,16 @@ class FormatError(ValueError):
 
 @dataclass(frozen=True)
 class Format:
+    """A quantization format: its element type, its block shape and its rule for scales."""
+
     name: str
     element: Element
     block_rows: int
     block_cols: int
     rule: ScaleRule
-    #: two_level: the E4M3 block scale that the tensor's amax maps to.
+    #: Under the two_level rule, the block scale that the tensor's amax maps to.
     scale_max: float = 448.0
-    #: two_level: each row has a tensor scale of its own.
+    #: Under the two_level rule, whether each row has a tensor scale of its own.
     row_scaled: bool = False
     four_over_six: Literal["", "mae", "mse"] = ""
     rht: bool = False
@@ -41,20 +43,23 @@ class Format:
 
     @property
     def scale_dtype(self) -> str:
+        """The name of the torch dtype of its block scales."""
         if self.rule == "two_level":
             return E4M3.dtype
         return "float32" if self.rule in ("fp32", "pow2") else "float8_e8m0fnu"
 
     @property
     def scale_bytes(self) -> int:
+        """The bytes that one block scale takes."""
         return 4 if self.scale_dtype == "float32" else 1
 
     def encode_cap(self, dtype: str) -> float:
-        """fp32 scales: what replaces a multiplier that overflows, as in Transformer Engine."""
+        """Returns what replaces an fp32 multiplier that overflows, as in Transformer Engine."""
         return FLOAT32_MAX if self.block_cols == WHOLE else INPUT_DTYPES[dtype]
 
     @property
     def is_one_block(self) -> bool:
+        """Whether one scale covers the whole matrix."""
         return self.block_rows == WHOLE
 
     @property
@@ -85,6 +90,8 @@ class Format:
 
 @dataclass(frozen=True)
 class Option:
+    """A word that may follow a format's name, and the fields of the format that it changes."""
+
     name: str
     meaning: str
     #: Two options of one group are alternatives. An option that changes nothing names a default.
@@ -96,6 +103,8 @@ class Option:
 
 @dataclass(frozen=True)
 class Family:
+    """A format's name, with its default settings and the options that it takes."""
+
     default: Format
     meaning: str
     #: In the order that they are written.
@@ -176,7 +185,7 @@ FAMILIES: Mapping[str, Family] = {
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The end of an error message: the nearest of the choices, or else all of them."""
+    """Returns a sentence for an error message that offers the nearest choice, or else all."""
     names = list(choices)
     nearest = difflib.get_close_matches(word, names, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."

@@ -23,19 +23,22 @@ Window = tuple[slice, slice]
 
 
 def ceil_div(n: int, d: int) -> int:
+    """Divides and rounds up."""
     return -(-n // d)
 
 
 def round_up(n: int, multiple: int) -> int:
+    """Rounds up to a multiple."""
     return ceil_div(n, multiple) * multiple
 
 
 def swap_if(condition: bool, pair: Pair) -> Pair:
+    """Returns the pair, reversed if the condition holds."""
     return (pair[1], pair[0]) if condition else pair
 
 
 def matrix_shape(shape: tuple[int, ...]) -> Pair:
-    """A tensor is viewed as a matrix by flattening its leading axes."""
+    """Returns the shape of a tensor as a matrix, with its leading axes flattened into rows."""
     return math.prod(shape[:-1]), (shape[-1] if shape else 1)
 
 
@@ -52,6 +55,8 @@ def stores_transpose(fmt: Format, columnwise: bool) -> bool:
 # Compared by identity, so that a cached instance is a cheap key for a back end's own caches.
 @dataclass(frozen=True, eq=False)
 class Geometry:
+    """The shapes of the blocks, data and scales of one tensor in one format and orientation."""
+
     format: Format
     shape: tuple[int, ...]
     columnwise: bool = False
@@ -66,14 +71,17 @@ class Geometry:
 
     @cached_property
     def matrix(self) -> Pair:
+        """The tensor's shape as a matrix."""
         return matrix_shape(self.shape)
 
     @cached_property
     def oriented(self) -> Pair:
+        """The shape of the matrix whose rows the blocks run along."""
         return swap_if(self.columnwise, self.matrix)
 
     @cached_property
     def transposed(self) -> bool:
+        """Whether the data and scales are stored as those of the transposed matrix."""
         return stores_transpose(self.format, self.columnwise)
 
     @cached_property
@@ -89,6 +97,7 @@ class Geometry:
 
     @cached_property
     def oriented_grid(self) -> Pair:
+        """How many blocks the oriented matrix has, down and across."""
         rows, cols = self.oriented
         fmt = self.format
         return (
@@ -98,11 +107,12 @@ class Geometry:
 
     @cached_property
     def grid(self) -> Pair:
-        """The blocks, arranged as their scales are stored."""
+        """How many blocks there are down and across, in the order that their scales are stored."""
         return swap_if(self.upright, self.oriented_grid)
 
     @cached_property
     def block_count(self) -> int:
+        """The number of blocks. An empty tensor has none."""
         return math.prod(self.grid) if math.prod(self.shape) else 0
 
     def span(self, index: int) -> Window:
@@ -127,6 +137,7 @@ class Geometry:
 
     @cached_property
     def data_shape(self) -> tuple[int, ...]:
+        """The shape of the stored codes, in bytes."""
         shape = self.oriented if self.transposed else self.shape
         if self.format.element.codes_per_byte == 1:
             return shape
@@ -134,7 +145,7 @@ class Geometry:
 
     @cached_property
     def oriented_scales(self) -> Pair:
-        """The stored scales before padding. A tile's one-byte scale is repeated for each row."""
+        """The shape of the scales without padding. A tile's one-byte scale repeats in each row."""
         if self.format.scale_dtype == "float32":
             return self.oriented_grid
         return self.oriented[0], self.oriented_grid[1]
@@ -165,6 +176,7 @@ class Geometry:
 
     @cached_property
     def scale_shape(self) -> tuple[int, ...]:
+        """The shape of the `scale_inv` that `quantize` returns."""
         if self.format.is_one_block:
             return (1,)
         if self.scale_layout == "swizzled":
@@ -173,4 +185,5 @@ class Geometry:
 
     @cached_property
     def amax_shape(self) -> tuple[int]:
+        """The shape of the `amax` that `quantize` returns."""
         return (self.oriented[0] if self.format.row_scaled else 1,)

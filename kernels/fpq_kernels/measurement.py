@@ -95,7 +95,7 @@ def summarize(sums: Sums, compared: bool = True) -> Measurement:
 
 
 def derived(sums: Sums) -> dict[str, Any]:
-    """The fields of a Measurement, in its order."""
+    """Computes the fields of a Measurement from the kernels' sums, in the order of its fields."""
     e, s = sums.errors, sums.scales
     live = s.linear.count > 0
     # Values that all decode to zero have kept nothing of their direction.

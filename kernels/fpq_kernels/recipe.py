@@ -24,19 +24,24 @@ def random_key(seed: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
+    """Says how to get the decoded values that a matrix is compared with.
+
+    They come from quantizing the matrix to `format`, or from `source` if that is set.
+    """
+
     format: Format
     columnwise: bool = False
     seed: int = 0
-    #: One value, or for a row-scaled format one for each oriented row. None: the matrix's own.
+    #: Fixes the amax: one value, or one for each oriented row of a row-scaled format.
     amax: NDArray[np.float32] | None = None
     #: Where the oriented matrix starts within a larger one.
     origin: Pair = (0, 0)
 
-    #: For a matrix that is already quantized, or a plain one to compare: reads any window of it.
+    #: Reads a window of a matrix that is already quantized, or of a plain one to compare with.
     source: Callable[[Window], StoredMatrix | HostMatrix] | None = None
     #: What `source` gave for this window.
     stored: StoredMatrix | HostMatrix | None = None
-    #: There is no original: the matrix being measured is the stored one's own decoding.
+    #: Set if there is no original, so the matrix being measured is the stored one, decoded.
     alone: bool = False
 
     @property
@@ -45,7 +50,7 @@ class Recipe:
         return self.columnwise and self.format.needs_whole_rows
 
     def for_window(self, rows: slice, cols: slice) -> "Recipe":
-        """The recipe that gives a window the bytes that it has as part of the whole."""
+        """Returns the recipe that gives a window the same bytes that it has within the whole."""
         amax = self.amax
         if amax is not None and self.format.row_scaled:
             amax = amax[cols if self.columnwise else rows]

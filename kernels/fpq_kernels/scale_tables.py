@@ -35,7 +35,7 @@ def tensor_scale(fmt: Format, amax: NDArray[np.float32] | None) -> float | None:
 def two_level(
     fmt: Format, scales: NDArray[np.float32], amax: np.float32 | NDArray[np.float32]
 ) -> NDArray[np.float32]:
-    """Block scales times the tensor scale that comes from `amax`, in Transformer Engine's order."""
+    """Multiplies block scales by the tensor scale of `amax`, in Transformer Engine's order."""
     headroom = np.where(amax > 2.0**100, np.float32(2**16), np.float32(1))
     per_range = 1 / np.float32(fmt.element.max * fmt.scale_max)
     return np.asarray(((scales * (amax / headroom)) * per_range) * headroom)

@@ -21,7 +21,7 @@ WindowKernel = Callable[[int, Window, M, Recipe], Sums]
 
 
 def bands(shape: Pair, items: int, by_columns: bool = False) -> list[Window]:
-    """Windows of whole rows, or of whole columns, of about `items` elements."""
+    """Cuts a matrix into windows of whole rows, or whole columns, of about `items` elements."""
     length, breadth = shape[::-1] if by_columns else shape
     if length * breadth == 0:
         return []
@@ -31,7 +31,7 @@ def bands(shape: Pair, items: int, by_columns: bool = False) -> list[Window]:
 
 
 def patches(shape: Pair, items: int) -> list[Window]:
-    """`bands` of rows, each cut across as well if the matrix is too wide for them."""
+    """Cuts a matrix like `bands`, and also cuts each band across if it would be too large."""
     if min(shape[0], ALIGNMENT) * shape[1] <= max(2 * items, ALIGNMENT**2):
         return bands(shape, items)
     cuts = [cut for _, cut in bands((min(shape[0], ALIGNMENT), shape[1]), items, True)]
@@ -40,7 +40,7 @@ def patches(shape: Pair, items: int) -> list[Window]:
 
 @dataclass
 class Scan(Generic[M]):
-    """One matrix, read through `read`. A matrix that fits in a band is read once."""
+    """Runs kernels over one matrix, reading about `items` elements at a time through `read`."""
 
     backend: Backend[M]
     shape: Pair
@@ -62,25 +62,27 @@ class Scan(Generic[M]):
         return rows * cols > 0 and (rows + ALIGNMENT) * (cols + ALIGNMENT) <= self.items
 
     def window(self, window: Window) -> M:
+        """Reads a window. The latest one is kept, so a small matrix is read only once."""
         if self._held is None or self._held[0] != window:
             self._held = None
             self._held = window, self.read(window)
         return self._held[1]
 
     def windows(self, recipes: Sequence[Recipe]) -> list[Window]:
-        """That suit every recipe. They must agree on `needs_whole_columns`."""
+        """Returns windows that suit all the recipes, which must agree on `needs_whole_columns`."""
         if any(recipe.format.needs_whole_rows for recipe in recipes):
             return bands(self.shape, self.items, recipes[0].needs_whole_columns)
         return patches(self.shape, self.items) if recipes else []
 
     def describe(self) -> ValueSums:
+        """Returns the sums and extremes of the matrix's values, computing them only once."""
         if self.values is None:
             windows = [self._whole] if self._is_one_window else patches(self.shape, self.items)
             self.values = ValueSums.total([self.backend.describe(self.window(w)) for w in windows])
         return self.values
 
     def with_amax(self, recipe: Recipe) -> Recipe:
-        """Fixes the tensor scale, which no band can find by itself."""
+        """Returns the recipe with the whole matrix's amax, which no single window could find."""
         fmt = recipe.format
         if recipe.source or recipe.amax is not None or not fmt.has_one_amax:
             return recipe
@@ -99,7 +101,10 @@ class Scan(Generic[M]):
         advance: Callable[[int], None] = lambda _: None,
         kernel: WindowKernel[M] | None = None,
     ) -> list[Sums]:
-        """Every recipe from one pass. `advance` hears of elements done, for each recipe."""
+        """Measures every recipe in one pass over the matrix.
+
+        `advance` is called with the number of elements just finished, counted once for each recipe.
+        """
         recipes = [self.with_amax(recipe) for recipe in recipes]
         if self._is_one_window and kernel is None:
             totals = self._measure_whole(recipes, advance)
@@ -143,14 +148,8 @@ class Scan(Generic[M]):
         advance(self.shape[0] * self.shape[1] * len(recipes))
         return totals
 
-    @staticmethod
-    def row_passes(recipes: Sequence[Recipe]) -> int:
-        """How often `describe` and then `measure` go through the bands of rows."""
-        own_amax = sum(r.format.rht and r.amax is None for r in recipes)
-        return 1 + own_amax + (not all(r.needs_whole_columns for r in recipes))
-
     def blocks(self, recipe: Recipe) -> Iterator[tuple[int, Window, BlockSums]]:
-        """Bands of the scale grid in order, each with its first grid row and its window."""
+        """Yields each band's first grid row, its window and the sums of its blocks, in order."""
         recipe = self.with_amax(recipe)
         geometry = Geometry(recipe.format, self.shape, recipe.columnwise)
         windows = bands(self.shape, self.items, geometry.transposed)
@@ -188,7 +187,7 @@ class Scan(Generic[M]):
             yield here, replace(found, indices=found.indices + first)
 
     def block_sums(self, recipe: Recipe, window: Window) -> BlockSums:
-        """Of a window of whole blocks, on the scale grid, for a recipe from `with_amax`."""
+        """Returns the sums of each block in a window. The recipe must come from `with_amax`."""
         sums = self.backend.block_sums(self.window(window), recipe.for_window(*window))
         if recipe.format.is_one_block:
             return BlockSums.join([sums])

@@ -24,7 +24,7 @@ KINDS = ("ordinary", "nonfinite", "wide")
 
 
 def shape_like(matrix: Pair) -> Pair:
-    """A small shape that is as aligned as this one, and so runs the same kernels."""
+    """Returns a small shape with the same alignment, which therefore runs the same kernels."""
     rows, cols = matrix
     # A dense matrix whose size is a multiple of 128 is taken as one long line.
     height = 131 if rows % 16 else 144 if rows * cols % 128 else 128
@@ -32,7 +32,10 @@ def shape_like(matrix: Pair) -> Pair:
 
 
 def hard_input(shape: Pair, dtype: str, kind: str) -> Tensor:
-    """Ties, zeros, flushed blocks and an outlier; then NaN; then rows of every magnitude."""
+    """Returns a matrix with ties, zeros, blocks that flush to zero and an outlier.
+
+    The kind "nonfinite" adds NaN. The kind "wide" adds NaN, Inf and rows of every magnitude.
+    """
     random = torch.Generator().manual_seed(0)
     info = torch.finfo(getattr(torch, dtype))
     x = torch.randn(shape, generator=random, dtype=torch.float64)
@@ -48,7 +51,11 @@ def hard_input(shape: Pair, dtype: str, kind: str) -> Tensor:
 
 
 class SelfCheck:
-    """Each method yields a line for each difference. An exception counts as one."""
+    """Compares a back end with a trusted one.
+
+    Each method yields a line for each difference that it finds. An exception counts as a
+    difference.
+    """
 
     def __init__(
         self,
@@ -60,6 +67,8 @@ class SelfCheck:
         self.sides, self.shapes = ((backend, device), (trusted, "cpu")), shapes
 
     def measuring(self, fmt: Format, columnwise: bool, dtype: str) -> Iterator[str]:
+        """Compares the figures of errors, scales and values."""
+
         def run(backend: Backend[Any], x: Tensor) -> dict[str, Any]:
             scan = _scan(backend, x)
             found = asdict(summarize(scan.measure([Recipe(fmt, columnwise)])[0]))
@@ -70,6 +79,8 @@ class SelfCheck:
         return self._compare("measure", fmt, columnwise, dtype, run)
 
     def surveying(self, fmt: Format, columnwise: bool, dtype: str) -> Iterator[str]:
+        """Compares the map of block errors and the worst blocks."""
+
         def run(backend: Backend[Any], x: Tensor) -> dict[str, Any]:
             ((_, found),) = _scan(backend, x).survey(Recipe(fmt, columnwise), Cells((64, 8)), 3)
             cells, worst = found.largest.ravel().tolist(), found.errors.tolist()
@@ -78,6 +89,8 @@ class SelfCheck:
         return self._compare("survey", fmt, columnwise, dtype, run)
 
     def quantizing(self, fmt: Format, columnwise: bool, dtype: str) -> Iterator[str]:
+        """Compares the bytes of `quantize` and `dequantize` in each scale layout."""
+
         def run(backend: Backend[Any], x: Tensor) -> dict[str, Any]:
             found = {}
             for layout in SCALE_LAYOUTS[: 3 if fmt.scale_bytes == 1 else 2]:
@@ -138,6 +151,7 @@ def _agree(key: str, found: object, expected: object) -> bool:
 
 
 def gpu_descriptions() -> dict[str, str]:
+    """Describes each CUDA device in a line, keyed by its name in torch."""
     found = {}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(index)

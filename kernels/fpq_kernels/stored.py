@@ -11,21 +11,22 @@ BLOCK_SIDES = (16, 32, 64, 128)
 
 @dataclass(frozen=True, slots=True)
 class StoredMatrix:
-    """An oriented matrix of codes and scales, with any strides. Its Format gives the blocks.
+    """The codes and scales of an already-quantized matrix, oriented so blocks run along rows.
 
-    The back ends that are built on torch also take `codes` and `scales` as tensors.
+    The arrays may have any strides. The back ends that are built on torch also take them as
+    tensors.
     """
 
     #: FP4 has two codes to a byte, the even index in the low half.
     codes: NDArray[np.uint8]
     #: The columns of the matrix.
     cols: int
-    #: Without padding: whole multipliers, or bytes that index `table`.
+    #: The scales without padding. They are whole multipliers, or bytes that index `table`.
     scales: NDArray[np.float32] | NDArray[np.uint8]
     table: NDArray[np.float32] | None = None
     #: How many rows share a row of `scales`. Some files repeat a tile's scale for each row.
     scale_rows: int = 1
-    #: For the report only: the scales and the table already include it.
+    #: This is only reported, since the scales and the table already include it.
     tensor_scale: float | None = None
     #: Decoded values are multiplied by these, to undo a rescaling of the original's columns.
     column_factors: NDArray[np.float32] | None = None

@@ -20,12 +20,13 @@ _POOLED_AT_ONCE = 128
 
 
 class Summable:
-    """A base class for records. `total` is many times quicker than repeated addition."""
+    """A base class for records of sums. Adding two gives the sums of both parts together."""
 
     __slots__ = ()
 
     @classmethod
     def total(cls, parts: Sequence[Self]) -> Self:
+        """Adds up many records, much faster than repeated addition does."""
         if len(parts) == 1:
             return parts[0]
         if len(parts) > _POOLED_AT_ONCE:
@@ -100,7 +101,7 @@ class Moments(Summable):
 
 @record
 class ValueSums(Summable):
-    """Of a tensor's values, with NaN and Inf counted and taken as zero."""
+    """Sums and extremes of a tensor's values. NaN and Inf are counted, and taken as zero."""
 
     moments: Moments = Moments()
     nonfinite: int = 0
@@ -112,6 +113,7 @@ class ValueSums(Summable):
 
     @property
     def amax(self) -> float:
+        """The largest magnitude."""
         return max(0.0, -self.min, self.max)
 
     @classmethod
@@ -124,7 +126,7 @@ class ValueSums(Summable):
 
 @record
 class ErrorSums(Summable):
-    """Of values x and their decoded values q."""
+    """Sums that compare values x with their decoded values q."""
 
     count: int = 0
     nonfinite: int = 0
@@ -150,7 +152,10 @@ class ErrorSums(Summable):
 
 @record
 class ScaleSums(Summable):
-    """Of whole multipliers from code to value. Blocks that decode to zeros are only counted."""
+    """Statistics of the block scales, each multiplied by any tensor scale.
+
+    Blocks that decode to zeros are counted, and left out of the other fields.
+    """
 
     block_count: int = 0
     flushed_blocks: int = 0
@@ -165,7 +170,7 @@ class ScaleSums(Summable):
 
     @classmethod
     def of(cls, scales: NDArray[np.float32], counts: NDArray[np.integer], binned: bool) -> Self:
-        """From the scales of the blocks that do not decode to zeros, and how often each occurs."""
+        """Builds them from the distinct scales of nonzero blocks, and how often each occurs."""
         if len(scales) == 0:
             return cls(binned=binned)
         exact, weights = scales.astype(np.float64), counts.astype(np.float64)
@@ -183,7 +188,7 @@ class ScaleSums(Summable):
     def of_bins(
         cls, bins: NDArray[np.integer], low: float, high: float, sums: Sequence[float]
     ) -> Self:
-        """Where a kernel counted the scales by their top bits, and summed them itself.
+        """Builds them from a kernel's histogram of the scales' top bits, and its own sums.
 
         `sums` are those of the scales, of their squares, of their log2 and of its square.
         """
@@ -231,6 +236,8 @@ class ScaleSums(Summable):
 
 @record
 class Sums(Summable):
+    """Everything that measuring a matrix in one format returns."""
+
     errors: ErrorSums = ErrorSums()
     scales: ScaleSums = field(default_factory=ScaleSums)
 
@@ -240,7 +247,7 @@ class Sums(Summable):
         return cls(ErrorSums.total(errors), ScaleSums.total(scales))
 
     def as_one_block(self) -> "Sums":
-        """For a format with one scale, whose kernels measure each row as a block of its own."""
+        """Recounts as one block, for a one-scale format whose kernels count a block per row."""
         errors, scales = self.errors, self.scales
         held, live = errors.held_blocks > 0, scales.linear.count > 0
         one = ScaleSums.of(np.full(int(live), scales.max, np.float32), np.ones(1, int), False)

@@ -28,7 +28,7 @@ class Cells(NamedTuple):
         return self.corner[0] % self.size[0], self.corner[1] % self.size[1]
 
     def touched(self, shape: Pair) -> Pair:
-        """How many cells a window of this shape touches, down and across."""
+        """Returns how many cells a window of this shape touches, down and across."""
         rows, cols = self.skipped
         return ceil_div(rows + shape[0], self.size[0]), ceil_div(cols + shape[1], self.size[1])
 
@@ -58,7 +58,7 @@ class Ranking:
         self.errors: Floats = np.empty(0)
 
     def add(self, survey: BlockSurvey, first: int = 0) -> None:
-        """Takes surveys in the order of their blocks. `first` is added to this one's indices."""
+        """Merges in a survey, adding `first` to its indices. Surveys must come in block order."""
         is_full = len(self.errors) == self.count
         if not len(survey.errors) or (is_full and survey.errors[0] <= self.errors[-1]):
             return
@@ -70,7 +70,7 @@ class Ranking:
 
 @dataclass(frozen=True, slots=True)
 class ChannelValues:
-    """Each pair has an array for the rows, and then one for the columns."""
+    """The energy and amax of each channel. Each pair has the rows first, then the columns."""
 
     #: The sums of x^2.
     energy: tuple[Floats, Floats]
@@ -79,9 +79,9 @@ class ChannelValues:
 
 @dataclass(frozen=True, slots=True)
 class ChannelErrors:
-    """Sums of (x - q)^2. A decoded value q that is NaN or Inf is taken as zero, as an x is."""
+    """Sums of (x - q)^2 by row, column and cell. NaN and Inf in x or q are taken as zero."""
 
-    #: Along each row, and then down each column.
+    #: The sum for each row, and then the sum for each column.
     error: tuple[Floats, Floats]
-    #: Over each cell.
+    #: The sum for each cell of the heat map.
     heat: Floats

@@ -26,6 +26,7 @@ class Source(NamedTuple):
 
     @classmethod
     def of(cls, x: HostMatrix) -> "Source":
+        """Wraps a matrix in main memory, which may have any strides."""
         items = x.array.view(f"u{x.array.itemsize}")
         cols = x.shape[1]
 
@@ -58,7 +59,7 @@ class Uploader:
         self._sent: list[Any] = [None, None]
 
     def upload(self, source: Source) -> Tensor:
-        """The copy is queued on the current stream, so later kernels may read the result."""
+        """Queues a copy to the device on the current stream, and returns the tensor it fills."""
         out = torch.empty(source.shape, dtype=getattr(torch, source.dtype), device=self.device)
         target, capacity = out.view(-1).view(torch.uint8), self._buffers.shape[1]
         for offset in range(0, len(target), capacity):
@@ -91,5 +92,5 @@ def own_stream(device: str) -> Iterator[None]:
 
 
 def free_bytes(device: str) -> int | None:
-    """The memory that a GPU has left, or None for any other device."""
+    """Returns the free memory of a GPU, or None for any other device."""
     return torch.cuda.mem_get_info(device)[0] if torch.device(device).type == "cuda" else None

@@ -1,1 +1,1 @@
-"""Bytes to named arrays, a module for each type of file. Each checks its input once, here."""
+"""Reads files as named arrays, with a module for each type of file. Input is checked here."""

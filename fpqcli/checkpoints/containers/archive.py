@@ -1,4 +1,4 @@
-"""What a container holds."""
+"""The arrays that a container holds, and the checks and loaders that all containers share."""
 
 import math
 import threading
@@ -32,46 +32,53 @@ _in_use = threading.local()
 # Not frozen, which would make it several times slower to build.
 @dataclass(slots=True)
 class Array:
+    """An array in a file. Its data is read only when `load` is called."""
+
     dtype: str
-    #: Counts elements, whatever their width.
+    #: The shape counts elements, even where several share a byte.
     shape: Shape
-    #: Its bits, as `item_type`. Elements narrower than a byte come packed along the last axis.
+    #: Returns the data as `item_type(dtype)`. Elements under a byte are packed along the last axis.
     load: Loader
-    #: Its last two axes are swapped in memory. Packed elements then lie down its columns.
+    #: Whether the last two axes are swapped in memory. Packed elements then run down the columns.
     transposed: bool = False
     #: Where it is, if it is just one range of a file.
     extent: Extent | None = None
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that its elements take when packed."""
         return (math.prod(self.shape) * BITS[self.dtype] + 7) // 8
 
     def swapped(self) -> "Array":
-        """With its last two axes exchanged. For whole-byte elements."""
+        """Returns a view with the last two axes exchanged. Elements must be whole bytes."""
         shape = (*self.shape[:-2], *self.shape[:-3:-1])
         return Array(self.dtype, shape, lambda: self.load().swapaxes(-1, -2), not self.transposed)
 
     def floats(self) -> NDArray[np.float32]:
+        """Loads all of a high-precision array as float32."""
         return to_float32(self.load(), self.dtype)
 
 
 @dataclass(frozen=True, slots=True)
 class Foreign:
-    """A tensor of a type of its own: a pickled subclass, or a GGUF block format."""
+    """A tensor that is not a plain array, such as a pickled subclass or a GGUF block format."""
 
     kind: str
     shape: Shape | None
     nbytes: int
-    #: By name, or for a pickled call by position.
+    #: Its attributes by name, or the arguments of a pickled call by position.
     fields: Mapping[Any, Any] = field(default_factory=dict)
 
 
 @dataclass
 class Archive:
+    """The named arrays of one file, or of one set of shards."""
+
     container: str
     files: list[File]
     entries: dict[str, Array | Foreign]
@@ -87,6 +94,8 @@ class Archive:
 
 @dataclass(frozen=True)
 class IndexFault:
+    """One way in which a shard disagrees with its index, and the arrays concerned."""
+
     kind: Literal["absent-shard", "absent-tensor", "unlisted-tensor"]
     index: File
     shard: str
@@ -94,10 +103,10 @@ class IndexFault:
 
 
 def to_float32(items: NDArray[Any], dtype: str) -> NDArray[np.float32]:
-    """For a high-precision dtype."""
+    """Converts the loaded items of a high-precision dtype to float32."""
     if dtype == "bfloat16":
         return HostMatrix(items, dtype).to_float32()
-    if dtype != "float64":
+    if dtype != "float64":  # errstate takes longer than converting a small array
         return items.astype(np.float32)
     with np.errstate(all="ignore"):
         return items.astype(np.float32)
@@ -116,21 +125,24 @@ class _DenseItems(Extent):
 
 
 def dense_array(dtype: str, shape: Shape, file: File, offset: int, size: int) -> Array:
-    """From one row-major range of a file."""
+    """Makes an array from a range of a file that holds it in row-major order."""
     items = _DenseItems(file, offset, size, dtype, shape)
     return Array(dtype, shape, items, False, items)
 
 
 def dense_extent(array: Array | None) -> Extent | None:
-    """The range of a file that holds the array in row-major order, with no checksum to verify."""
+    """Returns the range of a file that can be copied as it is to get the array, or None.
+
+    An array that is strided, compressed or protected by a checksum has no such range.
+    """
     return array.load if array is not None and isinstance(array.load, _DenseItems) else None
 
 
 def gathered(read: Callable[[slice], Items], rows: slice, cols: slice) -> Items:
-    """`read(rows)[:, cols]`, in bounded memory, for a `read` that maps its file afresh each time.
+    """Returns `read(rows)[:, cols]` in bounded memory. `read` must map its file on each call.
 
-    Touching a page makes its neighbours resident too, so a window that is thinly spread over a
-    file is copied out in pieces, each through a mapping of its own.
+    Touching a page makes its neighbours resident too, so a window that is thinly spread over a file
+    is copied out in pieces, each through a mapping of its own.
     """
     items = read(rows)[:, cols]
     if len(items) * items.strides[0] + items.shape[1] * items.strides[1] <= _TOUCHED_BYTES:
@@ -150,6 +162,7 @@ def gathered(read: Callable[[slice], Items], rows: slice, cols: slice) -> Items:
 
 
 def checked_shape(file: File, name: str, sizes: object) -> Shape:
+    """Returns `sizes` as a shape, or raises if the file gave something else."""
     if not isinstance(sizes, list | tuple) or not all(is_count(size) for size in sizes):
         raise DamagedError(file, f"the shape of {name!r} is not a list of sizes")
     if len(sizes) > limits.AXES:
@@ -158,21 +171,24 @@ def checked_shape(file: File, name: str, sizes: object) -> Shape:
 
 
 def is_count(value: object) -> bool:
+    """Whether a value from a file is an integer from 0 to 2^63 - 1."""
     return type(value) is int and 0 <= value < 2**63
 
 
 def check_count(file: object, count: int) -> None:
+    """Raises if a file claims more tensors than the limit."""
     if count > limits.TENSORS:
         raise LimitError(file, "the number of tensors", limits.TENSORS)
 
 
 def check_name(file: File, name: str) -> None:
+    """Raises if a tensor's name is longer than the limit."""
     if len(name) > limits.NAME_LENGTH:
         raise LimitError(file, "the length of a tensor's name", limits.NAME_LENGTH)
 
 
 def costly(load: Loader) -> Loader:
-    """For a loader that decompresses or assembles: the latest few results are kept."""
+    """Wraps a loader that decompresses or assembles its array, to reuse its recent results."""
     return partial(_held, load)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fpqcli.checkpoints.containers import limits, pickles, torch_save
+from fpqcli.checkpoints.containers import pickles, torch_save
 from fpqcli.checkpoints.containers.archive import (
     Archive,
     Array,
@@ -26,7 +26,7 @@ from fpqcli.checkpoints.containers.files import File, Slice
 from fpqcli.checkpoints.containers.folders import Folder
 from fpqcli.checkpoints.containers.pickles import Global, PickledCall, sizes
 from fpqcli.checkpoints.containers.zips import Zip
-from fpqcli.errors import DamagedError, FileError, LimitError
+from fpqcli.errors import DamagedError, FileError
 
 METADATA = ".metadata"
 
@@ -39,10 +39,9 @@ class _Chunk:
 
 
 def read(folder: Folder) -> Archive:
+    """Reads the folder's index. A tensor is assembled from its chunks when it is loaded."""
     file = folder.file(METADATA)
-    if file.size > limits.HEADER_BYTES:
-        raise LimitError(file, "its size in bytes", limits.HEADER_BYTES)
-    root = _fields(pickles.load(file, io.BytesIO(file.read(0, file.size))))
+    root = _fields(pickles.load(file, io.BytesIO(file.contents())))
     tensors, storage = root.get("state_dict_metadata"), root.get("storage_data")
     if not isinstance(tensors, dict) or not isinstance(storage, dict):
         raise DamagedError(file, "it is not the index of a distributed checkpoint")

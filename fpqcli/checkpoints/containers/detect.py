@@ -5,19 +5,22 @@ from fpqcli.checkpoints.containers.archive import Archive
 from fpqcli.checkpoints.containers.files import File
 from fpqcli.errors import FileError, TruncatedError
 
-#: A file with one of these that cannot be read is an error, where any other is passed over.
+#: In a folder, an unreadable file with one of these endings is an error. Others are passed over.
 EXTENSIONS = (".safetensors", ".pt", ".pth", ".ckpt", ".gguf", ".npy", ".npz")
 
 _LFS = b"version https://git-lfs"
 
 
 class NotACheckpointError(FileError):
+    """The file is of no type that fpq reads."""
+
     def __init__(self, file: File, what: str = "not a checkpoint") -> None:
         known = "safetensors, torch.save, GGUF, .npy and .npz files, and folders of them"
         super().__init__(file, f"{what}. fpq reads {known}.")
 
 
 def read_file(file: File) -> Archive:
+    """Reads the header of one file of any supported type."""
     start = file.read(0, 64)
     if safetensors.matches(start):
         return safetensors.read(file)
@@ -46,7 +49,7 @@ def read_file(file: File) -> Archive:
 
 
 def looks_like_checkpoint(file: File) -> bool:
-    """From its first bytes alone."""
+    """Whether the file's first bytes are those of a supported type."""
     start = file.read(0, 64)
     tests = (safetensors.matches, gguf.matches, numpy_files.matches, torch_save.matches_legacy)
     if zips.matches(start):

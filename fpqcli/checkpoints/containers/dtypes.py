@@ -23,7 +23,7 @@ BITS = {
     **{f"{kind}{bits}": bits for kind in ("int", "uint") for bits in (64, 32, 16, 8, 4, 2, 1)},
 }
 
-#: Those that hold values that are worth quantizing.
+#: The dtypes of values that have not been quantized.
 HIGH_PRECISION = ("bfloat16", "float16", "float32", "float64")
 
 

@@ -24,6 +24,8 @@ _SHRANK = "it shrank while it was being read"
 
 
 class File(ABC):
+    """A local or remote file of known size, which can be read at any offset."""
+
     def __init__(self, label: str, size: int) -> None:
         self.label, self.size = label, size
 
@@ -31,6 +33,7 @@ class File(ABC):
         return self.label
 
     def require(self, offset: int, count: int, what: str) -> None:
+        """Raises unless the range lies within the file. `what` names it in the message."""
         if offset < 0 or count < 0:
             raise DamagedError(self, f"{what} has a negative offset or size")
         if offset + count > self.size:
@@ -39,32 +42,40 @@ class File(ABC):
 
     @abstractmethod
     def read(self, offset: int, count: int) -> bytes:
-        """For headers. Shorter than asked at the end of the file."""
+        """Returns a copy of a small range, such as a header. It is cut short at the file's end."""
 
     @abstractmethod
     def map(self, offset: int, count: int) -> NDArray[np.uint8]:
-        """For data. Pages are read when touched, and let go with the last view of the array."""
+        """Maps a range of data. Pages are read when touched, and freed with the array."""
 
     def read_into(self, buffer: NDArray[np.uint8], offset: int) -> None:
-        """For data that is wanted in a given place, such as pinned memory."""
+        """Fills the caller's buffer, such as pinned memory, with the bytes from `offset` on."""
         np.copyto(buffer, self.map(offset, len(buffer)))
 
     def read_ahead(self, offset: int, count: int) -> None:  # noqa: B027
-        """A hint that this range is about to be mapped."""
+        """Hints that this range is about to be mapped."""
 
     def confirm_unchanged(self) -> None:  # noqa: B027
-        """Raises if it is no longer the file that was opened."""
+        """Raises if the file has changed since it was opened."""
 
     def stream(self) -> io.BufferedReader:
+        """Returns a seekable stream over the file, for libraries that need one."""
         return io.BufferedReader(_Stream(self), 1 << 16)
 
-    def json_object(self) -> dict[str, Any]:
+    def contents(self) -> bytes:
+        """Returns all of a file that is an index or a configuration, and so has a size limit."""
         if self.size > limits.HEADER_BYTES:
             raise LimitError(self, "its size in bytes", limits.HEADER_BYTES)
-        return parse_json_object(self, self.read(0, self.size), "it")
+        return self.read(0, self.size)
+
+    def json_object(self) -> dict[str, Any]:
+        """Parses the whole file as a JSON object."""
+        return parse_json_object(self, self.contents(), "it")
 
 
 class LocalFile(File):
+    """A file on this machine."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with reading(path):
@@ -145,7 +156,7 @@ class _Descriptor:
 
 @lru_cache(maxsize=16)
 def _descriptor(file: LocalFile) -> _Descriptor:
-    """To open a file takes longer than to read a small array from it."""
+    """Keeps files open, since opening one takes longer than reading a small array from it."""
     return _Descriptor(os.open(file.label, os.O_RDONLY))
 
 
@@ -177,6 +188,7 @@ class Slice(File):
 
 
 def parse_json_object(file: File, text: bytes | str, what: str) -> dict[str, Any]:
+    """Parses a JSON object, and refuses a key with two values. `what` names it in errors."""
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
@@ -197,6 +209,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 @contextmanager
 def reading(what: object) -> Iterator[None]:
+    """Turns an OSError into a FileError that names `what`."""
     try:
         yield
     except OSError as error:

@@ -10,38 +10,46 @@ from fpqcli.errors import DamagedError, FileError, MissingShardError
 
 
 class Folder(ABC):
+    """A local or remote folder."""
+
     label: str
 
     def __str__(self) -> str:
         return self.label
 
     @abstractmethod
-    def files(self) -> list[str]: ...
+    def files(self) -> list[str]:
+        """Lists the names of the files directly in it, in sorted order."""
 
     @abstractmethod
-    def folders(self) -> list[str]: ...
+    def folders(self) -> list[str]:
+        """Lists the names of the folders directly in it, in sorted order."""
 
     @abstractmethod
-    def has(self, name: str) -> bool: ...
+    def has(self, name: str) -> bool:
+        """Whether it holds a file with this relative path."""
 
     @abstractmethod
-    def file(self, name: str) -> File: ...
+    def file(self, name: str) -> File:
+        """Opens a file by its relative path."""
 
     @abstractmethod
-    def folder(self, name: str) -> "Folder": ...
+    def folder(self, name: str) -> "Folder":
+        """Opens a folder within it."""
 
     @abstractmethod
     def sniff(self, name: str, test: Callable[[File], bool]) -> bool:
-        """Looks at a file that may be no part of the checkpoint."""
+        """Runs `test` on a file that may be unrelated, without recording it as an input."""
 
     def member(self, name: object, named_by: File) -> File:
-        """A file that another one refers to. It must be within this folder."""
+        """Opens a file that `named_by` refers to. Raises if it is absent or outside the folder."""
         if not self.has(member_name(name, named_by)):
             raise MissingShardError(named_by, name)
         return self.file(str(name))
 
 
 def member_name(name: object, named_by: File) -> str:
+    """Returns a path that `named_by` gave, or raises if it could lead out of the folder."""
     parts = name.replace("\\", "/").split("/") if isinstance(name, str) else [""]
     if "" in parts or ".." in parts or "\0" in str(name):
         raise DamagedError(named_by, f"{name!r} is not the name of a file in its folder")
@@ -49,8 +57,10 @@ def member_name(name: object, named_by: File) -> str:
 
 
 class LocalFolder(Folder):
+    """A folder on this machine."""
+
     def __init__(self, path: Path, opened: list[Path]) -> None:
-        """Every file that is opened through it joins `opened`."""
+        """The path of every file that is opened through it is appended to `opened`."""
         self.path, self.label, self.opened = path, str(path), opened
 
     def files(self) -> list[str]:

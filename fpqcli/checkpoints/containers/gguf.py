@@ -30,7 +30,7 @@ PLAIN_TYPES = {
     28: "float64",
     30: "bfloat16",
 }
-#: Name, elements in a block, bytes in a block.
+#: For each of ggml's type ids: its name, the elements in a block and the bytes in a block.
 BLOCK_TYPES = {
     2: ("Q4_0", 32, 18),
     3: ("Q4_1", 32, 20),
@@ -59,15 +59,17 @@ BLOCK_TYPES = {
 }
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-#: Of strings in the metadata's arrays. The largest vocabularies have under a million.
+#: This limits the strings in the metadata's arrays. The largest vocabularies have under a million.
 _MAX_ITEMS = 10_000_000
 
 
 def matches(start: bytes) -> bool:
+    """Whether a file's first bytes are those of a GGUF file."""
     return start.startswith(b"GGUF")
 
 
 def read(file: File) -> Archive:
+    """Reads the header, and checks each tensor's place and size."""
     header = _Header(file)
     header.take(4)
     if (version := header.number("I")) not in (2, 3):

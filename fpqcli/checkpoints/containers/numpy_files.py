@@ -1,4 +1,4 @@
-""".npy, and .npz: a zip of them."""
+"""Reads numpy's .npy files, and .npz files, which are zips of them."""
 
 import ast
 import math
@@ -33,10 +33,12 @@ _SPECIAL = {"V2": "bfloat16", "f1": "float8_e5m2", "b1": "bool"}
 
 
 def matches(start: bytes) -> bool:
+    """Whether a file's first bytes are those of a .npy file."""
     return start.startswith(_MAGIC)
 
 
 def read_npy(file: File) -> Archive:
+    """Reads a .npy file as one array, whose name is empty."""
     entry = _entry(
         file, "the array", file.size, partial(file.read, 0), partial(file.map, 0, file.size)
     )
@@ -44,6 +46,7 @@ def read_npy(file: File) -> Archive:
 
 
 def read_npz(archive: Zip) -> Archive:
+    """Reads a .npz file as an array for each member."""
     check_count(archive.file, len(archive.members))
     entries = {
         name.removesuffix(".npy"): _entry(

@@ -16,13 +16,15 @@ from fpqcli.errors import DamagedError
 
 @dataclass(frozen=True, slots=True)
 class Global:
+    """The name of a class or function that a pickle refers to. It is never imported."""
+
     module: str
     name: str
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class PickledCall:
-    """An object: what would have been called to make it, and what would have been put in it."""
+    """An object that was not built: the call that would make it, and its contents."""
 
     function: Any
     args: tuple[Any, ...]
@@ -32,15 +34,12 @@ class PickledCall:
 
     @property
     def name(self) -> str:
+        """The name of the class or function, or "" if that is itself the result of a call."""
         return self.function.name if isinstance(self.function, Global) else ""
 
     @property
-    def module(self) -> str:
-        return self.function.module if isinstance(self.function, Global) else ""
-
-    @property
     def attributes(self) -> dict[Any, Any]:
-        """An object with slots has its state in two parts."""
+        """The object's attributes by name, from both its `__dict__` and its slots."""
         parts = (
             self.state if isinstance(self.state, tuple) and len(self.state) == 2 else [self.state]
         )
@@ -62,7 +61,7 @@ _LITERALS = frozenset(
 
 
 def sizes(value: object) -> object:
-    """The tuple in a pickled torch.Size. Anything else comes back as it is."""
+    """Unwraps a pickled torch.Size to its tuple, and returns anything else unchanged."""
     return (
         value.args[0]
         if isinstance(value, PickledCall) and value.name == "Size" and value.args
@@ -71,7 +70,7 @@ def sizes(value: object) -> object:
 
 
 def load(file: File, stream: io.BytesIO, references: list[Persistent] | None = None) -> Any:
-    """Reads one pickle and leaves the stream after it. Adds what it refers to to `references`."""
+    """Reads one pickle and leaves the stream after it. Its persistent ids join `references`."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return _Machine([] if references is None else references).run(stream)

@@ -41,10 +41,12 @@ _Kind = tuple[str | None, Shape]
 
 
 def matches(start: bytes) -> bool:
+    """Whether a file's first bytes are those of a safetensors file."""
     return start[8:9] == b"{" and start[5:8] == b"\0\0\0"
 
 
 def read(file: File) -> Archive:
+    """Reads the header, and checks that its tensors exactly fill the rest of the file."""
     length = int.from_bytes(file.read(0, 8), "little")
     if length > limits.SAFETENSORS_HEADER_BYTES:
         raise LimitError(file, "the header's size in bytes", limits.SAFETENSORS_HEADER_BYTES)
@@ -93,7 +95,7 @@ def read(file: File) -> Archive:
 
 
 def _parsed(file: File, text: bytes) -> dict[str, Any]:
-    """If there is a key for each colon then none is repeated, which is slow to look for."""
+    """Parses the header. The slow search for repeated keys runs only if there are spare colons."""
     with suppress(ValueError, RecursionError, TypeError, AttributeError):
         header: dict[str, Any] = json.loads(text)
         if len(header) + sum(map(dict.__len__, header.values())) == text.count(b":"):

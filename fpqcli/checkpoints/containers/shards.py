@@ -1,4 +1,4 @@
-"""One archive from several files: by an index, or by names such as x-00001-of-00003.gguf."""
+"""Joins shards into one archive, by an index or by names such as x-00001-of-00003.gguf."""
 
 import re
 
@@ -12,6 +12,7 @@ NUMBERED = re.compile(r"(.+)-([0-9]{3,6})-of-([0-9]{3,6})(\.\w+)")
 
 
 def read_index(folder: Folder, index: File) -> Archive:
+    """Reads the shards that an index names, and records where they disagree with it."""
     weight_map = index.json_object().get("weight_map")
     if not isinstance(weight_map, dict):
         raise FileError(index, "a JSON file, but not a shard index: it has no weight_map.")
@@ -55,7 +56,7 @@ def require_indexed(archive: Archive) -> None:
 
 
 def read_numbered(folder: Folder, name: str) -> Archive:
-    """Every shard of the set that `name` is one of."""
+    """Reads every shard of the numbered set that `name` belongs to."""
     found = NUMBERED.fullmatch(name)
     assert found is not None
     stem, number, total, extension = found.groups()
@@ -72,6 +73,7 @@ def read_numbered(folder: Folder, name: str) -> Archive:
 
 
 def merge(parts: list[Archive], allow_repeats: bool = False) -> Archive:
+    """Joins archives. A name that two of them hold is an error unless `allow_repeats`."""
     merged = Archive(parts[0].container, [], {})
     for part in parts:
         if not allow_repeats and (repeated := merged.entries.keys() & part.entries.keys()):

@@ -17,12 +17,13 @@ _BIG_ENDIAN = "it was saved on a big-endian machine. Load and save it again with
 
 
 def root_of(archive: Zip) -> str | None:
-    """The folder within the zip, if this is a torch file."""
+    """Returns the folder in the zip that holds data.pkl, or None if torch did not write it."""
     found = (n for n in archive.members if n.endswith("/data.pkl") and n.count("/") == 1)
     return next((name.removesuffix("data.pkl") for name in found), None)
 
 
 def read_zip(archive: Zip, root: str) -> Archive:
+    """Finds the tensors in a zipped torch.save file. `root` is what `root_of` returned."""
     file = archive.file
     if f"{root}byteorder" in archive.members and archive.read(f"{root}byteorder") != b"little":
         raise FileError(file, _BIG_ENDIAN)
@@ -36,11 +37,16 @@ def read_zip(archive: Zip, root: str) -> Archive:
 
 
 def matches_legacy(start: bytes) -> bool:
+    """Whether a file's first bytes are those of torch.save's older, unzipped format."""
     return start.startswith(b"\x80") and b"\x8a\x0a\x6c\xfc" in start[:16]
 
 
 def read_legacy(file: File) -> Archive:
-    """Five pickles, the last listing storage keys; then each storage after its element count."""
+    """Finds the tensors in torch.save's older, unzipped format.
+
+    The file is five pickles, of which the last lists the storages. Each storage then follows its
+    element count.
+    """
     count = 1 << 20
     while True:
         stream = io.BytesIO(file.read(0, count))

@@ -43,18 +43,23 @@ _PAIRS = {"float4_e2m1fn_x2": "float4_e2m1fn"}
 #: Where a pickled nn.Module keeps its members. They add nothing to a name.
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 
-#: From a storage's key to its size in bytes and its loader.
+#: Takes a storage's key, and returns its size in bytes and its loader.
 Storages = Callable[[str], tuple[int, Loader]]
 
 
 class TensorFinder:
+    """Walks a parsed pickle, and collects its tensors in `entries`."""
+
     def __init__(self, file: File, storages: Storages) -> None:
         self.file, self.storages = file, storages
         self.entries: dict[str, Array | Foreign] = {}
         self.seen: set[int] = set()
 
     def find(self, node: Any, name: str = "", depth: int = 0, joint: str = "/") -> None:
-        """Names are nested keys joined by "/". Each container is entered once, so cycles end."""
+        """Adds every tensor under `node`, named by its nested keys joined with "/".
+
+        Each container is entered only once, so a pickle with a cycle cannot loop.
+        """
         if not isinstance(node, dict | list | tuple | PickledCall):
             return
         if depth > limits.NESTING:
@@ -77,6 +82,7 @@ class TensorFinder:
                 self.find(child, f"{name}{joint}{label}" if name else label, depth + 1)
 
     def tensor(self, node: Any, name: str, depth: int) -> Array | Foreign | None:
+        """Returns the tensor that `node` would rebuild, or None if it is not a tensor."""
         if not isinstance(node, PickledCall):
             return None
         if depth > limits.NESTING:

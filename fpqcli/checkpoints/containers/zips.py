@@ -20,10 +20,13 @@ _MAX_RATIO = 1040
 
 
 def matches(start: bytes) -> bool:
+    """Whether a file's first bytes are those of a zip file."""
     return start[:4] in (b"PK\x03\x04", b"PK\x05\x06")
 
 
 class Zip:
+    """A zip file whose directory has been read. A member's checksum is verified when it is read."""
+
     def __init__(self, file: File) -> None:
         self.file = file
         try:
@@ -42,6 +45,7 @@ class Zip:
         self._verified: set[str] = set()
 
     def size(self, name: str) -> int:
+        """Returns a member's uncompressed size. Raises if it is missing or cannot be read."""
         if name not in self.members:
             raise DamagedError(self.file, f"its member {name!r} is missing")
         info = self.members[name]
@@ -59,7 +63,7 @@ class Zip:
         return info.file_size
 
     def read(self, name: str, count: int | None = None) -> bytes:
-        """A whole member that is a header, or the first `count` bytes of any."""
+        """Returns a copy of a small member, or of the first `count` bytes of any member."""
         size = self.size(name)
         if count is None and size > limits.HEADER_BYTES:
             raise LimitError(self.file, f"the size in bytes of {name!r}", limits.HEADER_BYTES)
@@ -73,6 +77,7 @@ class Zip:
         return data
 
     def loader(self, name: str) -> Loader:
+        """Returns a function that maps a member's bytes, or decompresses them if it must."""
         self.size(name)
         if self.members[name].compress_type == zipfile.ZIP_STORED:
             return partial(self._map, name)

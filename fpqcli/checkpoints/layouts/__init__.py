@@ -1,4 +1,4 @@
-"""Named arrays to logical tensors, a module for each exporter.
+"""Groups named arrays into logical tensors, with a module for each exporter.
 
 Each reader takes the arrays that it recognises out of the pool, so files may mix layouts.
 """
@@ -21,7 +21,7 @@ from fpqcli.checkpoints.layouts.rescalings import mark_rescalings
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
 
-#: Most specific first. ModelOpt's names are also Quark's, and those of files with no producer.
+#: The most specific reader is first. ModelOpt's names are also used by Quark and by many others.
 _READERS = (
     transformer_engine.read,
     torchao.read,
@@ -40,6 +40,7 @@ _INPUT_FIRST_MODELS = ("gpt_oss", "llama4")
 def read_tensors(
     archive: Archive, scale_layout: str | None, findings: list[Finding]
 ) -> list[TensorInfo]:
+    """Returns an archive's logical tensors. What had to be guessed is added to `findings`."""
     pool = Pool(archive, scale_layout, findings)
     for read in _READERS:
         read(pool)

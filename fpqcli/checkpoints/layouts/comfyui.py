@@ -12,6 +12,7 @@ _MARKS = (".comfy_quant", ".scale_weight")
 
 
 def read(pool: Pool) -> None:
+    """Claims the weights that the metadata or a `comfy_quant` array marks as ComfyUI's."""
     # ModelOpt's single files carry ComfyUI's marks too, but keep their own nibble order.
     if "modelopt" in str(pool.metadata_json("quantization_config")):
         return

@@ -10,6 +10,7 @@ from fpqcli.checkpoints.tensors import TensorInfo
 
 
 def read(pool: Pool) -> None:
+    """Claims each `weight_packed` with its block scales and its tensor scale."""
     for name, codes in pool.ending("_packed"):
         scale = pool.array(f"{name}_scale")
         if scale and could_be_codes(codes):

@@ -13,6 +13,7 @@ _DEFAULT_TILE = (128, 128)
 
 
 def read(pool: Pool) -> None:
+    """Claims each weight that has a `weight_scale_inv` or a `scale` beside it."""
     tiles = configured_tiles(pool) or [_DEFAULT_TILE]
     found = [(name, f"{name}_scale_inv", scale) for name, scale in pool.ending("_scale_inv")]
     found += [(f"{stem}.weight", f"{stem}.scale", scale) for stem, scale in pool.ending(".scale")]

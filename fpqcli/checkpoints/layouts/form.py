@@ -1,4 +1,4 @@
-"""Builds the one stored form from readers of rows of codes and of scales."""
+"""Builds a `Stored` copy from arrays of codes and scales. Every layout uses these helpers."""
 
 import math
 from functools import lru_cache
@@ -21,7 +21,10 @@ _BYTE_DTYPES = {"e8m0": ("uint8", "float8_e8m0fnu"), "e4m3": ("uint8", "float8_e
 
 
 def rows_of(array: Array, parts: int, rows: int, transposed: bool = False) -> Rows:
-    """For an array that is `parts` matrices of `rows` rows, or of their transposes."""
+    """Returns a row reader for an array of `parts` matrices, each with `rows` rows.
+
+    With `transposed`, the array holds the transpose of each matrix.
+    """
 
     def read(part: int, span: slice) -> Items:
         if transposed:
@@ -32,7 +35,7 @@ def rows_of(array: Array, parts: int, rows: int, transposed: bool = False) -> Ro
 
 
 def code_rows(array: Array, parts: int, rows: int, transposed: bool = False) -> Rows:
-    """The same as bytes. Wider integers hold codes in little-endian order."""
+    """Like `rows_of`, but the reader gives bytes. Wider integers are split little-endian."""
     read = rows_of(array, parts, rows, transposed)
 
     def as_bytes(part: int, span: slice) -> Items:
@@ -52,7 +55,7 @@ def grid_scales(
     transposed: bool = False,
     height: int = 1,
 ) -> Scales:
-    """Row-major scales on `grid`, or on the larger grid `padded`. Padding is dropped by shape."""
+    """Describes scales stored as a plain grid. `padded` is the stored grid, if it is larger."""
     _check_encoding(array, encoding)
     padded = padded or grid
     numel, nbytes = array.numel, array.nbytes
@@ -73,11 +76,12 @@ def grid_scales(
 
 
 def swizzled_grid(rows: int, blocks: int) -> Pair:
+    """Returns the shape of a grid of scales once it is padded to whole 128x4 tiles."""
     return round_up(rows, 128), round_up(blocks, 4)
 
 
 def swizzled_scales(array: Array, encoding: str, parts: int, grid: Pair) -> Scales:
-    """In 128x4 tiles, with each part padded by itself or with all of their rows together."""
+    """Describes scales stored in 128x4 tiles. A stack may be padded by part or as a whole."""
     _check_encoding(array, encoding)
     rows, blocks = grid
     pitch, width = swizzled_grid(rows, blocks)
@@ -103,7 +107,11 @@ def stored_copy(
     tensor_scale: TensorScale | None = None,
     columnwise: bool = False,
 ) -> Stored:
-    """`view` is untransposed. The readers give rows of the oriented matrix."""
+    """Assembles a `Stored` copy, counts its bytes and checks its tensor scale.
+
+    `view` has the tensor's own shape. For a columnwise copy, the readers give rows of its
+    transpose.
+    """
     height, width = view.matrix[::-1] if columnwise else view.matrix
     if view.parts * height * width == 0:
         raise UnreadableError("an empty quantized tensor")
@@ -120,13 +128,14 @@ def stored_copy(
 
 
 def quantized_tensor(name: str, shape: Shape, view: View, *copies: Stored) -> TensorInfo:
+    """Describes a tensor that has one or more quantized copies."""
     dtype = ELEMENT_DTYPES[copies[0].format.element.name]
     return TensorInfo(name, shape, dtype, "quantized", view, copies=copies)
 
 
 @lru_cache(maxsize=1024)
 def stacked_view(shape: Shape) -> View:
-    """Every leading axis of a stored weight counts experts."""
+    """Views a quantized weight as a stack of matrices, one for each index of its leading axes."""
     if len(shape) < 2 or 0 in shape:
         raise UnreadableError(f"quantized data of shape {list(shape)} is no matrix")
     return View(math.prod(shape[:-2]), (shape[-2], shape[-1]))

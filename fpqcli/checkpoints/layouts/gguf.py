@@ -16,6 +16,7 @@ _TYPES = {"GGUF MXFP4": ("mxfp4", "e8m0", 1), "GGUF NVFP4": ("nvfp4", "e4m3", 4)
 
 
 def read(pool: Pool) -> None:
+    """Claims each MXFP4 and NVFP4 tensor, and the tensor scale of an NVFP4 one."""
     for name, entry in pool.foreign("GGUF "):
         if entry.kind in _TYPES:
             second = f"{name.removesuffix('.weight')}.scale"

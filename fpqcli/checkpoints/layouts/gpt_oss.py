@@ -16,6 +16,7 @@ from fpqcli.checkpoints.tensors import TensorInfo
 
 
 def read(pool: Pool) -> None:
+    """Claims each pair of `blocks` and `scales`."""
     for joint in "_.":
         for name, blocks in pool.ending(f"{joint}blocks"):
             scale = pool.array(f"{name}{joint}scales")

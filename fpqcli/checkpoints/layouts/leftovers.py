@@ -46,6 +46,7 @@ _ONE = Array("float32", (), lambda: np.ones((), np.float32))
 
 
 def read(pool: Pool) -> None:
+    """Claims everything that is left, as unsupported, bookkeeping or plain tensors."""
     for name, entry in pool.foreign(""):
         pool.refuse(name, [name], UnreadableError(entry.kind))
         if not entry.kind.startswith("GGUF"):
@@ -132,7 +133,7 @@ def _unknown_layout(pool: Pool, members: dict[str, str]) -> tuple[str, Unreadabl
 
 
 def _unscaled(pool: Pool, name: str, array: Array) -> TensorInfo:
-    """Values that were simply cast to FP8."""
+    """Reads values that were cast to FP8 without a scale."""
     if any(f"{name}{end}" in pool.archive.entries for end in _SCALE_ENDS):
         raise UnreadableError(f"{array.dtype} data whose scales are in an unknown layout")
     if pool.method is not None and _STACKED_EXPERTS.search(name):

@@ -26,6 +26,7 @@ _WORDS = {"nvfp4": 2, "mxfp4": 4, "mxfp8": 8}
 
 
 def read(pool: Pool) -> None:
+    """Claims each uint32 `weight` that has `scales` beside it."""
     for module, scale in pool.ending(".scales"):
         name = f"{module}.weight"
         codes = pool.array(name)

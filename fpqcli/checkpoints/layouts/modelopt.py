@@ -16,6 +16,7 @@ from fpqcli.findings import Finding
 
 
 def read(pool: Pool) -> None:
+    """Claims each weight that has a `weight_scale`, with its `weight_scale_2` if it has one."""
     # Fused experts are X with X_weight_scale; everything else is X with X_scale.
     weights = [
         (name, name + suffix, codes, scale)

@@ -17,13 +17,13 @@ class UnreadableError(Exception):
 
 
 class MisfitError(UnreadableError):
-    """A layout that fpq knows, with scales of the wrong shape."""
+    """fpq knows the layout, but the scales have the wrong shape for it."""
 
     fault = "scale-shape"
 
 
 class MissingPartError(UnreadableError):
-    """A layout that fpq knows, but not all of it is here."""
+    """fpq knows the layout, but one of its arrays is absent."""
 
     fault = "missing-scale"
 
@@ -32,6 +32,8 @@ class MissingPartError(UnreadableError):
 
 
 class Pool:
+    """The arrays of an archive that no layout has claimed yet, and the tensors made so far."""
+
     def __init__(self, archive: Archive, scale_layout: str | None, findings: list[Finding]) -> None:
         self.archive, self.scale_layout, self.findings = archive, scale_layout, findings
         self.entries = dict(archive.entries)
@@ -39,27 +41,35 @@ class Pool:
         self._foreign = [name for name, entry in self.entries.items() if type(entry) is Foreign]
         self._suffixed = [name for name in self.entries if not name.endswith(".weight")]
         self.tensors: list[TensorInfo] = []
-        #: Unsupported for some reason other than quantization, as a sparse tensor is.
+        #: The names of tensors that are unsupported without being quantized, such as sparse ones.
         self.oddities: set[str] = set()
 
     def array(self, name: str) -> Array | None:
+        """Returns the unclaimed plain array with this name, or None."""
         entry = self.entries.get(name)
         return entry if isinstance(entry, Array) else None
 
     def ending(self, suffix: str) -> Iterator[tuple[str, Array]]:
-        """Each unclaimed array whose name ends so, with the rest of its name. Not for .weight."""
+        """Yields each unclaimed array whose name ends in `suffix`, with the rest of its name.
+
+        For speed, names that end in ".weight" are never searched.
+        """
         for name in [name for name in self._suffixed if name.endswith(suffix)]:
             if array := self.array(name):
                 yield name.removesuffix(suffix), array
 
     def foreign(self, prefix: str) -> list[tuple[str, Foreign]]:
+        """Lists the unclaimed `Foreign` entries whose kind starts with `prefix`."""
         found = ((name, self.entries.get(name)) for name in self._foreign)
         return [(n, e) for n, e in found if isinstance(e, Foreign) and e.kind.startswith(prefix)]
 
     def claim(
         self, name: str, parts: list[str], build: Callable[[], TensorInfo], producer: str | None
     ) -> None:
-        """Makes one tensor of whichever of `parts` exist, or else lists them as unsupported."""
+        """Replaces those of `parts` that exist with the tensor that `build` returns.
+
+        If `build` raises UnreadableError, they become one unsupported tensor instead.
+        """
         try:
             tensor = build()
         except UnreadableError as error:
@@ -73,6 +83,7 @@ class Pool:
     def refuse(
         self, name: str, parts: list[str], reason: UnreadableError, producer: str | None = None
     ) -> None:
+        """Replaces those of `parts` that exist with one unsupported tensor."""
         entries = [self.entries.pop(part) for part in dict.fromkeys(parts) if part in self.entries]
         first = entries[0]
         tensor = TensorInfo(
@@ -88,15 +99,17 @@ class Pool:
         self.tensors.append(tensor)
 
     def metadata_json(self, key: str) -> dict[str, Any]:
+        """Parses one value of the file's metadata, as `metadata_table` does."""
         return metadata_table(self.archive, key)
 
     @cached_property
     def config(self) -> dict[str, Any]:
+        """The config.json beside the file, or an empty table."""
         return self.archive.configs.get("config.json", {})
 
     @cached_property
     def quantization(self) -> dict[str, Any]:
-        """The exporter's settings, from wherever it put them."""
+        """The exporter's quantization settings, merged from every place that may hold them."""
         separate = self.archive.configs.get("hf_quant_config.json", {})
         return {
             **({"quant_method": "modelopt"} if separate else {}),
@@ -109,11 +122,13 @@ class Pool:
 
     @cached_property
     def method(self) -> str | None:
+        """The `quant_method` that the settings declare, or None."""
         method = self.quantization.get("quant_method")
         return method if isinstance(method, str) else None
 
 
 def metadata_table(archive: Archive, key: str) -> dict[str, Any]:
+    """Parses a metadata value as a JSON object. It is empty if that is absent or invalid."""
     try:
         return table(json.loads(archive.metadata.get(key, "")))
     except (ValueError, TypeError, RecursionError):
@@ -121,5 +136,5 @@ def metadata_table(archive: Archive, key: str) -> dict[str, Any]:
 
 
 def table(value: object) -> dict[Any, Any]:
-    """A configuration is anyone's text: what should be a table may not be."""
+    """Returns `value` if it is a dict, or else an empty one. Use it on any configuration."""
     return value if isinstance(value, dict) else {}

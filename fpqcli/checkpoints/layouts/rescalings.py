@@ -15,6 +15,7 @@ _PLAIN_NORMS = ("llama", "mistral", "qwen2", "qwen3", "phi3", "granite")
 
 
 def mark_rescalings(pool: Pool) -> None:
+    """Sets `rescaling` on each weight that AWQ, smoothing or a rotation has changed."""
     marks = (".pre_quant_scale", ".svdquant_lora_a")
     settings = str([pool.quantization.get(key) for key in ("quant_algo", "quantized_layers")])
     is_possible = (

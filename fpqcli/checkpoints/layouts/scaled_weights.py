@@ -36,6 +36,7 @@ _BYTE_SCALES = ("uint8", "float8_e8m0fnu", "float8_e4m3fn")
 
 
 def could_be_codes(array: Array) -> bool:
+    """Whether an array has a dtype that exporters use for FP8 or FP4 codes."""
     return array.dtype in FP8_OPTIONS or array.dtype in _FP4_CARRIERS
 
 
@@ -50,9 +51,11 @@ def scaled_weight(
     high_nibble_first: bool = False,
     one_level: bool = False,
 ) -> TensorInfo:
-    """`scale_layout` settles shapes that fit either layout, and what padding means.
+    """Works out a weight's format from its codes and scales, or raises UnreadableError.
 
-    NVFP4 must have its tensor scale unless `one_level`.
+    `tiles` are the FP8 block shapes that the configuration names. `scale_layout` decides where the
+    scales' shape fits both the plain and the swizzled layout. NVFP4 must have a tensor scale unless
+    `one_level` is set.
     """
     candidates = _candidates(codes.dtype, codes.shape, scale.dtype, tensor_scale is not None)
     for fmt, columnwise, shape, view, grid in candidates:
@@ -73,7 +76,11 @@ def scaled_weight(
 
 
 def layout_by_shape(tensor: TensorInfo, scale: Array) -> str | None:
-    """What a shape shows: "compact", "padded", None for either, or "fixed" if never swizzled."""
+    """Tells a weight's scale layout from the shape of its scales.
+
+    The result is "compact", "padded", "fixed" for a format that is never swizzled, or None if the
+    shape fits both layouts.
+    """
     copy = tensor.copies[0]
     if copy.format.scale_bytes > 1 or copy.columnwise:
         return "fixed"
@@ -85,7 +92,7 @@ def layout_by_shape(tensor: TensorInfo, scale: Array) -> str | None:
 
 
 def configured_tiles(pool: Pool) -> list[Pair]:
-    """Every FP8 block shape that the configuration names."""
+    """Lists every FP8 block shape that the configuration names."""
     found: list[Any] = [pool.quantization.get("weight_block_size")]
     for group in table(pool.quantization.get("config_groups")).values():
         weights = table(table(group).get("weights"))
@@ -96,6 +103,7 @@ def configured_tiles(pool: Pool) -> list[Pair]:
 
 
 def as_tile(value: object) -> Pair | None:
+    """Returns a configuration's value as a block shape, or None if it is not one."""
     match value:
         case [int(height), int(width)] if height > 0 and width > 0:
             return height, width
@@ -104,6 +112,7 @@ def as_tile(value: object) -> Pair | None:
 
 @lru_cache(maxsize=64)
 def fp8_format(option: str, block: Pair) -> Format:
+    """Returns the FP8 format with this element type and block shape."""
     if block == (WHOLE, WHOLE):
         return parse_format(f"fp8:{option}")
     base = parse_format(f"fp8:{option}:row")

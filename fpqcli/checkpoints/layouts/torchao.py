@@ -36,6 +36,7 @@ _NVFP4_FORMATS = {16: "nvfp4", 32: "nvfp4:1x32"}
 
 
 def read(pool: Pool) -> None:
+    """Claims torchao's pickled tensors, and those that it flattened into `_qdata` and `_scale`."""
     for name, entry in pool.foreign("torchao."):
         build = partial(_build, name, entry.kind.rpartition(".")[2], entry.fields)
         pool.claim(name, [name], build, "torchao")

@@ -35,6 +35,7 @@ _PRODUCER = "transformer-engine"
 
 
 def read(pool: Pool) -> None:
+    """Claims each pickled tensor, together with its original if a dump holds both."""
     # A dump is one tensor, as `quantized`, as `high_precision`, or as both.
     is_dump = pool.archive.container == "torch" and set(pool.entries) <= {
         "quantized",

@@ -14,6 +14,7 @@ def require() -> None:
 
 
 def write_report(stream: TextIO, report: CommandReport, progress: TextIO) -> None:
+    """Writes the page to `stream`, showing a progress bar on `progress` while blocks are mapped."""
     from fpqcli.render.html.page import page_of
 
     stream.write(page_of(report, progress))

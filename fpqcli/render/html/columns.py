@@ -11,11 +11,11 @@ from fpqcli.results.metrics import GROUPS, METRICS
 from fpqcli.results.rows import Row
 
 _GROUP_OF = {metric.name: group for group, metrics in GROUPS.items() for metric in metrics}
-#: Derived here, for a check against a baseline.
+#: The key that `with_changes` adds.
 CHANGE = "sqnr_change_db"
 _BASELINE = "baseline_"
 
-#: A page has room to say more than a terminal.
+#: Longer headings than the terminal's, since a page has room for them.
 _HEADINGS = {
     "name": "tensor",
     "numel": "elements",
@@ -31,7 +31,7 @@ _HEADINGS = {
     "flushed_blocks": "flushed blocks",
     "bits_per_element": "bits/element",
 }
-#: For those whose declared meaning leans on the one before it.
+#: These replace declared meanings that make sense only after the previous metric's.
 _MEANINGS = {
     "scale_log2_std": "Population standard deviation of log2 of the scales",
     "output_sqnr_db": "SQNR of the layer's output, once it is quantized",
@@ -39,7 +39,7 @@ _MEANINGS = {
     "total_bytes": "Data, scales and padding",
 }
 
-#: Most telling first.
+#: The figures in order of interest.
 _TELLING = (
     CHANGE,
     "damage",
@@ -59,6 +59,8 @@ _IDENTIFYING = ("name", "format", "passed", "step", "rank", "shape")
 
 @dataclass(frozen=True)
 class Column:
+    """How the page labels, prints and ranks one key of a report's rows."""
+
     key: str
     heading: str
     group: str
@@ -67,7 +69,7 @@ class Column:
     better: str = ""
 
     def value(self, row: Row) -> Any:
-        """A row has null for decibels that are infinite, but they must rank as what they are."""
+        """Returns the row's value or None. Infinite decibels, which rows hold as null, are Inf."""
         value = row.get(self.key)
         if value is None and self.key == "sqnr_db" and row.get("mse") is not None:
             return -math.inf if row["mse"] else math.inf
@@ -76,13 +78,14 @@ class Column:
         return None if value != value else value
 
     def badness(self, row: Row) -> float:
-        """Larger is worse, or for a metric with no direction, larger. What is absent is least."""
+        """Returns a sort key that is largest for the worst row and least for a missing value."""
         if self.key == "format":
             return -float(row.get("bits_per_element") or math.inf)
         value = self.value(row)
         return -math.inf if value is None else -value if self.better == "higher" else float(value)
 
     def text(self, row: Row) -> str:
+        """Formats the row's value for display."""
         key, value = self.key, self.value(row)
         if value is None:
             return "-"
@@ -103,13 +106,16 @@ class Column:
         return number(value) if isinstance(value, float) else f"{value:,}"
 
     def figure(self, row: Row) -> Row:
+        """Returns the row's formatted value with its heading and meaning."""
         return {"heading": self.heading, "meaning": self.meaning, "text": self.text(row)}
 
     def describe(self) -> Row:
+        """Returns the column's own fields, for the page's scripts."""
         return dict(vars(self))
 
 
 def column(key: str) -> Column:
+    """Returns the column for a key of a row."""
     if metric := METRICS.get(key):
         heading, group = _HEADINGS.get(key, metric.heading), _GROUP_OF.get(key, "Error")
         meaning = _MEANINGS.get(key, metric.meaning)
@@ -130,25 +136,27 @@ def column(key: str) -> Column:
 
 
 def columns_of(rows: Sequence[Row]) -> dict[str, Column]:
-    """Those in which some row has a value."""
+    """Returns the columns in which at least one row has a value."""
     keys = dict.fromkeys(chain.from_iterable(dict.fromkeys(map(tuple, rows))))
     columns = (column(key) for key in keys if key != "scale_histogram")
     return {c.key: c for c in columns if any(c.value(row) is not None for row in rows)}
 
 
 def telling(columns: dict[str, Column], asked: Iterable[str] = ()) -> list[Column]:
-    """The figures to show first: those asked for, then those of error, or else of scales."""
+    """Returns the figures in order of interest, starting with those that the user asked for."""
     return [columns[key] for key in dict.fromkeys([*asked, *_TELLING]) if key in columns]
 
 
 def leading(columns: dict[str, Column], asked: Iterable[str], most: int) -> list[Column]:
-    """What identifies a row, `most` figures, and its size."""
+    """Returns the columns shown first: the row's identity, up to `most` figures, and its size."""
     figures = [c.key for c in telling(columns, asked)[:most]]
     keys = dict.fromkeys([*_IDENTIFYING, *figures, *_SIZES])
     return [columns[key] for key in keys if key in columns]
 
 
 def with_changes(rows: list[Row]) -> list[Row]:
+    """Adds the change in SQNR to each row that has a baseline."""
+
     def changed(row: Row) -> Row:
         now, before = row.get("sqnr_db"), row.get(f"{_BASELINE}sqnr_db")
         return row if now is None or before is None else row | {CHANGE: now - before}
@@ -157,7 +165,7 @@ def with_changes(rows: list[Row]) -> list[Row]:
 
 
 def compact(value: float | None) -> float | str | None:
-    """For sorting and drawing, never for reading. JavaScript's Number() takes the two words."""
+    """Rounds a value to 7 digits for sorting and drawing. Inf becomes JavaScript's word for it."""
     if value is None or isinstance(value, int):
         return value
     if math.isinf(value):

@@ -8,7 +8,7 @@ from fpqcli.render.text import case_label, number, printable
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, grouped
 
-#: Steps of all the lines together.
+#: The most points that all of the lines together may have.
 MAX_TREND_POINTS = 100_000
 _MAX_HOT_CHANNELS = 24
 _TRENDING = [column(key) for key in TRENDED]
@@ -16,6 +16,7 @@ _TRADED = [column(key) for key in ("bits_per_element", "total_bytes", "model_byt
 
 
 def tradeoff_of(report: CommandReport) -> list[Row] | None:
+    """Returns the points of a plan's curve of damage against size, or None."""
     points = sorted(report.extra.get("tradeoff", ()), key=lambda point: point["bits_per_element"])
     return [
         {
@@ -37,7 +38,7 @@ def _relative(point: Row, smallest: Row) -> list[Row]:
 
 
 def trends_of(report: CommandReport) -> Row | None:
-    """The tensor whose amax grew most comes first."""
+    """Returns each tensor's lines over the steps, starting with the one whose amax grew most."""
     by_name = grouped(report.extra.get("trends", ()), lambda trend: trend["name"])
     growth = {name: max(map(_growth, lines)) for name, lines in by_name.items()}
     tensors: list[Row] = []

@@ -21,13 +21,13 @@ from fpqcli.results.rows import Row
 MAX_DETAILED_ROWS = 4_000
 #: Rows that the browser unpacks together.
 _PACK_ROWS = 64
-#: More than the index of that many rows can take.
+#: The room kept for the index of the packs.
 _INDEX_BYTES = 8 * MAX_DETAILED_ROWS
 #: The cells of all maps together, and the fewest for one map.
 _ALL_CELLS, _MIN_CELLS = 2_500_000, 1_000
 #: A report of few rows has room for more blocks of each.
 _FEW_ROWS, _BLOCKS_OF_FEW, _BLOCKS_OF_MANY = 100, 8, 3
-#: Of a larger block, those with most error.
+#: A larger block shows only this many elements: those with the most error.
 _MAX_ELEMENTS = 32
 
 #: A cell is one character: how many steps it lies below the worst, rounded towards the worst.
@@ -37,6 +37,8 @@ _EXACT = ord("~")
 
 @dataclass
 class Details:
+    """The details of many rows, in packs that the browser unpacks on demand."""
+
     #: Each maps a row's position to its detail.
     packs: list[str] = field(default_factory=list)
     #: The positions in each pack.
@@ -44,13 +46,13 @@ class Details:
     tensor_count: int = 0
 
     def text(self) -> str:
-        """A line for each pack, after one that says what is where."""
+        """Returns a line that indexes the packs, and then a line for each pack."""
         index = packed({"positions": self.positions, "tensorCount": self.tensor_count})
         return "\n".join([index, *self.packs])
 
 
 def details_of(report: StatsReport, listing: Listing, room: int, stream: TextIO) -> Details:
-    """Worst tensor first, until `room` bytes are used."""
+    """Builds the details of the worst tensors first, until they fill `room` bytes."""
     by_row = {id(result.row): result for result in report.results}
     results = {n: by_row[id(row)] for n, row in enumerate(report.rows) if id(row) in by_row}
     batches = list(_batches(listing, results))
@@ -96,7 +98,7 @@ def _batches(listing: Listing, results: dict[int, CaseResult]) -> Iterator[list[
 
 
 def _detail(result: CaseResult, report: StatsReport, cells: int, blocks: int) -> Row:
-    """`why` says why there is no map."""
+    """Returns one row's detail. If it has no map of blocks, the key `why` gives the reason."""
     case, row = result.case, result.row
     if not case.has_blocks:
         return {"why": "This is a plain tensor, so it has no scales and no blocks."}

@@ -24,7 +24,7 @@ _POLICY = (
 
 
 def plotly_file() -> Path:
-    """Found without importing plotly, whose Python the page does not need."""
+    """Returns the path of plotly.min.js, without importing the plotly package."""
     spec = find_spec("plotly")
     if spec and spec.origin:
         path = Path(spec.origin).with_name("package_data") / "plotly.min.js"
@@ -34,10 +34,13 @@ def plotly_file() -> Path:
 
 
 def packed(data: object) -> str:
+    """Encodes data for the page as JSON, deflated and then in base64."""
     return _deflated(json.dumps(data, allow_nan=False, separators=(",", ":")))
 
 
 class Document:
+    """The page's template, with its styles and scripts filled in."""
+
     def __init__(self, title: str, headline: str) -> None:
         (plotly, permit, notice), script = _library(plotly_file()), _bundled("main.js", set())
         self._template = Template(_asset("page.html"))
@@ -52,7 +55,7 @@ class Document:
         }
 
     def text(self, data: str, details: str) -> str:
-        """Of packed data, and packed details with a line for each pack."""
+        """Returns the page, given the results of `packed` and of `Details.text`."""
         return self._template.substitute(self._fields, data=data, details=details)
 
 

@@ -8,11 +8,12 @@ from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, grouped
 
 MAX_GROUPS = 200
-#: Shared equally among the groups.
+#: The most items that are listed. Each group gets an equal share.
 MAX_ITEMS = 10_000
 
 
 def findings_of(report: CommandReport, listing: Listing) -> Row:
+    """Returns the report's findings in groups, each linked to its tensor's row."""
     failures = {(f["code"], f["name"], f["message"]): f for f in report.extra.get("failures", ())}
 
     def item(finding: Finding) -> Row:
@@ -40,6 +41,7 @@ def findings_of(report: CommandReport, listing: Listing) -> Row:
 
 
 def skipped_of(report: CommandReport) -> Row:
+    """Returns the skipped tensors, grouped by the reason."""
     groups = list(grouped(report.skipped, lambda item: item.summary).values())[:MAX_GROUPS]
     return {
         "count": len(report.skipped),

@@ -18,18 +18,22 @@ _REST = "(the rest)"
 
 @dataclass(frozen=True)
 class LayerGrid:
-    #: Labels. Where there are too many layers, a label stands for several that are consecutive.
+    """The layers and projections of a model, and the cell in which each tensor lies."""
+
+    #: The label of each layer. If there are too many, one label covers several consecutive layers.
     layers: list[str]
     projections: list[str]
-    #: A name's layer and projection. Experts share a cell.
+    #: The indices of each tensor's layer and projection. A layer's experts share a cell.
     cells: dict[str, tuple[int, int]]
 
     @property
     def has_layers(self) -> bool:
+        """Whether any name has a layer number in it."""
         return bool(set(self.layers) - {_NO_LAYER})
 
 
 def layer_grid(names: Iterable[str], max_layers: int, max_projections: int) -> LayerGrid:
+    """Places tensors on a grid, merging layers or projections if there are too many."""
     split = {name: _split(name) for name in dict.fromkeys(names)}
     layers = sorted({layer for layer, _ in split.values() if layer}, key=_total_order)
     span = max(1, ceil_div(len(layers), max_layers))

@@ -1,4 +1,4 @@
-"""Rows by layer and projection: the map, and each format's spread. Both cover every row."""
+"""The charts that group a report's rows by layer and projection."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,6 +13,8 @@ MAX_LAYERS, MAX_PROJECTIONS = 128, 32
 
 
 class LayerCharts:
+    """Builds the data of the layer map and of the chart that compares formats."""
+
     def __init__(self, listing: Listing, results: Iterable[CaseResult]) -> None:
         self.listing = listing
         # The steps and ranks of a dump's tensor share a cell.
@@ -24,10 +26,11 @@ class LayerCharts:
         self.projections = list(map(printable, self._grid.projections))
 
     def by_projection(self, numbers: Iterable[int]) -> dict[int, list[int]]:
+        """Groups row numbers by the index of their projection."""
         return grouped(numbers, lambda n: self._cells[n][1])
 
     def map(self) -> Row | None:
-        """A cell points to the worst of its rows, for each figure."""
+        """Returns the layer map, in which each cell points to its worst row for each figure."""
         listing = self.listing
         if not self._grid.has_layers or len(set(self._cells)) < 2:
             return None
@@ -46,7 +49,7 @@ class LayerCharts:
         }
 
     def spread(self) -> Row | None:
-        """For each figure, format and projection: the worst row, the median one and the best."""
+        """Returns the worst, median and best row for each figure, format and projection."""
         listing = self.listing
         if len(listing.by_name) < 2 or not listing.figures:
             return None

@@ -19,7 +19,10 @@ _CASE_KEYS = ("format", "orientation")
 
 
 class Listing:
-    """A row's `number` is its place in the report, and its `position` is its place on the page."""
+    """Chooses which rows and columns of a report the page holds, and ranks its tensors.
+
+    A row's `number` is its index in the report. Its `position` is its index on the page.
+    """
 
     def __init__(self, report: CommandReport) -> None:
         self.rows = with_changes(report.rows)
@@ -47,17 +50,21 @@ class Listing:
             self.position(group[0])
 
     def position(self, number: int) -> int:
-        """Puts the row on the page, with the others of its tensor, if it is not there yet."""
+        """Returns a row's position, first adding its tensor's rows to the page if necessary."""
         if number not in self._positions:
             for sibling in self.by_name[self.rows[number]["name"]]:
                 self._positions[sibling] = len(self._positions)
         return self._positions[number]
 
     def holds(self, number: int) -> bool:
+        """Whether the row is on the page."""
         return number in self._positions
 
     def held(self, name: str | None, like: Row) -> int | None:
-        """A tensor's row, if the page has it: in the format of `like`, or else one that failed."""
+        """Returns the position of one of a tensor's rows, or None if it is not on the page.
+
+        It prefers the row with the format and orientation of `like`, and then a row that failed.
+        """
 
         def unlike(number: int) -> tuple[int, bool]:
             row = self.rows[number]
@@ -67,10 +74,11 @@ class Listing:
         return self._positions.get(min(numbers, key=unlike)) if numbers else None
 
     def worst(self, numbers: Sequence[int], column: Column) -> int:
+        """Returns the number of the row that is worst in this column."""
         return max(numbers, key=lambda n: column.badness(self.rows[n]))
 
     def ranked(self, numbers: Sequence[int], column: Column) -> list[int]:
-        """Those that have the figure, worst first."""
+        """Returns the numbers of the rows that have a value in this column, worst first."""
         known = (n for n in numbers if column.value(self.rows[n]) is not None)
         return sorted(known, key=lambda n: column.badness(self.rows[n]), reverse=True)
 
@@ -80,7 +88,7 @@ class Listing:
         return [] if self.is_full else [c for c in self.columns.values() if c not in self.leading]
 
     def table(self) -> Row:
-        """Call it last: any other part of the page may add a row."""
+        """Returns the table's data. Call it last, since other parts of the page may add rows."""
         rows = [self.rows[n] for n in self._positions]
         tensors = {name: n for n, name in enumerate(self.by_name)}
         cases = {label: n for n, label in enumerate(self.by_case)}
@@ -119,6 +127,7 @@ class Listing:
 
 
 def failed(row: Row) -> bool:
+    """Whether the row broke a limit or has an error."""
     return row.get("passed") is False
 
 

@@ -1,4 +1,4 @@
-"""Gathers the parts of a page, within its size."""
+"""Assembles the page from its parts, and keeps it under a size limit."""
 
 from typing import TextIO
 
@@ -19,6 +19,7 @@ _LEAST_DETAIL_BYTES = 1_000_000
 
 
 def page_of(report: CommandReport, progress: TextIO) -> str:
+    """Returns the whole HTML page for a report."""
     results = report.results if isinstance(report, StatsReport) else []
     listing = Listing(report)
     layers = LayerCharts(listing, results)

@@ -12,6 +12,7 @@ _PARTS = {"data_bytes": "data", "scale_bytes": "scales", "padding_bytes": "paddi
 
 
 def sizes_of(report: CommandReport, layers: LayerCharts) -> Row | None:
+    """Returns the data of the size charts, or None if the report has no sizes."""
     rows = layers.listing.rows
     if not any(row.get("total_bytes") for row in rows):
         return None

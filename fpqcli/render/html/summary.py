@@ -11,9 +11,9 @@ from fpqcli.results.metrics import ERRORS
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, format_and_orientation, grouped
 
-#: With more totals than this, their table says it better.
+#: With more totals than this, the page shows only their table and no cards.
 _MAX_CARDS = 4
-#: Findings that make a pass mean less.
+#: What the verdict adds when one of these findings shows that the check was incomplete.
 _CAVEATS = {
     "no-limits": "Only NaN and Inf were checked.",
     "unchecked": "Not everything could be checked.",
@@ -21,6 +21,7 @@ _CAVEATS = {
 
 
 def heading_of(report: CommandReport, listing: Listing) -> Row:
+    """Returns the page's heading: the source, its size and the verdict."""
     elements = sum(listing.rows[group[0]].get("numel") or 0 for group in listing.by_name.values())
     facts = [counted(len(listing.by_name), _noun(report)), f"{large_count(elements)} elements"]
     passed = report.extra.get("passed")
@@ -48,7 +49,7 @@ def _because(report: CommandReport) -> str:
 
 
 def total_rows(report: CommandReport) -> list[Row]:
-    """One for all formats is among them where tensors differ in format."""
+    """Returns a total for each format, and an overall one if tensors differ in format."""
     overall = report.extra.get("overall", ())
     return [*_with_errors(report), *(row | {"format": OVERALL} for row in overall)]
 
@@ -67,11 +68,16 @@ def _with_errors(report: CommandReport) -> list[Row]:
 
 
 def compares_formats(report: CommandReport) -> bool:
-    """A plan gives the finer format to the layers that suffer most, so it would look the worse."""
+    """Whether the page should compare formats with each other.
+
+    A plan's page does not. It gives the finer format to the hardest layers, so that format would
+    look worse than it is.
+    """
     return report.command != "plan"
 
 
 def totals_of(report: CommandReport, listing: Listing) -> Row:
+    """Returns the table of totals."""
     rows = total_rows(report) if compares_formats(report) else []
     columns = columns_of(rows)
     asked = [c.key for c in listing.figures]
@@ -84,6 +90,7 @@ def totals_of(report: CommandReport, listing: Listing) -> Row:
 
 
 def cards_of(report: CommandReport, listing: Listing) -> list[Row]:
+    """Returns a summary card for each total, or none if there are too many totals."""
     rows = total_rows(report)
     return [_card(row, listing, _noun(report)) for row in rows if len(rows) <= _MAX_CARDS]
 

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class CpuBackend(ArrayKernels, ComposedCalls):
+    """The back end that runs the C++ kernels."""
+
     name = "cpu"
     max_items = sys.maxsize
 

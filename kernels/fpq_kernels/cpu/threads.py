@@ -11,7 +11,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def default_threads() -> int:
-    """FPQ_NUM_THREADS, or else the cores that affinity and a container's CPU quota allow."""
+    """Returns FPQ_NUM_THREADS, or else the cores that affinity and the CPU quota allow."""
     if setting := os.environ.get("FPQ_NUM_THREADS"):
         if not (setting.isdecimal() and 0 < int(setting) <= 4096):
             raise BackendError(f"FPQ_NUM_THREADS must be from 1 to 4096, not {setting!r}.")

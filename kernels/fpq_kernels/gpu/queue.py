@@ -71,6 +71,7 @@ class Queue:
         self._scratch: Tensor | None = None
 
     def describe(self, x: Tensor) -> Callable[[], ValueSums]:
+        """Queues the sums and extremes of a matrix's values."""
         count, fields = x.numel(), len(totals.VALUE_FIELDS)
         shape = x.shape[0], x.shape[1]
         describe, finish, capacity = _describing(shape, memory_of(x), self.arch, x.get_device())
@@ -81,7 +82,7 @@ class Queue:
         return lambda: totals.value_sums(read().view(np.float64), count)
 
     def measure(self, x: Tensor, requests: Sequence[Request]) -> list[Callable[[], Sums]]:
-        """Formats that scale by the same amax share the pass that finds it."""
+        """Queues a measurement for each request. Those that need the same amax share its pass."""
         found: dict[object, tuple[int, object]] = {}
         results = []
         for request in requests:
@@ -102,6 +103,7 @@ class Queue:
         return results
 
     def measure_recipes(self, x: Tensor, recipes: Sequence[Recipe]) -> list[Callable[[], Sums]]:
+        """Queues a measurement for each recipe."""
         return self.measure(x, [Request.of(x, recipe) for recipe in recipes])
 
     def wait(self) -> None:

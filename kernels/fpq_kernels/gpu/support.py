@@ -47,6 +47,7 @@ _FAMILIES: tuple[_Family, ...] = (
 
 @lru_cache(maxsize=256)
 def has_kernels(fmt: Format) -> bool:
+    """Whether the Triton kernels support this format."""
     settings = {field.name: (getattr(fmt, field.name), field.default) for field in fields(fmt)}
     del settings["name"]
     settings["block"] = (settings.pop("block_rows")[0], settings.pop("block_cols")[0]), None
