@@ -1,47 +1,12 @@
 """Bytes from Transformer Engine, gfloat and torchao."""
 
-from collections import defaultdict
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from fpq_kernels import quantize
+from support.golden import FILES, MX, cases
 from support.tensors import assert_same_bits, raw
-
-MX = {
-    "e4m3": "mxfp8",
-    "e5m2": "mxfp8:e5m2",
-    "e2m3": "mxfp6",
-    "e3m2": "mxfp6:e3m2",
-    "e2m1": "mxfp4",
-}
-
-
-def spelled(prefix):
-    return lambda variant: ":".join([prefix, *(w for w in variant.split("_") if w != "1d")])
-
-
-FILES = {
-    "te_mxfp8": spelled("mxfp8"),
-    "te_mxfp8_nonfinite": spelled("mxfp8"),
-    "te_nvfp4": spelled("nvfp4"),
-    "te_fp8_current": spelled("fp8"),
-    "te_fp8_block": spelled("fp8"),
-    "ocp_floor": lambda variant: f"{MX[variant]}:floor",
-    "torchao_main_rceil": MX.get,
-}
-
-
-def cases(conformance, file):
-    arrays = load_file(conformance / "golden" / f"{file}.safetensors")
-    found = defaultdict(dict)
-    for key, array in arrays.items():
-        if key.count("/") == 2:
-            case, variant, field = key.split("/")
-            found[case, variant][field] = array
-    assert found
-    return [(case, arrays[f"{case}/x"], variant, found[case, variant]) for case, variant in found]
 
 
 def one_nan(codes, dtype):
