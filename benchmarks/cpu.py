@@ -24,12 +24,11 @@ from fpq_kernels import fake_quantize, measure, quantize, quantize_both
 from fpq_kernels.backend import select_backend
 from fpqcli.checkpoints.opening import open_checkpoint
 from fpqcli.measuring.case_finder import Subject
-from fpqcli.measuring.outliers.hotspots import add_hotspots
 from fpqcli.measuring.report import Wanted
 from fpqcli.runtime.devices import Compute
 from fpqcli.settings.rules import Selection
 from fpqcli.workflows.formats import format_catalogue
-from fpqcli.workflows.stats import stats_report
+from fpqcli.workflows.stats import add_hotspots, stats_report
 from timing import duration, faster, line, missed, timed, within
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

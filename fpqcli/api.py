@@ -1,10 +1,10 @@
 """The commands as Python functions. Each builds the command's request and runs its workflow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Unpack
 
-from fpq_kernels.internal import BackendError, Callable
+from fpq_kernels.internal import BackendError
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 from fpqcli.keywords import Formatting, Linting, Listing, Measuring, OneOrMore, StrPath, converted

@@ -7,6 +7,7 @@ from typing import Literal
 @dataclass(frozen=True, slots=True)
 class Finding:
     """An error, warning or note about a run or about one of its tensors."""
+
     #: Stable: scripts match on it. docs/results.md lists them.
     code: str
     #: An error fails `fpq check`.

@@ -1,11 +1,10 @@
 """The keywords that the Python functions take, and their conversion to the fields of a request."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from fpq_kernels.internal import Callable
 from fpqcli.errors import FpqError
 
 StrPath = str | os.PathLike[str]

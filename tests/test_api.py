@@ -1,19 +1,22 @@
-"""fpqcli.stats, check and lint give what the commands give."""
+"""The functions in fpqcli give what the commands give."""
 
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import fpqcli
 from support import oracle
-from support.cli import SAMPLES, error, report, saved
+from support.cli import ROOT, SAMPLES, error, report, saved
 from support.tensors import gaussian
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
 MODEL, MIXED = SAMPLES / "model.safetensors", SAMPLES / "mixed"
+RELEASE = ROOT / "tests/promises/0.2.0"
 
 
 def test_stats():
@@ -87,10 +90,58 @@ def test_what_cannot_run_raises_the_commands_error():
         fpqcli.lint(MIXED, formats="nvfp4")
 
 
-def test_it_needs_no_torch_and_leaves_signals_alone():
+def test_inspect_and_size():
+    found = fpqcli.inspect(MIXED, tensors="*.mlp.*")
+    assert found.document == report("inspect", MIXED, "--tensor", "*.mlp.*")
+    found = fpqcli.size(
+        shapes="128x64", formats="mxfp8", tp=2, collective="all-reduce", world_size=4
+    )
+    flags = "--shape 128x64 --format mxfp8 --tp 2 --collective all-reduce --world-size 4"
+    assert found.document == report("size", *flags.split())
+    assert found.tensors[0]["data_bytes"] == 128 * 64
+
+
+def test_a_plan_is_saved_and_then_written_as_the_release_wrote_it():
+    model, dump = RELEASE / "model", RELEASE / "dump"
+    found = fpqcli.plan(model, dump=dump, bits=6, output="plan.toml")
+    assert found.document == report("plan", model, "--dump", dump, "--bits", 6)
+    written = fpqcli.quantize(model, config=RELEASE / "plan.toml", dump=dump, output=Path("q"))
+    assert written.document["output"] == "q"
+    weights = (folder / "model.safetensors" for folder in (Path("q"), RELEASE / "quantized"))
+    assert len({file.read_bytes() for file in weights}) == 1
+    with pytest.raises(fpqcli.FpqError, match="Pass --force"):
+        fpqcli.quantize(model, config="plan.toml", output="q")
+    assert fpqcli.quantize(model, config="plan.toml", output="q", force=True)
+
+
+def test_values_may_be_of_torch_and_numpy_types():
+    typed = {"device": torch.device("cpu"), "amax": torch.tensor(0.5), "seed": np.int64(3)}
+    found = fpqcli.stats(MODEL, formats=("nvfp4:sr",), threads=np.int32(1), reference=None, **typed)
+    flags = "--format nvfp4:sr --amax 0.5 --seed 3"
+    assert found.document == report("stats", MODEL, *flags.split())
+    assert not fpqcli.check(MODEL, min={"sqnr_db": np.float32(25)})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"path": 3}, {"path": b"m"}, {"formats": 8}, {"tensors": [None]}, {"rules": ["*=nvfp4"]}),
+        *({"min": 20}, {"threads": "2"}, {"threads": 0}, {"amax": "1"}, {"orientation": True}),
+        *({"device": 0}, {"output": 1}, {"config": "a\0"}, {"tolerance_db": [1]}, {"dump": 2.5}),
+    ],
+    ids=str,
+)
+def test_a_bad_value_raises_an_error_that_names_its_keyword(options):
+    with pytest.raises(fpqcli.FpqError, match=next(iter(options))):
+        fpqcli.check(**{"path": MODEL, "max": {"nonfinite": 0}} | options)
+
+
+def test_it_needs_neither_torch_nor_typer_and_leaves_signals_alone():
     script = (
         "import signal, sys, fpqcli\n"
-        f"assert fpqcli.lint({str(MIXED)!r})\n"
-        "assert 'torch' not in sys.modules and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL"
+        f"assert fpqcli.lint({str(MIXED)!r}) and fpqcli.stats({str(MODEL)!r})\n"
+        f"assert fpqcli.quantize({str(MODEL)!r}, formats='nvfp4', output='q')\n"
+        "assert not {'torch', 'typer', 'click'} & sys.modules.keys()\n"
+        "assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -18,7 +18,7 @@ from fpqcli.workflows.lint.codes import CODES
 from support.cli import ROOT, SAMPLES, fpq
 from support.tensors import assert_same_bits
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def fenced(language):
@@ -95,12 +95,13 @@ def test_every_flag_option_and_finding_is_documented():
     options = {option.name for family in FAMILIES.values() for option in family.options}
     assert [name for name in options if f"`{name}`" not in page("formats.md")] == []
     source = "".join(path.read_text() for path in (ROOT / "fpqcli").rglob("*.py"))
-    found = re.findall(r'(?:Finding\(|\.warn\(|messages\[)\s*"([a-z0-9-]+)"', source)
+    found = re.findall(r'(?:Finding\(|\.warn\(|\.note\(|messages\[)\s*"([a-z0-9-]+)"', source)
     assert len(found) > 15
     assert [code for code in found if f"`{code}`" not in manual] == []
     assert [code for code in CODES if f"`{code}`" not in page("lint.md") + page("results.md")] == []
-    linting = "".join(p.read_text() for p in (ROOT / "fpqcli/analysis/linting").glob("*.py"))
-    assert set(re.findall(r'(?:Finding|Change)\(\s*"([a-z-]+)"', linting)) <= set(CODES)
+    linting = "".join(p.read_text() for p in (ROOT / "fpqcli/workflows/lint").rglob("*.py"))
+    reported = set(re.findall(r'(?:Finding|Misreading)\(\s*"([a-z-]+)"', linting))
+    assert {"tp-split", "nibble-order"} <= reported <= set(CODES)
 
 
 def test_links_lead_somewhere():

@@ -5,8 +5,8 @@ from functools import partial
 
 from fpqcli.commands.options import Flag
 from fpqcli.commands.running import Display, command, standard_output
+from fpqcli.render.progress import ProgressBar
 from fpqcli.render.terminal.capture import show_captured
-from fpqcli.render.terminal.progress import ProgressBar
 from fpqcli.workflows.capture import CaptureRequest, run_capture
 
 

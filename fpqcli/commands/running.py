@@ -16,8 +16,8 @@ from fpqcli.errors import FpqError
 from fpqcli.render.files import json_report
 from fpqcli.render.files.writers import require_writers, write_outputs
 from fpqcli.render.notes import finding_lines
-from fpqcli.render.terminal.progress import ProgressBar
-from fpqcli.render.terminal.screen import Screen, in_github_actions
+from fpqcli.render.progress import ProgressBar
+from fpqcli.render.screen import Screen, in_github_actions
 from fpqcli.results.report import CommandReport
 from fpqcli.runtime import launch, process
 from fpqcli.runtime.progress import Stages

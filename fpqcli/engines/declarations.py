@@ -27,6 +27,7 @@ _TILES = {
 @dataclass(frozen=True)
 class DeclaredScheme:
     """The quantization that a configuration declares for some layers."""
+
     #: In the configuration's own words.
     name: str
     #: The families of formats that it allows, and the length of a block. Empty and 0: any.
@@ -40,6 +41,7 @@ class DeclaredScheme:
 @dataclass
 class Declaration:
     """What one configuration says about which layers are quantized, and how."""
+
     source: str
     #: The scheme of the modules that each list names, most binding first, and of any other.
     named: list[tuple[Patterns, DeclaredScheme]] = field(default_factory=list)

@@ -1,8 +1,8 @@
 """Which layers an engine joins into one matrix, and so holds in one format with one scale."""
 
 import re
+from collections.abc import Callable
 
-from fpq_kernels.internal import Callable
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.engines.roles import module_of
 from fpqcli.results.rows import grouped

@@ -27,6 +27,7 @@ UNPAIRED = "unpaired"
 @dataclass(frozen=True)
 class Subject:
     """What is measured: a checkpoint, the tensors chosen from it, and any reference."""
+
     checkpoint: Checkpoint
     selection: Selection
     reference: Checkpoint | None = None
@@ -53,6 +54,7 @@ class Subject:
 @dataclass
 class CaseList:
     """The cases to measure, and what was left out and why."""
+
     #: For each tensor that has any.
     cases: list[list[Case]] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)

@@ -19,6 +19,7 @@ BAND_ITEMS = 1 << 23
 @dataclass(frozen=True, eq=False)
 class Case:
     """One tensor in one format and orientation, with the values that it is compared with."""
+
     tensor: TensorInfo
     format: Format
     columnwise: bool

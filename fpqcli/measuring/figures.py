@@ -21,6 +21,7 @@ _ERROR_KEYS = tuple(m.name for m in ERRORS)
 @record
 class Figures(Summable):
     """The sums and the size behind one row. Adding two gives those of both tensors together."""
+
     values: ValueSums
     #: Its errors are empty without an original, and its scales without blocks.
     sums: Sums
@@ -88,6 +89,7 @@ class Figures(Summable):
 @record
 class CaseResult:
     """A measured case, with its sums and the row of the report that was made from them."""
+
     case: Case
     figures: Figures
     row: Row

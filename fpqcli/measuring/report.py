@@ -33,6 +33,7 @@ class Wanted:
 @dataclass(kw_only=True)
 class StatsReport(CommandReport):
     """A report with the measured cases behind its rows, from which views draw more detail."""
+
     results: list[CaseResult]
     wanted: Wanted
     #: For reading the tensors again.

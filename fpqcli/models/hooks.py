@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 class OwnHook:
     """Wraps a hook so that it runs only on `owner`, and is pickled as one that does nothing."""
+
     def __init__(self, owner: nn.Module, hook: Callable[..., None]) -> None:
         self.owner, self.hook = owner, hook
 

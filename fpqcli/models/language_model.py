@@ -21,7 +21,7 @@ try:
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as _CAUSAL
 except ImportError:
-    raise FpqError("capture needs the hf extra. Run: pip install 'fpqcli[hf]'") from None
+    raise FpqError("capture needs transformers. Run: pip install transformers") from None
 
 #: More than any ordinary text has. Of a longer text, only this much is tokenized.
 _CHARACTERS_PER_TOKEN = 32
@@ -30,6 +30,7 @@ _CHARACTERS_PER_TOKEN = 32
 @dataclass(frozen=True)
 class Calibration:
     """The text to run, how it is cut into sequences, and which layers and tokens are kept."""
+
     text: str
     steps: int
     length: int

@@ -66,7 +66,7 @@ def arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def picked(tokens: int, keep: int, seed: tuple[int, ...]) -> Tensor:
-    """Picks `keep` of the tokens at random, since a stride could fall in step with the sequences."""
+    """Picks `keep` tokens at random, since a stride could fall in step with the sequences."""
     if keep >= tokens:
         return torch.arange(tokens, device="cpu")
     chosen = np.random.default_rng(seed).choice(tokens, keep, replace=False)

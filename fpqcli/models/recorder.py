@@ -91,6 +91,7 @@ def name_filter(
     model: nn.Module, include: Sequence[str], exclude: Sequence[str]
 ) -> Callable[[str], bool]:
     """Returns a test of a layer's name. Raises if the patterns match no layer of the model."""
+
     def named(pattern: str, layer: str) -> bool:
         return matches(pattern, layer) or matches(pattern, member_name(layer, "weight"))
 

@@ -21,6 +21,7 @@ from fpqcli.runtime.drafts import drafted
 
 class Sampling(NamedTuple):
     """Which steps are recorded, and how many tokens of each layer are kept."""
+
     every: int
     max_tokens: int | None
     #: What the arrays are stored as. None: as they come.

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from fpqcli.findings import Finding
-from fpqcli.render.terminal.screen import Screen
+from fpqcli.render.screen import Screen
 from fpqcli.render.text import counted, folded
 from fpqcli.results.report import Skipped
 from fpqcli.results.rows import grouped

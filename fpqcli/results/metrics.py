@@ -12,6 +12,7 @@ Unit = Literal["value", "count", "bytes", "dB", "percent", "octaves", "ratio", "
 @dataclass(frozen=True)
 class Metric:
     """One figure that a row can have: its key, its unit, and which way is better."""
+
     name: str
     #: For a terminal column.
     heading: str

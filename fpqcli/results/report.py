@@ -15,6 +15,7 @@ SCHEMA_VERSION = 1
 @dataclass(frozen=True, slots=True)
 class Skipped:
     """A tensor that has no row, and why."""
+
     tensor: TensorInfo
     #: Any detail follows a colon.
     reason: str
@@ -33,6 +34,7 @@ class Skipped:
 @dataclass(kw_only=True)
 class CommandReport:
     """What a workflow returns, and what the terminal and every output file draw."""
+
     command: str
     source: str
     rows: list[Row]

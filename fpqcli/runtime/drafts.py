@@ -48,6 +48,7 @@ def new_text_file(draft: Path, name: Path) -> Iterator[TextIO]:
 @dataclass(frozen=True)
 class Destination:
     """An output folder, which may replace only an earlier result and only with `force`."""
+
     path: Path
     force: bool
     #: Why a folder is not an earlier result of the same command, if it is not.

@@ -1,11 +1,11 @@
 """Divides tensors among the ranks of a job, and a rank's small tensors among its cores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from fpq_kernels.internal import Callable, default_threads
+from fpq_kernels.internal import default_threads
 from fpqcli.runtime import forking
 from fpqcli.runtime.devices import Compute
 from fpqcli.runtime.progress import Advance, Progress

@@ -1,8 +1,7 @@
 """How work tells whoever started it how far it has got."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-
-from fpq_kernels.internal import Callable
 
 #: Called with the number of elements just finished, and the number that there are in all.
 Progress = Callable[[int, int], None]

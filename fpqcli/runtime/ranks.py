@@ -19,6 +19,7 @@ class ShareDoneError(Exception):
 
 class Ranks:
     """This process's place in its job, and how it exchanges results with the other ranks."""
+
     rank = 0
     size = 1
     #: Its place among the ranks of its machine, and how many those are.

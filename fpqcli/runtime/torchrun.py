@@ -29,6 +29,7 @@ _FAILURE = "failure"
 
 class TorchRanks(Ranks):
     """This process as one rank of a torchrun job. Creating it waits for the other ranks."""
+
     def __init__(self) -> None:
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

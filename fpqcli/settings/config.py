@@ -19,6 +19,7 @@ _RULE_KEYS = ("match", "format", "orientation", "skip", "min", "max")
 @dataclass(frozen=True)
 class Config:
     """The settings of one configuration file. Its paths are relative to the working directory."""
+
     path: Path | None = None
     checkpoint: str | None = None
     baseline: str | None = None

@@ -51,6 +51,7 @@ class _RuleIndex(NamedTuple):
 @dataclass(frozen=True)
 class Selection:
     """The tensors that a command works on, and the rules that give each its settings."""
+
     #: Most binding first: --rule, the plain flags, then the configuration.
     rules: Sequence[Rule] = ()
     include: Sequence[str] = ()

@@ -31,6 +31,7 @@ class SelftestRequest:
 @dataclass(frozen=True)
 class Outcome:
     """How one back end's results for one format differ from the reference's, if at all."""
+
     backend: str
     device: str
     format: str

@@ -13,11 +13,12 @@ from fpqcli.measuring.cases import Case
 from fpqcli.measuring.figures import CaseResult, pooled, result_of
 from fpqcli.measuring.gpu.choice import surveyor
 from fpqcli.measuring.jobs import TensorJob
-from fpqcli.measuring.outliers.hotspots import add_hotspots
-from fpqcli.measuring.outliers.trends import add_trends
-from fpqcli.measuring.output_error.metrics import add_output_metrics, dump_for
+from fpqcli.measuring.outliers.channels import MAX_LINES
+from fpqcli.measuring.outliers.hotspots import find_hotspots, sum_channels
+from fpqcli.measuring.output_metrics import add_output_metrics, dump_for
 from fpqcli.measuring.report import StatsReport, Wanted
 from fpqcli.measuring.tensors import Measurer, is_plain_simulation
+from fpqcli.measuring.trends import add_trends
 from fpqcli.results.metrics import IDENTITY, METRICS
 from fpqcli.results.rows import Row, dump_keys, format_and_orientation, grouped, sorted_rows
 from fpqcli.runtime.devices import Compute, host_backend
@@ -132,6 +133,21 @@ def stats_report(
             wanted.blocks, results, host, report.surveyor
         )
     return report
+
+
+def add_hotspots(report: StatsReport, progress: Progress) -> None:
+    """Adds the hotspots to a report that is about a single tensor, and leaves others alone."""
+    if len({result.case.tensor for result in report.results}) != 1:
+        return
+    tensor = report.results[0].case.tensor
+    parts, (rows, cols) = tensor.view
+    for axis, count in (("rows", parts * rows), ("columns", cols)):
+        if count > MAX_LINES:
+            message = f"it has over {MAX_LINES:,} {axis}, too many to rank."
+            report.findings.append(Finding("no-hotspots", "info", tensor.name, message))
+    channels = report.channels or sum_channels(report.results, report.host, progress)
+    report.hotspots = find_hotspots(report.results, channels)
+    report.extra["hotspots"] = [row for found in report.hotspots for row in found.rows()]
 
 
 def _backend_name(backend: Backend[Any], cases: list[Case]) -> str:

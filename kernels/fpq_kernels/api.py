@@ -1,28 +1,16 @@
 """The public functions that quantize and decode a tensor. docs/api.md is their manual."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from fpq_kernels import eager
 from fpq_kernels.arguments import (
-    Call,
-    allocate,
-    checked_call,
-    checked_groups,
-    checked_out,
     checked_out_pair,
-    checked_seed,
-    checked_shape,
-    checked_stored,
-    implied_shape,
-    plain_tensor,
-    with_groups,
 )
-from fpq_kernels.backend import Results, Target
-from fpq_kernels.given_amax import amax_tensor, decoding_amax, store_amax
+from fpq_kernels.backend import Results
 
 
 def quantize(
@@ -59,14 +47,7 @@ def quantize(
 
         how = columnwise, scale_layout, amax, seed, groups, out, backend
         return tracing.quantize(x, format, *how)
-    x = plain_tensor(x, "x")
-    call = checked_call(format, x.shape, x.dtype, x.device, columnwise, scale_layout, backend)
-    seed = 0 if seed is None else checked_seed(seed)
-    if groups is not None:
-        return _quantize_groups(x, groups, [call], [amax], [out], seed)[0]
-    results = _results(call, amax, out)
-    call.backend.quantize(x, call.geometry, results, amax is not None, seed)
-    return results
+    return eager.quantize(x, format, columnwise, scale_layout, amax, seed, groups, out, backend)
 
 
 def quantize_both(
@@ -92,23 +73,7 @@ def quantize_both(
         from fpq_kernels import tracing
 
         return tracing.quantize_both(x, formats, scale_layout, amax, seed, groups, outs, backend)
-    x = plain_tensor(x, "x")
-    calls = [
-        checked_call(name, x.shape, x.dtype, x.device, columnwise, scale_layout, backend)
-        for name, columnwise in zip(formats, (False, True), strict=True)
-    ]
-    scaled = [call.geometry.format.has_tensor_scale for call in calls]
-    # If neither format takes an amax, the first refuses it.
-    amaxes = [amax if takes or not any(scaled) else None for takes in scaled]
-    if groups is not None:
-        rowwise, columnwise = _quantize_groups(x, groups, calls, amaxes, outs, checked_seed(seed))
-        return rowwise, columnwise
-    targets = [
-        Target(call.geometry, _results(call, given, into), given is not None)
-        for call, given, into in zip(calls, amaxes, outs, strict=True)
-    ]
-    calls[0].backend.quantize_both(x, targets, checked_seed(seed))
-    return targets[0].out, targets[1].out
+    return eager.quantize_both(x, formats, scale_layout, amax, seed, groups, outs, backend)
 
 
 def fake_quantize(
@@ -125,15 +90,7 @@ def fake_quantize(
         from fpq_kernels import tracing
 
         return tracing.fake_quantize(x, format, columnwise, amax, seed, backend)
-    x = plain_tensor(x, "x")
-    if x.requires_grad and torch.is_grad_enabled():
-        how = {"columnwise": columnwise, "amax": amax, "seed": seed, "backend": backend}
-        y: Tensor = _StraightThrough.apply(x, format, how)  # type: ignore[no-untyped-call]
-        return y
-    call = checked_call(format, x.shape, x.dtype, x.device, columnwise, "compact", backend)
-    out = torch.empty(call.geometry.shape, dtype=x.dtype, device=call.device)
-    call.backend.fake_quantize(x, call.geometry, out, amax_tensor(amax, call), checked_seed(seed))
-    return out
+    return eager.fake_quantize(x, format, columnwise, amax, seed, backend)
 
 
 def dequantize(
@@ -153,56 +110,9 @@ def dequantize(
     `shape` is that of the original. It is needed where the data does not tell it: an odd number of
     FP4 codes to a row, or leading axes that a transpose flattened. Only NVFP4 reads `amax`.
     """
+    how = columnwise, scale_layout, shape, dtype, backend
     if is_dynamo_compiling():
         from fpq_kernels import tracing
 
-        how = columnwise, scale_layout, shape, dtype, backend
         return tracing.dequantize(data, scale_inv, amax, format, *how)
-    data, scale_inv = plain_tensor(data, "data"), plain_tensor(scale_inv, "scale_inv")
-    shape = implied_shape(data, format, columnwise) if shape is None else checked_shape(shape)
-    call = checked_call(format, shape, dtype, data.device, columnwise, scale_layout, backend)
-    stored = *checked_stored(data, scale_inv, call), decoding_amax(amax, call)
-    out = torch.empty(call.geometry.shape, dtype=dtype, device=call.device)
-    call.backend.dequantize(stored, call.geometry, out)
-    return out
-
-
-class _StraightThrough(torch.autograd.Function):
-    """`fake_quantize` with the gradient of the identity."""
-
-    @staticmethod
-    def forward(x: Tensor, format: str, how: dict[str, Any]) -> Tensor:
-        return fake_quantize(x, format, **how)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """The gradient needs nothing saved. `torch.func` asks for this method all the same."""
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return gradients[0], None, None
-
-
-def _results(call: Call, amax: float | Tensor | None, out: Sequence[Tensor] | None) -> Results:
-    """The tensors that a call fills, with any given amax already in its place."""
-    results = allocate(call) if out is None else checked_out(out, call)
-    if amax is not None:
-        store_amax(amax, call, results[2])
-    return results
-
-
-def _quantize_groups(
-    x: Tensor,
-    groups: Tensor,
-    calls: Sequence[Call],
-    amaxes: Sequence[float | Tensor | None],
-    outs: Sequence[Sequence[Tensor] | None],
-    seed: int,
-) -> list[Results]:
-    ends = checked_groups(groups, x)
-    targets = []
-    for plain, amax, out in zip(calls, amaxes, outs, strict=True):
-        call, grouped = with_groups(plain, len(ends))
-        targets.append(Target(grouped, _results(call, amax, out), amax is not None))
-    calls[0].backend.quantize_groups(x, ends, targets, seed)
-    return [target.out for target in targets]
+    return eager.dequantize(data, scale_inv, amax, format, *how)

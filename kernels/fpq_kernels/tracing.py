@@ -5,18 +5,20 @@ come here, since an operator's dispatch costs more than a small call does.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fpq_kernels import api
+from fpq_kernels import eager
 from fpq_kernels.arguments import checked_flag, checked_seed, implied_shape
 from fpq_kernels.backend import Results
 from fpq_kernels.formats import parse_format
 from fpq_kernels.geometry import Geometry
 from fpq_kernels.given_amax import checked_number
 from fpq_kernels.groups import GroupedGeometry
+
+#: The scale layout, amax, seed, groups and back end of a call.
+_How = tuple[str, Tensor | None, int, Tensor | None, str | None]
 
 
 def quantize(
@@ -83,7 +85,7 @@ def _quantized(
     x: Tensor,
     formats: Sequence[str],
     columnwise: bool,
-    how: tuple[Any, ...],
+    how: _How,
     outs: Sequence[Sequence[Tensor] | None],
 ) -> list[Results]:
     """The operators take one format, or two for `quantize_both`, and flat lists of tensors."""
@@ -128,14 +130,14 @@ def _as_tensor(amax: float | Tensor | None, beside: Tensor) -> Tensor | None:
 
 
 def _call(
-    x: Tensor, formats: str, columnwise: bool, out: Sequence[Tensor] | None, **how: Any
+    x: Tensor, formats: str, columnwise: bool, how: _How, out: Sequence[Tensor] | None
 ) -> list[Tensor]:
-    first, _, second = formats.partition(",")
-    if not second:
-        return list(api.quantize(x, first, columnwise=columnwise, out=out, **how))
-    outs = None if out is None else (out[:3], out[3:])
-    results = api.quantize_both(x, first, columnwise_format=second, out=outs, **how)
-    return [*results[0], *results[1]]
+    names, backend = formats.split(","), how[4]
+    if len(names) == 1:
+        return list(eager.quantize(x, formats, columnwise, *how[:4], out, backend))
+    outs = (None, None) if out is None else (out[:3], out[3:])
+    rowwise, other = eager.quantize_both(x, names, *how[:4], outs, backend)
+    return [*rowwise, *other]
 
 
 @torch.library.custom_op("fpq::quantize", mutates_args=())
@@ -149,8 +151,7 @@ def _quantize(
     groups: Tensor | None,
     backend: str | None,
 ) -> list[Tensor]:
-    how = {"amax": amax, "seed": seed, "groups": groups, "backend": backend}
-    return _call(x, formats, columnwise, None, scale_layout=scale_layout, **how)
+    return _call(x, formats, columnwise, (scale_layout, amax, seed, groups, backend), None)
 
 
 @_quantize.register_fake
@@ -192,17 +193,14 @@ def _quantize_into(
     for index, fmt in enumerate(map(parse_format, formats.split(","))):
         if fmt.scale_dtype == "float8_e8m0fnu" and out[3 * index + 1].dtype is torch.uint8:
             typed[3 * index + 1] = out[3 * index + 1].view(torch.float8_e8m0fnu)
-    how = {"amax": amax, "seed": seed, "groups": groups, "backend": backend}
-    _call(x, formats, columnwise, typed, scale_layout=scale_layout, **how)
+    _call(x, formats, columnwise, (scale_layout, amax, seed, groups, backend), typed)
 
 
 @torch.library.custom_op("fpq::fake_quantize", mutates_args=())
 def _fake_quantize(
     x: Tensor, format: str, columnwise: bool, amax: Tensor | None, seed: int, backend: str | None
 ) -> Tensor:
-    return api.fake_quantize(
-        x.detach(), format, columnwise=columnwise, amax=amax, seed=seed, backend=backend
-    )
+    return eager.fake_quantize(x.detach(), format, columnwise, amax, seed, backend)
 
 
 @_fake_quantize.register_fake
@@ -230,17 +228,8 @@ def _dequantize(
     dtype: torch.dtype,
     backend: str | None,
 ) -> Tensor:
-    return api.dequantize(
-        data,
-        scale_inv,
-        amax,
-        format,
-        columnwise=columnwise,
-        scale_layout=scale_layout,
-        shape=shape,
-        dtype=dtype,
-        backend=backend,
-    )
+    how = columnwise, scale_layout, shape, dtype, backend
+    return eager.dequantize(data, scale_inv, amax, format, *how)
 
 
 @_dequantize.register_fake

@@ -51,7 +51,7 @@ def test_stored_tensors(monkeypatch, conformance, layout):
 
 
 def test_an_axis_too_long_to_rank_leaves_the_other(monkeypatch):
-    for module in ("measuring.outliers.channels", "measuring.outliers.hotspots"):
+    for module in ("measuring.outliers.channels", "workflows.stats"):
         monkeypatch.setattr(f"fpqcli.{module}.MAX_LINES", 100)
     x = gaussian(300, 64)
     x[:, 7] *= 30

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fpqcli.render.files import json_report
-from fpqcli.render.terminal.progress import ProgressBar
+from fpqcli.render.progress import ProgressBar
 from support.cli import SAMPLES, error, fpq, in_subprocess, rows, saved
 from support.tensors import gaussian
 

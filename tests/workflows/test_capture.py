@@ -95,7 +95,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     write_text("text.txt", 20)
     monkeypatch.setitem(sys.modules, "transformers", None)
     monkeypatch.delitem(sys.modules, "fpqcli.models.language_model", raising=False)
-    assert "pip install 'fpqcli[hf]'" in error(*CAPTURE)
+    assert "pip install transformers" in error(*CAPTURE)
 
 
 def test_stacked_experts_are_recorded_as_the_layers_that_their_files_have():

@@ -15,6 +15,7 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 class HeaderEntry(NamedTuple):
     """The name, dtype and shape of one array in a safetensors file."""
+
     name: str
     dtype: str
     shape: Shape

@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fpqcli.checkpoints.containers import limits, safetensors
+from fpqcli.checkpoints.containers import limits
 from fpqcli.checkpoints.containers.detect import EXTENSIONS
-from fpqcli.checkpoints.containers.files import File, LocalFile
+from fpqcli.checkpoints.containers.files import File
 from fpqcli.checkpoints.containers.folders import Folder
-from fpqcli.errors import FileError
 
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
 #: transformers wants the format. The other key lets --force tell our files from anyone else's.
@@ -78,7 +77,7 @@ def why_not_replaceable(companions: Mapping[str, File], folder: Path) -> str | N
     shards = 0
     for path in (path for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()):
         name = path.relative_to(folder).as_posix()
-        if _SHARD.fullmatch(name) and _is_ours(path):
+        if _SHARD.fullmatch(name) and METADATA.items() <= stored_metadata(path).items():
             shards += 1
         elif name not in (CONFIG, INDEX) and name not in companions:
             return f"it holds {name}, which would be lost"
@@ -97,11 +96,15 @@ def _is_copy(path: Path, file: File) -> bool:
         )
 
 
-def _is_ours(path: Path) -> bool:
+def stored_metadata(path: Path) -> Mapping[str, str]:
+    """The metadata of a local safetensors file, or nothing if it is not a sound one."""
+    from safetensors import SafetensorError, safe_open
+
     try:
-        return METADATA.items() <= safetensors.read(LocalFile(path)).metadata.items()
-    except FileError:
-        return False
+        with safe_open(path, "numpy") as file:
+            return file.metadata() or {}
+    except (SafetensorError, OSError):
+        return {}
 
 
 def _without_weights(folder: Folder, prefix: str) -> dict[str, File] | None:

@@ -18,6 +18,7 @@ _BACKGROUND_BYTES = 1 << 18
 
 class Shard:
     """One safetensors file being written. Leaving its `with` block finishes and syncs it."""
+
     def __init__(
         self, path: Path, entries: Iterable[HeaderEntry], metadata: Mapping[str, str]
     ) -> None:

@@ -27,6 +27,7 @@ BATCH_ITEMS = 1 << 17
 
 class BlockReader:
     """Reads a measured case again, to give the contents of its blocks or to survey them."""
+
     def __init__(self, result: CaseResult, backend: Backend[Any]) -> None:
         self.result, self.case, self.backend = result, result.case, backend
         self.geometry = self.case.geometry

@@ -1,1 +1,1 @@
-"""Finds the rows and columns that hold a tensor's outliers, at one step or over many."""
+"""Finds the rows and columns that hold a tensor's outliers and its error."""

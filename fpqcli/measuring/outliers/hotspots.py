@@ -6,19 +6,16 @@ from typing import Any
 import numpy as np
 
 from fpq_kernels.internal import Backend, Floats, patches
-from fpqcli.findings import Finding
 from fpqcli.measuring.blocks.reader import BlockReader
 from fpqcli.measuring.cases import Case
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.outliers.channels import (
-    MAX_LINES,
     Channels,
     channel_scan,
     empty_channels,
     stacked_window,
 )
 from fpqcli.measuring.outliers.lines import Hotspots, Lines
-from fpqcli.measuring.report import StatsReport
 from fpqcli.runtime.progress import Progress
 
 
@@ -79,18 +76,3 @@ def column_ratios(case: Case, backend: Backend[Any]) -> Floats:
 def _rms_ratios(energy: Floats) -> Floats:
     rms = np.sqrt(energy)
     return rms / np.median(rms[rms > 0]) if rms.any() else rms
-
-
-def add_hotspots(report: StatsReport, progress: Progress) -> None:
-    """Adds the hotspots to a report that is about a single tensor, and leaves others alone."""
-    if len({result.case.tensor for result in report.results}) != 1:
-        return
-    tensor = report.results[0].case.tensor
-    parts, (rows, cols) = tensor.view
-    for axis, count in (("rows", parts * rows), ("columns", cols)):
-        if count > MAX_LINES:
-            message = f"it has over {MAX_LINES:,} {axis}, too many to rank."
-            report.findings.append(Finding("no-hotspots", "info", tensor.name, message))
-    channels = report.channels or sum_channels(report.results, report.host, progress)
-    report.hotspots = find_hotspots(report.results, channels)
-    report.extra["hotspots"] = [row for found in report.hotspots for row in found.rows()]

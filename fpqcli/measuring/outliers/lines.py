@@ -43,6 +43,7 @@ class Lines:
 @dataclass(frozen=True)
 class Hotspots:
     """Where one case's outliers and error lie: by row, by column and on a heat map."""
+
     result: CaseResult
     lines: list[Lines]
     #: The mean squared error of each patch of whole blocks, laid out as the matrix is.

@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any, TextIO
 
-from fpqcli.render.terminal.progress import ProgressBar
+from fpqcli.render.progress import ProgressBar
 from fpqcli.results.blocks import BlockBatch
 from fpqcli.results.report import CommandReport
 from fpqcli.runtime.drafts import drafted, new_text_file

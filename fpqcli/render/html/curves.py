@@ -2,7 +2,7 @@
 
 import math
 
-from fpqcli.measuring.outliers.trends import TRENDED
+from fpqcli.measuring.trends import TRENDED
 from fpqcli.render.html.columns import column, compact
 from fpqcli.render.text import case_label, number, printable
 from fpqcli.results.report import CommandReport

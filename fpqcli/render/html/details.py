@@ -14,7 +14,7 @@ from fpqcli.measuring.report import StatsReport
 from fpqcli.render.block_rows import block_rows
 from fpqcli.render.html.document import packed
 from fpqcli.render.html.listing import Listing
-from fpqcli.render.terminal.progress import ProgressBar
+from fpqcli.render.progress import ProgressBar
 from fpqcli.render.text import number
 from fpqcli.results.rows import Row
 

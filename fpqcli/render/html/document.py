@@ -30,7 +30,7 @@ def plotly_file() -> Path:
         path = Path(spec.origin).with_name("package_data") / "plotly.min.js"
         if path.is_file():
             return path
-    raise FpqError("an HTML report needs plotly. Run: pip install 'fpqcli[report]'")
+    raise FpqError("an HTML report needs plotly. Run: pip install plotly")
 
 
 def packed(data: object) -> str:

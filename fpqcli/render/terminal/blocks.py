@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import chain, islice
 
 from fpqcli.render.block_rows import block_rows
-from fpqcli.render.terminal.screen import Screen
+from fpqcli.render.screen import Screen
 from fpqcli.render.text import case_label, number
 from fpqcli.results.blocks import BlockBatch
 from fpqcli.results.rows import Row

@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from fpqcli.render.terminal.screen import Screen
+from fpqcli.render.screen import Screen
 from fpqcli.render.text import byte_size, counted
 from fpqcli.workflows.capture import Captured, CaptureRequest
 

@@ -2,7 +2,7 @@
 
 from fpqcli.measuring.report import StatsReport
 from fpqcli.render.notes import show_skipped, skipped_summary
-from fpqcli.render.terminal.screen import SCREEN_LINES, Screen
+from fpqcli.render.screen import SCREEN_LINES, Screen
 from fpqcli.render.terminal.stats import show_totals
 from fpqcli.render.text import counted
 from fpqcli.render.verdicts import baseline_advice, gate_metrics, verdict_text

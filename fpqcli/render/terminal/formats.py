@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fpqcli.render.terminal.screen import Screen
+from fpqcli.render.screen import Screen
 from fpqcli.results.rows import Row
 
 

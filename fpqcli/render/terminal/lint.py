@@ -4,7 +4,7 @@ from collections import Counter
 
 from fpqcli.measuring.report import StatsReport
 from fpqcli.render.notes import finding_groups, group_text
-from fpqcli.render.terminal.screen import Screen
+from fpqcli.render.screen import Screen
 from fpqcli.render.text import counted
 from fpqcli.render.verdicts import verdict_text
 

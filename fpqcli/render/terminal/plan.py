@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.render.notes import show_skipped, skipped_summary
-from fpqcli.render.terminal.screen import Screen
+from fpqcli.render.screen import Screen
 from fpqcli.render.text import byte_size, counted, folded, large_count, metric_text, number
 from fpqcli.results.rows import Row, grouped
 from fpqcli.workflows.plan.workflow import PlanReport

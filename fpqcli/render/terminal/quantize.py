@@ -3,7 +3,7 @@
 import shlex
 
 from fpqcli.render.notes import show_skipped, skipped_summary
-from fpqcli.render.terminal.screen import Screen
+from fpqcli.render.screen import Screen
 from fpqcli.render.text import byte_size, counted, large_count, metric_text
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import grouped, size_totals

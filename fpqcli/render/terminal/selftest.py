@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fpqcli.render.terminal.screen import Screen
+from fpqcli.render.screen import Screen
 from fpqcli.workflows.selftest import Outcome
 
 _MAX_PROBLEMS = 5

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fpqcli.render.notes import show_skipped, skipped_summary
-from fpqcli.render.terminal.screen import SCREEN_LINES, Screen
+from fpqcli.render.screen import SCREEN_LINES, Screen
 from fpqcli.render.text import (
     byte_size,
     case_label,

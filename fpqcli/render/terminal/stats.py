@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from fpqcli.measuring.figures import CaseResult, pooled
-from fpqcli.measuring.output_error.metrics import pooled_outputs
+from fpqcli.measuring.output_metrics import pooled_outputs
 from fpqcli.measuring.report import StatsReport
 from fpqcli.render.notes import show_skipped, skipped_summary
+from fpqcli.render.screen import SCREEN_LINES, Screen
 from fpqcli.render.terminal.blocks import show_blocks
-from fpqcli.render.terminal.screen import SCREEN_LINES, Screen
 from fpqcli.render.terminal.tensor import show_tensor
 from fpqcli.render.terminal.trends import show_trends
 from fpqcli.render.text import (

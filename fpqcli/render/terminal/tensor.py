@@ -8,7 +8,7 @@ import numpy as np
 
 from fpqcli.measuring.outliers.lines import OUTLIER_RATIO, Hotspots, Lines
 from fpqcli.measuring.report import StatsReport
-from fpqcli.render.terminal.screen import Screen
+from fpqcli.render.screen import Screen
 from fpqcli.render.text import case_label, heading, metric_text, number, shape_text
 
 _VALUES = ("min", "max", "mean", "std", "kurtosis", "dynamic_range")

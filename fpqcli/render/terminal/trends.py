@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from fpqcli.measuring.outliers.lines import OUTLIER_RATIO
-from fpqcli.measuring.outliers.trends import TRENDED
-from fpqcli.render.terminal.screen import Screen
+from fpqcli.measuring.trends import TRENDED
+from fpqcli.render.screen import Screen
 from fpqcli.render.text import case_label, counted, heading, metric_text, number
 from fpqcli.results.rows import Row, grouped
 

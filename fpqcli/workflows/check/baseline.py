@@ -42,6 +42,7 @@ RowKey = tuple[str, str, str]
 @dataclass(frozen=True, slots=True)
 class BaselineRow:
     """What a baseline remembers of one tensor in one format and orientation."""
+
     origin: str
     shape: tuple[int, ...]
     #: For each of BASELINE_METRICS. Lossless is Inf.

@@ -16,6 +16,7 @@ _NEEDS_BLOCKS = frozenset(
 
 def require_coverage(report: StatsReport, selection: Selection, has_baseline: bool) -> None:
     """Raises if a limit or the baseline applies to something that was not measured."""
+
     def needing_original(settings: Rule) -> str | None:
         limits = (f"the limit on {m}" for _, m in settings.limits if m in NEEDS_ORIGINAL)
         return next(limits, "a baseline" if has_baseline else None)

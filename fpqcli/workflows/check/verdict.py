@@ -20,6 +20,7 @@ HOW_TO_LIMIT = "Set --min, --max or --baseline; --max nonfinite=0 asks for NaN a
 @dataclass(frozen=True)
 class Gate:
     """What a report is judged by: the rules with their limits, and any baseline."""
+
     selection: Selection
     baseline_path: Path | None = None
     baseline: Baseline = field(default_factory=dict)

@@ -24,6 +24,7 @@ _MEANINGS: dict[Meaning, str] = {
 @dataclass(frozen=True)
 class Misreading:
     """One way to read the bytes differently, and the code to report if that restores them."""
+
     code: str
     #: Completes the message "20.4 dB with ...".
     description: str

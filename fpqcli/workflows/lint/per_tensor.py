@@ -23,6 +23,7 @@ from fpqcli.workflows.lint.scale_names import is_activation_scale
 @dataclass(slots=True)
 class Examined:
     """What the rules found in one tensor, and what the rules across tensors need of it."""
+
     findings: list[Finding] = field(default_factory=list)
     #: A weight's tensor scale as stored, or an activation scale's value. 0 if none is sound.
     scale: float = 0.0

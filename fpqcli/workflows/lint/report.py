@@ -44,6 +44,7 @@ _NO_REFERENCE = (
 @dataclass(frozen=True)
 class Lint:
     """The settings of the rules."""
+
     #: The tensor-parallel degree.
     tp: int = 1
     ignore: Sequence[str] = ()

@@ -26,6 +26,7 @@ DEFAULT_CANDIDATES = ("nvfp4", "mxfp8")
 
 class Candidates:
     """Works out which formats each layer may take, and what each would cost."""
+
     def __init__(self, checkpoint: Checkpoint, selection: Selection, dump: Dump) -> None:
         self.source, self.selection = checkpoint.label, selection
         self.recordings = dump.recordings(checkpoint)

@@ -14,6 +14,7 @@ from fpqcli.workflows.quantize.manifest import most_shards
 
 class FileSizes:
     """Bounds the bytes that each tensor adds to the written files, for a `--size` budget."""
+
     def __init__(self, checkpoint: Checkpoint, weight_only: bool) -> None:
         self.checkpoint, self.weight_only = checkpoint, weight_only
         # Codes and block scales take less than the original, and two fp32 scales may be added.

@@ -12,6 +12,7 @@ _MAX_STATES = 20_000
 
 class Option(NamedTuple):
     """One choice for an item, or the total of a choice for every item."""
+
     size: int
     damage: float
 

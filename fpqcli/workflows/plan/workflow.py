@@ -32,6 +32,7 @@ _MAX_POINTS = 256
 @dataclass(kw_only=True)
 class PlanReport(CommandReport):
     """A report with a row for each planned layer, and what writing it as rules needs."""
+
     #: The dtypes of the matrices that have no row, by name.
     unplanned: dict[str, str]
     #: The words of the command that uses the plan, if it is being saved.

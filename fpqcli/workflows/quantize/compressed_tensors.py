@@ -22,6 +22,7 @@ _LAYOUTS = {
 
 class WrittenScheme(NamedTuple):
     """The format that a layer is written in, and whether its inputs are quantized too."""
+
     format: Format
     #: Whether the layer's inputs are quantized too.
     activations: bool
@@ -29,6 +30,7 @@ class WrittenScheme(NamedTuple):
 
 class Arrays(NamedTuple):
     """The arrays that stand for one quantized layer in the file."""
+
     codes: HeaderEntry
     scales: HeaderEntry
     tensor_scale: HeaderEntry | None

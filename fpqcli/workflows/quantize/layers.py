@@ -21,6 +21,7 @@ from fpqcli.settings.rules import Selection
 @dataclass
 class LinearLayers:
     """The layers to quantize, in groups that engines fuse, and those that were left out."""
+
     units: list[FusedLayers] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)

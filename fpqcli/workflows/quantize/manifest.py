@@ -54,6 +54,7 @@ class Item:
 @dataclass
 class Manifest:
     """Everything that will be written: the items of each shard, and the configuration."""
+
     checkpoint: Checkpoint
     layers: LinearLayers
     shards: list[list[Item]]

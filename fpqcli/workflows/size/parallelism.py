@@ -22,6 +22,7 @@ _SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
 @dataclass(frozen=True)
 class Parallel:
     """How tensors are cut into tensor-parallel shards, and the collective that sends them."""
+
     degree: int = 1
     #: 0 or 1. None: by the layer's name, and the columns of a bare shape.
     axis: int | None = None

@@ -30,7 +30,7 @@ def test_a_missing_extra_is_reported_before_the_checkpoint_is_opened(command, mo
     monkeypatch.setattr(document, "find_spec", lambda _: None)
     limit = ["--max", "nonfinite=0"] * (command == "check")
     message = error(command, "absent.safetensors", "--output", "report.html", *limit)
-    assert "pip install 'fpqcli[report]'" in message
+    assert "pip install plotly" in message
     assert not Path("report.html").exists()
 
 

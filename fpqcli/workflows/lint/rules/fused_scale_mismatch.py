@@ -1,9 +1,8 @@
 """Layers that an engine fuses have different tensor scales, of which it keeps only one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import median
 
-from fpq_kernels.internal import Callable
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.engines.fusion import CROSS_QUERY, NEVER_FUSED, SELDOM_FUSED, fused_set
 from fpqcli.engines.roles import module_of

@@ -27,6 +27,7 @@ def is_styled(stream: TextIO) -> bool:
 
 class Screen:
     """Writes lines and tables to fit a stream's width, and counts the lines written."""
+
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
         self.width = max(40, shutil.get_terminal_size().columns)

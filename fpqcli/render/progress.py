@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self, TextIO
 
-from fpqcli.render.terminal.screen import is_styled
+from fpqcli.render.screen import is_styled
 from fpqcli.render.text import large_count
 
 if TYPE_CHECKING:
