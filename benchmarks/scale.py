@@ -123,6 +123,19 @@ class Bench:
             ratio(f"lint, {label} / reading it, cold", *(evicted(path, run) for run in pair), 2)
             ratio(f"lint, {label} / reading it, cached", *pair, 2)
 
+    def diff(self) -> None:
+        for label, path in (("bf16", self.dense(8)), ("NVFP4", self.quantized(self.dense(24)))):
+            if not (copy := path.with_name(f"{path.name}-copy")).exists():
+                shutil.copytree(path, copy)
+            pair = command("diff", path, copy), reading(path, copy)
+            cold = (evicted(path, evicted(copy, run)) for run in pair)
+            ratio(f"diff, equal {label} files / reading both, cold", *cold, 1.5)
+            ratio(f"diff, equal {label} files / reading both, cached", *pair, 1.5)
+            show(f"diff, equal {label} files", peak_megabytes("diff", path, copy), "MB", 400)
+        args = "diff", self.dense(2), self.quantized(self.dense(2)), "--format", "nvfp4"
+        ratio("diff, NVFP4 against its original / stats", command(*args), command("stats", args[1]))
+        show("diff, NVFP4 against its original", peak_megabytes(*args), "MB", 400)
+
     def interrupt(self) -> None:
         shutil.rmtree(self.folder / "out", ignore_errors=True)
         for label, args in {
@@ -185,8 +198,8 @@ def command(*args: object) -> Callable[[], float]:
     return lambda: timed(lambda: fpq(*args))
 
 
-def reading(folder: Path) -> Callable[[], float]:
-    shards = sorted(folder.glob("*.safetensors"))
+def reading(*folders: Path) -> Callable[[], float]:
+    shards = [file for folder in folders for file in sorted(folder.glob("*.safetensors"))]
     return lambda: timed(lambda: subprocess.run(["cat", *shards], stdout=subprocess.DEVNULL))
 
 
@@ -227,7 +240,7 @@ def show(label: str, figure: float, unit: str, most: float | None) -> None:
 
 
 def main() -> None:
-    sections = ["memory", "growth", "headers", "cores", "cold", "lint", "interrupt"]
+    sections = ["memory", "growth", "headers", "cores", "cold", "lint", "diff", "interrupt"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))

@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fpqcli.api import Report, check, inspect, lint, plan, quantize, size, stats
+    from fpqcli.api import Report, check, diff, inspect, lint, plan, quantize, size, stats
     from fpqcli.errors import FpqError
     from fpqcli.findings import Finding
     from fpqcli.models import capture
     from fpqcli.results.failures import Failure
 
 __all__ = ["Failure", "Finding", "FpqError", "Report", "capture", "check", "inspect", "lint"]
-__all__ += ["plan", "quantize", "size", "stats"]
+__all__ += ["diff", "plan", "quantize", "size", "stats"]
 
 _MODULES = {
     **dict.fromkeys(__all__, "api"),

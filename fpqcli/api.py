@@ -7,15 +7,25 @@ from typing import Any, Unpack
 from fpq_kernels.internal import BackendError
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
-from fpqcli.keywords import Formatting, Linting, Listing, Measuring, OneOrMore, StrPath, converted
+from fpqcli.keywords import (
+    Choosing,
+    Formatting,
+    Linting,
+    Listing,
+    Measuring,
+    OneOrMore,
+    StrPath,
+    converted,
+)
 from fpqcli.render.files.json_report import document_of
-from fpqcli.render.files.writers import require_writers, write_outputs
+from fpqcli.render.files.writers import require_writers, void_verdicts, write_outputs
 from fpqcli.render.text import counted, printable
 from fpqcli.render.verdicts import verdict_text
 from fpqcli.results.failures import Failure, failures_of
 from fpqcli.results.json_text import as_plain
 from fpqcli.results.report import SCHEMA_VERSION, CommandReport
 from fpqcli.workflows.check.workflow import CheckRequest, run_check
+from fpqcli.workflows.diff.workflow import DiffRequest, run_diff
 from fpqcli.workflows.inspect import run_inspect
 from fpqcli.workflows.lint.workflow import LintRequest, run_lint
 from fpqcli.workflows.plan.workflow import PlanRequest, run_plan
@@ -58,12 +68,12 @@ class Report:
 
 def inspect(path: StrPath | None = None, **options: Unpack[Listing]) -> Report:
     """Lists a checkpoint's tensors, formats and bytes from its headers, as `fpq inspect` does."""
-    return _run(run_inspect, Request(**converted("inspect", Listing, locals())))
+    return _run(run_inspect, Request, converted("inspect", Listing, locals()))
 
 
 def stats(path: StrPath | None = None, **options: Unpack[Measuring]) -> Report:
     """Measures scales and errors, as `fpq stats` does."""
-    return _run(run_stats, StatsRequest(**converted("stats", Measuring, locals())))
+    return _run(run_stats, StatsRequest, converted("stats", Measuring, locals()))
 
 
 def size(
@@ -78,7 +88,7 @@ def size(
     **options: Unpack[Listing],
 ) -> Report:
     """Gives the padding-aware sizes of a checkpoint or of bare shapes, as `fpq size` does."""
-    return _run(run_size, SizeRequest(**converted("size", Listing, locals())))
+    return _run(run_size, SizeRequest, converted("size", Listing, locals()))
 
 
 def check(
@@ -92,14 +102,35 @@ def check(
     **options: Unpack[Measuring],
 ) -> Report:
     """Holds a checkpoint to limits and a baseline, as `fpq check` does. It needs one of them."""
-    return _run(run_check, CheckRequest(**converted("check", Measuring, locals())))
+    return _run(run_check, CheckRequest, converted("check", Measuring, locals()))
 
 
 def lint(
-    path: StrPath | None = None, *, tp: int = 1, ignore: OneOrMore = (), **options: Unpack[Linting]
+    path: StrPath | None = None,
+    *,
+    tp: int = 1,
+    ignore: OneOrMore = (),
+    engines: OneOrMore = (),
+    dump: StrPath | None = None,
+    **options: Unpack[Linting],
 ) -> Report:
     """Names the faults in a quantized checkpoint, as `fpq lint` does."""
-    return _run(run_lint, LintRequest(**converted("lint", Linting, locals())))
+    return _run(run_lint, LintRequest, converted("lint", Linting, locals()))
+
+
+def diff(
+    a: StrPath,
+    b: StrPath,
+    *,
+    formats: OneOrMore = (),
+    seed: int = 0,
+    stored_scale_layout: str | None = None,
+    output: StrPath | Sequence[StrPath] = (),
+    threads: int | None = None,
+    **options: Unpack[Choosing],
+) -> Report:
+    """Compares two checkpoints or dumps tensor by tensor, as `fpq diff` does."""
+    return _run(run_diff, DiffRequest, converted("diff", Choosing, locals()))
 
 
 def plan(
@@ -114,7 +145,7 @@ def plan(
     **options: Unpack[Formatting],
 ) -> Report:
     """Chooses each layer's format within a budget of `bits` or `size`, as `fpq plan` does."""
-    return _run(run_plan, PlanRequest(**converted("plan", Formatting, locals())))
+    return _run(run_plan, PlanRequest, converted("plan", Formatting, locals()))
 
 
 def quantize(
@@ -130,12 +161,15 @@ def quantize(
     fields = converted("quantize", Formatting, locals())
     if len(folders := fields.pop("output", ())) != 1:
         raise FpqError(f"quantize: output must be one folder, not {output!r}.")
-    return _run(run_quantize, QuantizeRequest(folder=folders[0], **fields))
+    return _run(run_quantize, QuantizeRequest, fields | {"folder": folders[0]})
 
 
-def _run(workflow: Callable[[Any], CommandReport], request: Request) -> Report:
+def _run(
+    workflow: Callable[[Any], CommandReport], kind: type[Request], fields: dict[str, Any]
+) -> Report:
     """Raises FpqError wherever the command would exit with 2 and name the cause."""
-    require_writers(request)
+    void_verdicts(fields.get("output", ()), workflow.__name__.removeprefix("run_"))
+    require_writers(request := kind(**fields))
     try:
         report = workflow(request)
     except BackendError as error:

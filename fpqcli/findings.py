@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Severity = Literal["error", "warning", "info"]
+
 
 @dataclass(frozen=True, slots=True)
 class Finding:
@@ -11,7 +13,7 @@ class Finding:
     #: Stable: scripts match on it. docs/results.md lists them.
     code: str
     #: An error fails `fpq check`.
-    severity: Literal["error", "warning", "info"]
+    severity: Severity
     #: The tensor, if it is about one.
     name: str | None
     message: str

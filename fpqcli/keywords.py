@@ -97,9 +97,13 @@ def _assignments(value: Any) -> list[str]:
 _KINDS: dict[str, tuple[Callable[[Any], object], str]] = {
     key: (convert, expected)
     for keys, convert, expected in (
-        ("tensors exclude formats metrics ignore shapes", _texts, "a string or a list of them"),
+        (
+            "tensors exclude formats metrics ignore shapes engines",
+            _texts,
+            "a string or a list of them",
+        ),
         ("rules min max", _assignments, "a dict"),
-        ("path reference baseline", _text, "a path"),
+        ("path reference baseline a b", _text, "a path"),
         ("config dump", lambda value: Path(_text(value)), "a path"),
         ("output", lambda value: list(map(Path, _texts(value))), "a path or a list of them"),
         ("seed threads tp world_size", _integer, "an integer"),

@@ -4,6 +4,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,15 @@ def test_python_examples_run(block):
 def test_configurations_load(block):
     Path("fpq.toml").write_text(block)
     assert "PASSED" in fpq("check", "sample_checkpoints/model.safetensors").stdout
+
+
+@pytest.mark.usefixtures("workdir")
+def test_a_kernel_can_be_checked_from_cpp_as_shown():
+    pattern = r"```cpp\n(.*?)```\s*```text\n\$ fpq (.*?)\n(.*?)```"
+    ((source, command, shown),) = re.findall(pattern, page("diff.md"), re.S)
+    subprocess.run(["c++", "-x", "c++", "-", "-o", "dump"], input=source, text=True, check=True)
+    subprocess.run(["./dump"], check=True)
+    assert shown in fpq(*command.split(), status=1).stdout
 
 
 def test_every_metric_is_documented_as_it_is_declared():

@@ -1,19 +1,23 @@
 """Opens whatever a PATH names."""
 
+import os
 import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fpqcli.checkpoints import discovery
+from fpqcli.checkpoints.containers import dtensors
 from fpqcli.checkpoints.containers.archive import Archive, check_count
+from fpqcli.checkpoints.containers.detect import EXTENSIONS
 from fpqcli.checkpoints.containers.folders import Folder, LocalFolder
 from fpqcli.checkpoints.containers.shards import require_indexed
 from fpqcli.checkpoints.layouts import read_tensors
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
+from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 
 _STEP = re.compile(r"(?<![a-z])(?:iter(?:ation)?|step|checkpoint)[_=-]?([0-9]{1,18})", re.I)
-_RANK = re.compile(r"(?<![a-z])rank[_=-]?([0-9]{1,18})", re.I)
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(@.+)?")
 _DIGITS = re.compile(r"([0-9]{1,18})")
 
 
@@ -23,21 +27,26 @@ def open_checkpoint(
     """Opens a file, a folder or an hf:// location, and lists its tensors in natural order.
 
     `scale_layout` overrides the guess where a file does not say whether its scales are swizzled.
-    With `trust_index`, a shard or tensor that the index names but the folder lacks is an error.
-    Without it, the fault is left in `Archive.index_faults` for the caller to report.
+    With `trust_index`, it is an error if the index names something that is absent, or if two shards
+    hold one name. Without it, such a fault is left in `Archive.index_faults` for the caller to
+    report.
     """
     inputs: list[Path] = []
     folder, name = find_folder(location, inputs)
-    archives = (
-        [(name, discovery.read_member(folder, name))] if name else discovery.read_folder(folder)
-    )
+    findings: list[Finding] = list(folder.findings)
+    if name:
+        archives = [(name, discovery.read_member(folder, name))]
+    else:
+        archives = discovery.read_folder(folder, findings)
 
     tensors: list[TensorInfo] = []
-    findings: list[Finding] = []
     by_path = len(archives) > 1 or "/" in archives[0][0]
     for number, (member, archive) in enumerate(archives):
         if trust_index:
             require_indexed(archive)
+        if dtensors.has_dtensors(archive):
+            dtensors.keep_local_parts(archive)
+        findings += archive.findings
         found = read_tensors(archive, scale_layout, findings)
         for unread in archive.unread:
             message = f"{unread} is not part of the model's index or main file, and was not read."
@@ -71,13 +80,21 @@ def find_folder(location: str, opened: list[Path]) -> tuple[Folder, str]:
         return locate(location)
     if (path := Path(location).expanduser()).is_dir():
         return LocalFolder(path, opened), ""
+    found = _HUB_NAME.fullmatch(location)
+    if (
+        found
+        and not os.path.lexists(found[1])
+        and not location.endswith((*EXTENSIONS, ".json", ".bin"))
+    ):
+        advice = f"For a model on the Hugging Face Hub, write hf://{location}"
+        raise FileError(location, f"no such file or folder. {advice}")
     return LocalFolder(path.parent, opened), path.name
 
 
 def name_without_place(tensor: TensorInfo) -> str:
     """Returns a dumped tensor's name without its step and rank."""
     name = tensor.name
-    for pattern, number in ((_STEP, tensor.step), (_RANK, tensor.rank)):
+    for pattern, number in ((_STEP, tensor.step), (discovery.RANK, tensor.rank)):
         for found in reversed([f for f in pattern.finditer(name) if int(f[1]) == number]):
             name = name[: found.start()].rstrip("_-") + name[found.end() :]
     parts = (part.lstrip("_-") for part in name.split("/"))
@@ -96,7 +113,12 @@ def _name(tensors: list[TensorInfo], member: str, archive: Archive, by_path: boo
     for tensor in tensors:
         if by_path or not tensor.name:
             place = f"{archive.files[0]}"
-            tensor.step, tensor.rank = _last_number(_STEP, place), _last_number(_RANK, place)
+            tensor.step, tensor.rank = (
+                _last_number(_STEP, place),
+                _last_number(discovery.RANK, place),
+            )
+            if archive.container == dtensors.JOINED:
+                tensor.rank = None
         if by_path:
             tensor.name = f"{member}/{tensor.name}" if tensor.name else member
         elif not tensor.name:

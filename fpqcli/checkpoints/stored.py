@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fpq_kernels.internal import (
     E4M3_VALUES,
     E8M0_VALUES,
+    UE5M3_VALUES,
     Format,
     Pair,
     StoredMatrix,
@@ -23,7 +24,7 @@ from fpqcli.checkpoints.containers.archive import Array, Items, gathered, to_flo
 Rows = Callable[[int, slice], Items]
 Meaning = Literal["multiplier", "divisor", "amax"]
 
-SCALE_TABLES = {"e8m0": E8M0_VALUES, "e4m3": E4M3_VALUES}
+SCALE_TABLES = {"e8m0": E8M0_VALUES, "e4m3": E4M3_VALUES, "ue5m3": UE5M3_VALUES}
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +60,7 @@ class Scales:
 
     #: Reads the scales, leaving out any padding.
     rows: Rows
-    #: "e8m0" or "e4m3" for bytes, or else a high-precision dtype.
+    #: A key of `SCALE_TABLES` for bytes, or else a high-precision dtype.
     encoding: str
     #: The bytes of the scales with the file's padding, and without it.
     file_bytes: int

@@ -21,12 +21,18 @@ from fpqcli.checkpoints.containers.archive import (
     gathered,
     to_float32,
 )
+from fpqcli.checkpoints.containers.chunks import Chunked
 from fpqcli.checkpoints.stored import Size, Stored
 from fpqcli.findings import Finding
 from fpqcli.runtime.lost_pages import confirm_no_lost_pages
 
 _STACK = re.compile(r"expert|_exps\b|moe|switch_mlp|(^|[./_])(weight|w[0-9]*)$", re.IGNORECASE)
 _ACTIVATION = re.compile(r"(in|out)puts?$|(^|[./_])(acts?|activations?|hidden(_states)?)$", re.I)
+#: Megatron stacks all layers, or a layer's experts, along new leading axes and under one name.
+_STACKED_VECTORS = re.compile(
+    r"((de|en)coder\.layers\.[a-z_]|experts\.experts\.).*"
+    r"(norm[._]weight|bias|softmax_offset|A_log|\.D)$"
+)
 _GPT2_LAYERS = ("c_attn.weight", "q_attn.weight", "c_fc.weight", "c_proj.weight")
 
 
@@ -45,6 +51,8 @@ def view_of(name: str, shape: Shape) -> View:
         return View(1, (shape[0], math.prod(shape[1:])))  # a convolution
     if len(shape) == 3 and _STACK.search(name) and not _ACTIVATION.search(name):
         return View(shape[0], (shape[1], shape[2]))
+    if len(shape) == 4 and "expert" in name and not _ACTIVATION.search(name):
+        return View(shape[0] * shape[1], (shape[2], shape[3]))  # layers of experts
     return _one_matrix(shape)
 
 
@@ -70,6 +78,12 @@ class Plane:
 
 def planes_of(array: Array, view: View) -> Callable[[int], Plane]:
     """Returns a function from the number of a part of `view` to that part of the array."""
+    if (
+        isinstance(chunked := array.load, Chunked)
+        and view.parts > 1
+        and view.matrix == array.shape[-2:]
+    ):
+        return lambda part: Plane(array.dtype, chunked.matrix(part))
     shape = (view.parts, *view.matrix)
     copy = costly(lambda: np.ascontiguousarray(array.load()).reshape(shape))
 
@@ -124,6 +138,8 @@ class TensorInfo:
     padded_to: int = 1
     #: Whether it is a stack of experts stored as [experts, in, out], not [experts, out, in].
     input_first: bool = False
+    #: The rows of each part of a fused layer, if the file has a tensor scale for each.
+    fused_rows: tuple[int, ...] = ()
     #: Whether its file holds any quantized tensor.
     in_quantized_file: bool = False
     #: The index in `Checkpoint.archives` of the archive that holds it.
@@ -135,6 +151,14 @@ class TensorInfo:
     def numel(self) -> int:
         """The number of elements, or 0 if the shape is unknown."""
         return 0 if self.shape is None else math.prod(self.shape)
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether it has fewer than two axes, or is Megatron's stack of many norms or biases."""
+        if len(self.shape or ()) < 2:
+            return True
+        maybe = "coder.layers." in self.name or "experts.experts." in self.name
+        return maybe and _STACKED_VECTORS.search(self.name) is not None
 
     @property
     def file_size(self) -> Size:
@@ -199,3 +223,17 @@ def model_config(checkpoint: Checkpoint) -> dict[str, Any]:
 def architectures(checkpoint: Checkpoint) -> str:
     """Returns the `architectures` of config.json as one string, for substring tests."""
     return str(model_config(checkpoint).get("architectures") or "")
+
+
+def model_types(archive: Archive) -> list[str]:
+    """Returns the `model_type` in an archive's config.json, and that of its text model."""
+    config = archive.configs.get("config.json", {})
+    parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
+    return [str(part["model_type"]) for part in parts if "model_type" in part]
+
+
+def text_config(archive: Archive) -> dict[str, Any]:
+    """Returns the settings of an archive's language model, wherever its configuration has them."""
+    config = archive.configs.get("config.json") or archive.configs.get("params.json", {})
+    inner = config.get("text_config")
+    return config | inner if isinstance(inner, dict) else config

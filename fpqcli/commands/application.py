@@ -1,15 +1,32 @@
 """Builds the Typer application from the commands' modules."""
 
+import os
 from importlib import import_module
-from typing import Annotated
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 #: Each is a function in the module of its name.
 _COMMANDS = (
-    *("inspect", "stats", "size", "check", "lint"),
+    *("inspect", "stats", "size", "check", "lint", "diff"),
     *("capture", "plan", "quantize", "formats", "selftest"),
 )
+
+
+class _Command(TyperCommand):
+    """Voids an earlier JUnit file before the flags are parsed, since a wrong one ends the run."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        from fpqcli.render.files.writers import void_verdicts
+
+        words = [part for arg in args for part in (arg.split("=", 1) if arg[:2] == "--" else [arg])]
+        if not ctx.resilient_parsing and {"-h", "--help"}.isdisjoint(words):
+            outputs = (file for flag, file in pairwise(words) if flag in ("--output", "-o"))
+            void_verdicts((Path(os.path.expanduser(file)) for file in outputs), str(self.name))  # noqa: PTH111
+        return super().parse_args(ctx, args)
 
 
 def make_app(first_word: str = "") -> typer.Typer:
@@ -24,7 +41,7 @@ def make_app(first_word: str = "") -> typer.Typer:
     )
     app.callback()(_fpq)
     for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
-        app.command()(getattr(import_module(f"fpqcli.commands.{name}"), name))
+        app.command(cls=_Command)(getattr(import_module(f"fpqcli.commands.{name}"), name))
     return app
 
 

@@ -8,7 +8,8 @@ from fpqcli.workflows.lint.workflow import LintRequest, run_lint
 
 @command(
     LintRequest,
-    f"path reference tp ignore tensors exclude stored_scale_layout {REPORTING} threads",
+    f"path reference dump tp engines ignore tensors exclude stored_scale_layout "
+    f"{REPORTING} threads",
     tp=Flag("--tp", "N", "Check N tensor-parallel shards too.", min=1),
     ignore=Flag("--ignore", "CODE", "Findings to drop. Repeated or comma-separated."),
 )

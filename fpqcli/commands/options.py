@@ -56,6 +56,7 @@ SHARED = {
     "orientation": Flag("--orientation", "WAY", "rowwise (default), columnwise or both."),
     "reference": Flag("--reference", "ORIGINAL", "The checkpoint that this one is compared with."),
     "dump": Flag("--dump", "DIR", "Layer inputs and gradients, from `fpq capture`."),
+    "engines": Flag("--engine", "NAME", "transformers, vllm, sglang or trtllm. Repeatable."),
     "weight_only": Flag("--weight-only", None, "Leave the dump's inputs in high precision."),
     "requantize": Flag("--requantize", None, _REQUANTIZE),
     "stored_scale_layout": Flag("--stored-scale-layout", "LAYOUT", _LAYOUTS),

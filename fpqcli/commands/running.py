@@ -3,9 +3,10 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import typer
@@ -14,7 +15,7 @@ from fpq_kernels.internal import BackendError
 from fpqcli.commands.options import DISPLAY, Flag, signature_of
 from fpqcli.errors import FpqError
 from fpqcli.render.files import json_report
-from fpqcli.render.files.writers import require_writers, write_outputs
+from fpqcli.render.files.writers import require_writers, void_verdicts, write_outputs
 from fpqcli.render.notes import finding_lines
 from fpqcli.render.progress import ProgressBar
 from fpqcli.render.screen import Screen, in_github_actions
@@ -53,7 +54,7 @@ def command(
         def run(**options: Any) -> None:
             display = Display(*(options.pop(name, False) for name in DISPLAY))
             given = {name: value for name, value in options.items() if value is not None}
-            with _exit_status(body.__name__, display.debug):
+            with _exit_status(body.__name__, display.debug, given.get("output", ())):
                 if launch.takes_part(body.__name__):
                     body(request(**given), display)
 
@@ -70,7 +71,7 @@ def command(
 
 
 @contextmanager
-def _exit_status(name: str, debug: bool) -> Iterator[None]:
+def _exit_status(name: str, debug: bool, outputs: Sequence[Path]) -> Iterator[None]:
     status = 0
     try:
         yield
@@ -85,6 +86,7 @@ def _exit_status(name: str, debug: bool) -> Iterator[None]:
             traceback.print_exc()
         if message := launch.ranks().fail(_explained(error)):
             _print_error(f"fpq {name}", message)
+            void_verdicts(outputs, name, message)
         raise typer.Exit(COULD_NOT_RUN) from None
     launch.ranks().leave(status)
     if status:

@@ -10,8 +10,7 @@ from fpq_kernels.internal import WHOLE, Pair
 from fpqcli.checkpoints.containers.archive import Archive, Array
 from fpqcli.checkpoints.layouts.pool import metadata_table, table
 from fpqcli.checkpoints.layouts.scaled_weights import as_tile
-from fpqcli.engines.patterns import Patterns
-from fpqcli.engines.roles import is_embedding
+from fpqcli.engines.patterns import INTENDED, Patterns, Syntax
 from fpqcli.results.rows import grouped
 
 Table = Mapping[str, Any]
@@ -36,6 +35,8 @@ class DeclaredScheme:
     needs_input_scale: bool = False
     #: FP8 with free scales: the rows and columns that share one, if it says. WHOLE is all of them.
     tile: Pair | None = None
+    #: Whether it says that inputs stay in high precision.
+    weight_only: bool = False
 
 
 @dataclass
@@ -43,57 +44,58 @@ class Declaration:
     """What one configuration says about which layers are quantized, and how."""
 
     source: str
+    #: Its `quant_method`, or else the name of the only runtime that reads it.
+    method: str
     #: The scheme of the modules that each list names, most binding first, and of any other.
     named: list[tuple[Patterns, DeclaredScheme]] = field(default_factory=list)
     default: DeclaredScheme | None = None
-    excluded: Patterns = field(default_factory=lambda: Patterns(()))
+    excluded: list[str] = field(default_factory=list)
     exclusion_key: str = ""
     #: A quantized layer that it does not cover is loaded as if it were not quantized.
     exhaustive: bool = True
-    #: Engines convert only projections that they know, whatever the default is.
-    known_layers_only: bool = False
     #: Whether its loaders look for FP4 in `weight_packed`. None: it does not matter.
     packed: bool | None = None
     #: The schemes that it gives to classes of modules other than Linear.
     by_class: dict[str, DeclaredScheme] = field(default_factory=dict)
-
-    def scheme(self, module: str) -> DeclaredScheme | None:
-        """The scheme that it gives a module, not counting its exclusions."""
-        for names, scheme in self.named:
-            if names.match(module):
-                return scheme
-        if "Embedding" in self.by_class and is_embedding(module):
-            return self.by_class["Embedding"]
-        return self.default
+    #: Whether it says that the file has scales for a quantized KV cache.
+    has_kv_scales: bool = False
+    #: Whether FP8 layers that it does not cover are loaded by another configuration.
+    beside_fp8: bool = False
 
 
 def declarations(archive: Archive) -> Iterator[Declaration | str]:
     """Yields each configuration of an archive, or its method's name if fpq cannot read it."""
-    config = archive.configs.get("config.json", {})
+    file = next((name for name in ("config.json", "params.json") if name in archive.configs), "")
+    config = archive.configs.get(file, {})
     separate = table(archive.configs.get("hf_quant_config.json", {}).get("quantization"))
     inner = table(config.get("text_config")).get("quantization_config")
     own = table(config.get("quantization_config") or config.get("compression_config") or inner)
     for source, settings in (
-        ("config.json", own),
+        (file, own),
         ("hf_quant_config.json", separate and {"quant_method": "modelopt"} | separate),
         ("the file's metadata", metadata_table(archive, "quantization_config")),
     ):
         method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
         if method is not None:
             read = _READERS.get(str(method))
-            yield (read and read(source, settings)) or str(method)
-    if mlx := table(config.get("quantization")):
-        yield _mlx(mlx)
+            found = read and read(source, settings)
+            if found and found.method == "modelopt":
+                found.beside_fp8 = own.get("quant_method") == "fp8" or "weight_block_size" in own
+            yield found or str(method)
+    if other := table(config.get("quantization")):
+        yield _mlx(other) if file == "config.json" else "Mistral's own"
     layers = table(metadata_table(archive, "_quantization_metadata").get("layers"))
     if layers := layers | dict(_comfy_marks(archive)):
         formats = {name: str(table(layer).get("format")) for name, layer in layers.items()}
-        yield Declaration("the file's metadata", _listed(formats, _comfy), exhaustive=False)
+        yield Declaration(
+            "the file's metadata", "comfyui", _listed(formats, _comfy), exhaustive=False
+        )
 
 
 def _compressed_tensors(source: str, settings: Table) -> Declaration:
-    found = Declaration(
-        source, excluded=_list(settings, "ignore"), exclusion_key="ignore", packed=True
-    )
+    found = Declaration(source, "compressed-tensors", [], None, _list(settings, "ignore"), "ignore")
+    cache = table(settings.get("kv_cache_scheme"))
+    found.packed, found.has_kv_scales = True, bool(cache) and cache.get("dynamic") is not True
     by_expression = []
     for group in map(table, table(settings.get("config_groups")).values()):
         weights, inputs = table(group.get("weights")), table(group.get("input_activations"))
@@ -110,11 +112,13 @@ def _compressed_tensors(source: str, settings: Table) -> Declaration:
             size if type(size) is int and size > 0 else 0,
             bool(inputs) and inputs.get("dynamic", False) in (False, "local"),
             _TILES.get(str(weights.get("strategy")), as_tile(weights.get("block_structure"))),
+            not inputs,
         )
         targets = [str(target) for target in _items(group, "targets")]
         found.by_class = dict.fromkeys(filter(CLASS.fullmatch, targets), scheme) | found.by_class
-        found.named.append((Patterns(t for t in targets if not t.startswith("re:")), scheme))
-        by_expression.append((Patterns(t for t in targets if t.startswith("re:")), scheme))
+        expressions = [target for target in targets if target.startswith("re:")]
+        found.named.append((Patterns({*targets} - {*expressions}, Syntax.NAMES), scheme))
+        by_expression.append((Patterns(expressions, Syntax.REGEX), scheme))
     found.named += by_expression
     found.default = found.by_class.pop("Linear", None)
     return found
@@ -134,9 +138,8 @@ def _modelopt(source: str, settings: Table) -> Declaration | None:
         return f"{layer.get('quant_algo')} in blocks of {layer.get('group_size')}"
 
     key = "ignore" if "ignore" in settings else "exclude_modules"
-    found = Declaration(
-        source, excluded=_list(settings, key, True), exclusion_key=key, packed=False
-    )
+    found = Declaration(source, "modelopt", [], None, _list(settings, key), key, packed=False)
+    found.has_kv_scales = any(map(settings.get, ("kv_cache_quant_algo", "kv_cache_scheme")))
     if settings.get("quant_algo") == "MIXED_PRECISION":
         layers = table(settings.get("quantized_layers"))
         found.named = _listed({n: words(table(v)) for n, v in layers.items()}, scheme, True)
@@ -163,11 +166,13 @@ def _quark(source: str, settings: Table) -> Declaration:
     overall = settings.get("global_quant_config")
     return Declaration(
         source,
-        [(Patterns(names), own) for own, names in alike.items()],
+        "quark",
+        [(Patterns(names, Syntax.GLOB), own) for own, names in alike.items()],
         scheme(overall) if stages(overall, "weight") else None,
         _list(settings, "exclude"),
         "exclude",
         packed=False,
+        has_kv_scales=bool(settings.get("kv_cache_quant_config")),
     )
 
 
@@ -177,21 +182,25 @@ def _fp8(source: str, settings: Table) -> Declaration:
     families = ("fp8", "mxfp8", "mxfp4", *["nvfp4"] * ("nvfp4" in str(settings).lower()))
     static = settings.get("activation_scheme") == "static"
     scheme = DeclaredScheme("fp8", families, 0, static, as_tile(settings.get("weight_block_size")))
-    excluded = Patterns([text for key in keys for text in _items(settings, key)], True)
-    return Declaration(source, [], scheme, excluded, keys[0], known_layers_only=True, packed=False)
+    excluded = [text for key in keys for text in _list(settings, key)]
+    return Declaration(source, "fp8", [], scheme, excluded, keys[0], packed=False)
 
 
 def _mxfp4(source: str, settings: Table) -> Declaration:
     key = "modules_to_not_convert"
-    experts = Patterns(["*.experts.*_proj"]), DeclaredScheme("mxfp4", ("mxfp4",))
-    return Declaration(source, [experts], None, _list(settings, key, True), key, exhaustive=False)
+    experts = Patterns(["*.experts.*_proj"], Syntax.GLOB), DeclaredScheme("mxfp4", ("mxfp4",))
+    return Declaration(
+        source, "mxfp4", [experts], None, _list(settings, key), key, exhaustive=False
+    )
 
 
 def _mlx(settings: Table) -> Declaration:
     modes = {n: str(v.get("mode", "affine")) for n, v in settings.items() if isinstance(v, dict)}
     named = _listed(modes, lambda mode: DeclaredScheme(mode, (mode,)))
-    excluded = Patterns(name for name, value in settings.items() if value is False)
-    return Declaration("config.json", named, None, excluded, "quantization", exhaustive=False)
+    excluded = [name for name, value in settings.items() if value is False]
+    return Declaration(
+        "config.json", "mlx", named, None, excluded, "quantization", exhaustive=False
+    )
 
 
 def _comfy(name: str) -> DeclaredScheme:
@@ -212,11 +221,12 @@ def _listed(
     words: Mapping[str, str], scheme: Callable[[str], DeclaredScheme], nested: bool = False
 ) -> list[tuple[Patterns, DeclaredScheme]]:
     names = grouped(words, words.__getitem__)
-    return [(Patterns(group, nested), scheme(text)) for text, group in names.items()]
+    syntax = INTENDED if nested else Syntax.NAMES
+    return [(Patterns(group, syntax), scheme(text)) for text, group in names.items()]
 
 
-def _list(settings: Table, key: str, nested: bool = False) -> Patterns:
-    return Patterns(_items(settings, key), nested)
+def _list(settings: Table, key: str) -> list[str]:
+    return [item for item in _items(settings, key) if isinstance(item, str)]
 
 
 def _items(settings: Table, key: str) -> list[object]:

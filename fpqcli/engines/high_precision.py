@@ -4,9 +4,17 @@ import re
 from collections.abc import Iterable, Sequence
 
 from fpqcli.checkpoints.containers.dtypes import BITS
-from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, architectures, model_config
+from fpqcli.checkpoints.tensors import (
+    Checkpoint,
+    TensorInfo,
+    architectures,
+    model_config,
+    model_types,
+)
 from fpqcli.engines import roles
-from fpqcli.settings.rules import Selection, matches
+from fpqcli.engines.never_quantized import never_quantized
+from fpqcli.settings.globs import matches
+from fpqcli.settings.rules import Selection
 
 _GENERATES_TEXT = re.compile("ForCausalLM|ForConditionalGeneration|LMHeadModel")
 
@@ -37,6 +45,10 @@ def reserved_layers(
             del reserved[name]
         else:
             reserved[name] = "tied head or embedding: the two are one matrix"
+    kinds = model_types(checkpoint.archives[0][1])
+    for name in ordinary:
+        if what := never_quantized(roles.module_of(name), kinds):
+            reserved[name] = f"kept in high precision by engines: {what}"
     if _GENERATES_TEXT.search(architectures(checkpoint)):
         towers = set(filter(roles.is_tower, ordinary))
         towers -= _singled_out(selection, towers, ordinary - towers)

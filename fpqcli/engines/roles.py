@@ -4,7 +4,9 @@ import re
 
 _EMBEDDING = re.compile(r"(^|[./])(\w*embed\w*|\w*_emb|token_embd|wte|wpe|shared)([./]weight)?$")
 _HEAD = re.compile(r"(^|[./])(lm_head|embed_out|output_layer)([./]|$)|^(output|head)(\.weight)?$")
-_ROUTER = re.compile(r"(^|[./])(router(\.\w+)?|gate|shared_expert_gate|ffn_gate_inp)([./]weight)?$")
+_ROUTER = re.compile(
+    r"(^|[./])(router(\.\w+)?|gate(\.wg)?|shared_expert_gate|ffn_gate_inp)([./]weight)?$"
+)
 _TASK_HEAD = re.compile(
     r"(^|\.)(classifier|score|qa_outputs|vocab_projector|predictions\.decoder)\.weight$"
 )
@@ -14,6 +16,7 @@ _TOWER = re.compile(
     r"(^|\.)((vision|image|video|audio|speech)_(tower|model|encoder|embed|projector|adapter)|visual"
     r"|embed_(vision|audio)|(multi_modal|mm)_projector|connector)\."
 )
+_DRAFT = re.compile(r"(^|\.)(mtp\w*|nextn|draft\w*)\.")
 _EXPERTS = re.compile(r"(.*\.)?experts(?=\.)")
 
 
@@ -47,9 +50,19 @@ def is_tower(name: str) -> bool:
     return _TOWER.search(name) is not None
 
 
+def is_draft(name: str) -> bool:
+    """Whether this is part of a draft model for speculative decoding, by its name alone."""
+    return _DRAFT.search(name) is not None
+
+
 def is_linear_weight(name: str) -> bool:
     """Whether a matrix of this name can be a linear layer's weight."""
     return name.endswith(".weight") and not _ELEMENTWISE.search(name[-64:])
+
+
+def layer_kind(name: str) -> str:
+    """Says whether a weight is of "experts", an "embedding" or another "linear" layer."""
+    return "experts" if expert_block(name) else "embedding" if is_embedding(name) else "linear"
 
 
 def expert_block(name: str) -> str | None:

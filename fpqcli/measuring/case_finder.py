@@ -4,16 +4,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fpq_kernels.internal import Backend, parse_format
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
 from fpqcli.checkpoints.pairing import Original, Reference
-from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, conv1d_weights, planes_of
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, conv1d_weights
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
-from fpqcli.measuring.cases import Case, decode
+from fpqcli.measuring.cases import Case, decoded, own_values
 from fpqcli.results.report import Skipped
 from fpqcli.results.rows import orientation_name
 from fpqcli.settings.parsing import scaled_format
@@ -63,6 +60,16 @@ class CaseList:
     findings: list[Finding] = field(default_factory=list)
     #: Where names and shapes left several originals open: all of them.
     arrangements: dict[TensorInfo, list[Original]] = field(default_factory=dict)
+    #: The pairing with the reference, if there is one.
+    reference: Reference | None = None
+
+    def require_readable(self, source: str) -> None:
+        """Raises if there is nothing to measure and some chosen tensor could not be read."""
+        unread = [finding for finding in self.findings if finding.code == "unsupported"]
+        if unread and not self.cases:
+            more = f" {len(unread) - 1:,} more cannot be read either." * (len(unread) > 1)
+            problem = f"{unread[0].name}: {unread[0].message}{more}"
+            raise FpqError(f"{source}: nothing was measured. {problem} `fpq inspect` lists them.")
 
 
 def find_cases(subject: Subject, backend: Backend[Any]) -> CaseList:
@@ -79,8 +86,9 @@ class _CaseFinder:
         self.reference = None
         if subject.reference is not None:
             self.reference = Reference(
-                subject.checkpoint, subject.reference, partial(_decoded, backend)
+                subject.checkpoint, subject.reference, partial(decoded, backend)
             )
+        self.result.reference = self.reference
 
     def run(self) -> CaseList:
         selection, result = self.subject.selection, self.result
@@ -109,7 +117,7 @@ class _CaseFinder:
         return result
 
     def plain(self, tensor: TensorInfo, settings: Rule) -> list[Case]:
-        own = _own_values(tensor)
+        own = own_values(tensor)
         assert own is not None
         if own.dtype == "float64":
             message = "float64 values are rounded to float32 before they are measured."
@@ -130,7 +138,7 @@ class _CaseFinder:
         scaled = [name for name in formats or () if name not in BITS]
         if formats and not scaled and (tensor.in_quantized_file or self.reference is None):
             self.skip(tensor, f"left in high precision: a rule gives it {formats[0]}")
-        for name in scaled if len(tensor.shape or ()) > 1 else ():
+        for name in () if tensor.is_vector else scaled:
             for columnwise in settings.orientations or (False,):
                 cases.append(
                     self.simulated(Case(tensor, scaled_format(name), columnwise, "simulated", own))
@@ -151,7 +159,7 @@ class _CaseFinder:
         orientations = settings.orientations or (tensor.copies[0].columnwise,)
         copies = [c for c in tensor.copies if c.columnwise in orientations] or [tensor.copies[0]]
         cases = [Case(tensor, c.format, c.columnwise, "stored", c, c) for c in copies]
-        original, factors = _own_values(tensor), None
+        original, factors = own_values(tensor), None
         if original is None and self.reference and (paired := self.paired(cases[0])):
             assert isinstance(paired.basis, Original)
             original, factors = paired.basis, self.reference.column_factors(tensor)
@@ -248,18 +256,3 @@ class _CaseFinder:
 
     def warn(self, code: str, tensor: TensorInfo, message: str) -> None:
         self.findings.append(Finding(code, "warning", tensor.name, message))
-
-
-def _own_values(tensor: TensorInfo) -> Original | None:
-    if (values := tensor.values) is None:
-        return None
-    return Original(planes_of(values, tensor.view), values.dtype, "", values)
-
-
-def _decoded(backend: Backend[Any], tensor: TensorInfo) -> NDArray[np.float32]:
-    parts, (rows, cols) = tensor.view
-    whole = slice(0, rows), slice(0, cols)
-    arrays = [
-        backend.to_host(decode(backend, tensor.copies[0], n, whole)).array for n in range(parts)
-    ]
-    return np.stack(arrays).reshape(tensor.shape or ())

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fpq_kernels.internal import Backend, Format, Geometry, Recipe, Scan, StoredMatrix, Window
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.stored import Stored
-from fpqcli.checkpoints.tensors import Plane, TensorInfo
+from fpqcli.checkpoints.tensors import Plane, TensorInfo, planes_of
 
 #: Elements read at once on the CPU. Small enough that a second format finds them in the cache.
 BAND_ITEMS = 1 << 23
@@ -80,3 +80,20 @@ class Case:
 def decode(backend: Backend[Any], copy: Stored, part: int, window: Window) -> Any:
     """Decodes a window of one expert of a stored copy to fp32, as the back end's own matrix."""
     return backend.decode(Recipe(copy.format, copy.columnwise, stored=copy.read(part, window)))
+
+
+def decoded(backend: Backend[Any], tensor: TensorInfo) -> NDArray[np.float32]:
+    """Decodes the whole of a quantized tensor to fp32."""
+    parts, (rows, cols) = tensor.view
+    whole = slice(0, rows), slice(0, cols)
+    arrays = [
+        backend.to_host(decode(backend, tensor.copies[0], n, whole)).array for n in range(parts)
+    ]
+    return np.stack(arrays).reshape(tensor.shape or ())
+
+
+def own_values(tensor: TensorInfo) -> Original | None:
+    """The high-precision values that a tensor holds itself, if it has any."""
+    if (values := tensor.values) is None:
+        return None
+    return Original(planes_of(values, tensor.view), values.dtype, "", values)

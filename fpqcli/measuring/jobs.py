@@ -18,8 +18,6 @@ class TensorJob:
 
     def __init__(self, tensor: TensorInfo, cases: Sequence[Case]) -> None:
         self.tensor, self.cases, arrays, numel = tensor, cases, tensor.arrays, tensor.numel
-        if not cases and tensor.copies and tensor.copies[0].format.element.bits == 4:
-            arrays = arrays[1:]  # FP4 codes cannot be NaN, so they are not read.
         for case in cases[:1]:
             if isinstance(case.basis, Original) and tensor.values is not case.basis.array:
                 arrays = (*arrays, *filter(None, [case.basis.array]))

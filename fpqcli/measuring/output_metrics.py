@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fpqcli.checkpoints.dumps import HOW_TO_CAPTURE, Dump, open_dump
+from fpqcli.checkpoints.input_scales import input_scales
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import Case
@@ -39,10 +40,11 @@ def add_output_metrics(
         problem = f"it has no layer for any of the tensors chosen from {report.source}"
         raise FileError(dump.label, f"{problem}. Choose one such as {next(iter(recordings)).name}.")
     usable = (c for c in cases if c.tensor in recordings and _is_comparable(c, weight_only))
-    trials = []
+    trials, stored = [], input_scales(report.inputs[0])
     for group in grouped(usable, lambda case: (case.tensor, id(case.basis))).values():
         recording = recordings[group[0].tensor]
-        trials.append(Trial(group, recording, None if weight_only else recording.amax))
+        amax = None if weight_only else recording.amax
+        trials.append(Trial(group, recording, amax, stored.get(group[0].tensor)))
     sums = report.output_sums = measure_outputs(
         trials, dump.backward_passes, report.host, threads, report.findings, progress
     )

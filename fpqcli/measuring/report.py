@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fpq_kernels.internal import Backend
+from fpqcli.checkpoints.pairing import Reference
 from fpqcli.measuring.blocks.choice import BlockChoice
 from fpqcli.measuring.cases import Case
 from fpqcli.measuring.figures import CaseResult
@@ -45,5 +46,6 @@ class StatsReport(CommandReport):
     #: What `hotspots` come from, if it was summed while the tensor was measured.
     channels: dict[Case, Channels] = field(default_factory=dict)
     skipped_nonfinite: dict[str, int] = field(default_factory=dict)
+    reference: Reference | None = None
     #: Only with a dump.
     output_sums: dict[Case, OutputSums] | None = None

@@ -122,7 +122,9 @@ def _loading(location: str) -> Iterator[Callable[..., Any]]:
         raise FileError(location, "this is a file. Pass the model's folder, with its config.json.")
     if os.path.isdir(path):  # noqa: PTH112
         name = str(path)
-    elif found := re.fullmatch(r"(?:hf://)?(\w[\w.-]*(?:/[\w.-]+)?)(?:@(.+))?", location):
+    elif found := re.fullmatch(
+        r"(?:hf://(?:models/)?)?(\w[\w.-]*(?:/[\w.-]+)?)(?:@(.+))?", location
+    ):
         name, revision = found.groups()
     else:
         raise FileError(location, "this is neither a folder nor a name such as org/model.")

@@ -28,7 +28,7 @@ from fpqcli.models.linear_layers import (
     token_rows,
 )
 from fpqcli.models.steps import LayerCall, Sampling, Step
-from fpqcli.settings.rules import matches
+from fpqcli.settings.globs import matches
 
 #: Steps that may wait for their backward pass at once. Each holds a file open.
 _MAX_WAITING = 256

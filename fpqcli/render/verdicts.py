@@ -9,6 +9,13 @@ def verdict_text(report: CommandReport) -> str:
     """The last line of `check` or `lint`, such as "FAILED: 2 of 28 tensors."."""
     names = {row["name"] for row in report.rows}
     errors = [finding for finding in report.findings if finding.severity == "error"]
+    if report.command == "diff" and not errors:
+        recipes = " or ".join(report.extra["recipes"])
+        return (
+            f"PASSED: the bytes are those of {recipes}."
+            if recipes
+            else "PASSED: they are the same."
+        )
     if not errors:
         unlimited = any(finding.code == "no-limits" for finding in report.findings)
         return f"PASSED: {counted(len(names), 'tensor')}.{' NaN and Inf only.' * unlimited}"

@@ -11,6 +11,8 @@ from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.results.metrics import DUMP_KEYS, METRICS, SIZES
 
 Row = dict[str, Any]
+#: A name, a format and an orientation.
+RowKey = tuple[str, str, str]
 _SUMMED = ("numel", "data_bytes", "scale_bytes", "padding_bytes")
 _TOTALLED = ("dtype", "format", "orientation", "origin", *_SUMMED)
 
@@ -18,6 +20,11 @@ _TOTALLED = ("dtype", "format", "orientation", "origin", *_SUMMED)
 def orientation_name(columnwise: bool) -> str:
     """The word for an orientation in rows and messages."""
     return "columnwise" if columnwise else "rowwise"
+
+
+def key_of(row: Row) -> RowKey:
+    """What tells a row from the others of its report, and finds it in a baseline."""
+    return row["name"], row["format"], row["orientation"]
 
 
 def identity(tensor: TensorInfo, dtype: str, fmt: str, columnwise: bool, origin: str) -> Row:

@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -43,6 +44,22 @@ def new_text_file(draft: Path, name: Path) -> Iterator[TextIO]:
         yield stream
         stream.flush()
         os.fsync(stream.fileno())
+
+
+@contextmanager
+def locked_folder(path: Path) -> Iterator[None]:
+    """Waits until no other process is in such a block for a file of the same folder.
+
+    The lock is on the folder, since replacing a file would leave a lock on it behind.
+    """
+    with writing(path):
+        folder = os.open(Path(os.path.realpath(path)).parent, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems have no such locks.
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,35 @@
 """fpq.toml, or [tool.fpq] in pyproject.toml. docs/configuration.md describes it."""
 
+import math
+import os
 import tomllib
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fpq_kernels.internal import suggest
 from fpqcli.errors import FileError
+from fpqcli.findings import Finding
 from fpqcli.runtime.text_files import read_text
-from fpqcli.settings.parsing import parse_formats, parse_limit, parse_orientations
+from fpqcli.settings.parsing import parse_formats, parse_limits, parse_orientations
 from fpqcli.settings.rules import Rule
 
 VERSION = 1
-_KEYS = ("version", "checkpoint", "baseline", "rule")
+_KEYS = ("version", "checkpoint", "reference", "baseline", "tolerance_db", "lint", "rule")
+_LINT_KEYS = ("tp", "ignore", "engine", "dump")
 _RULE_KEYS = ("match", "format", "orientation", "skip", "min", "max")
+_MISSPELT = ("fpq", "fpqcli", "fpq-cli", "fpq_cli")
+
+
+@dataclass(frozen=True)
+class LintConfig:
+    """The `[lint]` table, whose keys stand for the flags of `fpq lint`."""
+
+    tp: int = 1
+    ignore: tuple[str, ...] = ()
+    engine: tuple[str, ...] = ()
+    dump: str | None = None
 
 
 @dataclass(frozen=True)
@@ -22,37 +38,68 @@ class Config:
 
     path: Path | None = None
     checkpoint: str | None = None
+    reference: str | None = None
     baseline: str | None = None
+    tolerance_db: float | None = None
+    lint: LintConfig = LintConfig()
     rules: tuple[Rule, ...] = ()
+    findings: tuple[Finding, ...] = ()
 
 
 def load_config(path: Path | None) -> Config:
     """Reads the given file, or the nearest up to the root of the working directory's repository."""
     if path is not None:
-        table = _table(path)
-        if table is None:
+        if (table := _table(path)) is None:
             raise FileError(path, "it has no [tool.fpq] table.")
         return _parse(path, table)
-    here = Path.cwd()
-    for depth, folder in enumerate((here, *here.parents)):
-        for name in ("fpq.toml", "pyproject.toml"):
-            file = Path(*[".."] * depth, name)
-            if file.is_file() and (table := _table(file)) is not None:
-                return _parse(file, table)
-        if (folder / ".git").exists():
-            break
+    files = _nearby_files()
+    for file in files:
+        if (table := _table(file)) is not None:
+            passed_over = (
+                f"{other} also configures fpq, but only {file} was read. Merge them, or choose one "
+                "with --config."
+                for other in files
+                if _configures_fpq(other)
+            )
+            notes = (Finding("config-passed-over", "warning", None, text) for text in passed_over)
+            return replace(_parse(file, table), findings=tuple(notes))
     return Config()
 
 
+def _nearby_files() -> Iterator[Path]:
+    """A link that leads nowhere counts, so that reading it fails."""
+    here = Path.cwd()
+    for depth, folder in enumerate((here, *here.parents)):
+        files = (Path(*[".."] * depth, name) for name in ("fpq.toml", "pyproject.toml"))
+        yield from (file for file in files if os.path.lexists(file) and not file.is_dir())
+        if (folder / ".git").exists():
+            break
+
+
+def _configures_fpq(path: Path) -> bool:
+    try:
+        return _table(path) is not None
+    except FileError as error:
+        return path.name == "fpq.toml" or "[tool.fpq]" in str(error)
+
+
 def _table(path: Path) -> dict[str, Any] | None:
+    if path.is_symlink() and not path.exists():
+        raise FileError(path, f"it is a link to {path.readlink()}, which does not exist.")
     text = read_text(path, "the configuration")
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise FileError(path, f"not valid TOML: {error}.") from None
+    tools = document.get("tool")
+    for name in tools if isinstance(tools, dict) else ():
+        if name != "fpq" and name.lower() in _MISSPELT:
+            raise FileError(path, f"fpq does not read [tool.{name}]. Name the table [tool.fpq].")
     match document:
         case {"tool": {"fpq": dict(table)}} if path.name == "pyproject.toml" or len(document) == 1:
             return table
+        case {"tool": {"fpq": _}} | {"fpq": _} if path.name == "pyproject.toml":
+            raise FileError(path, "write fpq's settings in one table named [tool.fpq].")
     return None if path.name == "pyproject.toml" else document
 
 
@@ -65,12 +112,39 @@ def _parse(path: Path, table: dict[str, Any]) -> Config:
     rules = table.get("rule", [])
     if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
         raise FileError(path, "write each rule as a [[rule]] table, with double brackets.")
+    tolerance = table.get("tolerance_db", 0)
+    if type(tolerance) not in (int, float) or not 0 <= tolerance < math.inf:
+        raise FileError(path, "tolerance_db must be a number that is zero or more, such as 0.05.")
     return Config(
         path,
-        _location(path, table, "checkpoint"),
-        _location(path, table, "baseline"),
-        tuple(_rule(rule, f"{path}, rule {n}") for n, rule in enumerate(rules, 1)),
+        checkpoint=_location(path, table, "checkpoint"),
+        reference=_location(path, table, "reference"),
+        baseline=_location(path, table, "baseline"),
+        tolerance_db=table.get("tolerance_db"),
+        lint=_lint(path, table.get("lint", {})),
+        rules=tuple(_rule(rule, f"{path}, rule {n}") for n, rule in enumerate(rules, 1)),
     )
+
+
+def _lint(path: Path, table: object) -> LintConfig:
+    if not isinstance(table, dict):
+        raise FileError(path, "write lint's settings as a [lint] table.")
+    _check_keys(table, _LINT_KEYS, f"{path}, [lint]")
+    if type(tp := table.get("tp", 1)) is not int or tp < 1:
+        raise FileError(path, "lint.tp must be a whole number that is 1 or more.")
+    ignore, engine = (
+        _names(table, "ignore", path, "unchecked"),
+        _names(table, "engine", path, "vllm"),
+    )
+    return LintConfig(tp, ignore, engine, _location(path, table, "dump"))
+
+
+def _names(table: dict[str, Any], key: str, where: object, example: str) -> tuple[str, ...]:
+    names = table.get(key, [])
+    names = [names] if isinstance(names, str) else names
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise FileError(where, f'{key} must be a name or a list of names, such as "{example}".')
+    return tuple(names)
 
 
 def _location(path: Path, table: dict[str, Any], key: str) -> str | None:
@@ -86,23 +160,20 @@ def _rule(table: dict[str, Any], where: str) -> Rule:
     _check_keys(table, _RULE_KEYS, where)
     if not isinstance(table.get("match"), str):
         raise FileError(where, 'it needs one pattern, such as match = "*.mlp.*".')
-    formats = table.get("format", [])
-    formats = [formats] if isinstance(formats, str) else formats
-    if not isinstance(formats, list) or not all(isinstance(name, str) for name in formats):
-        raise FileError(where, 'format must be a name or a list of names, such as "nvfp4".')
+    formats = _names(table, "format", where, "nvfp4")
     if not isinstance(table.get("skip", False), bool):
         raise FileError(where, "skip must be true or false, without quotes.")
     limits = []
     for side in ("min", "max"):
         if not isinstance(bounds := table.get(side, {}), dict):
             raise FileError(where, f"{side} must be a table, such as {{ sqnr_db = 20.0 }}.")
-        limits += [parse_limit(side, metric, bound, where) for metric, bound in bounds.items()]
+        limits += [(side, metric, bound) for metric, bound in bounds.items()]
     return Rule(
         table["match"],
         parse_formats(formats, where),
         parse_orientations(table["orientation"], where) if "orientation" in table else None,
         table.get("skip"),
-        dict(limits),
+        parse_limits(limits, where),
         f"{where}:",
     )
 

@@ -53,16 +53,40 @@ def parse_rule(text: str) -> Rule:
     return Rule(pattern, parse_formats([formats], f"--rule {text!r}"), source="--rule")
 
 
-def parse_limit(side: str, metric: str, bound: object, where: str) -> tuple[LimitKey, float]:
-    """Checks a limit's metric and bound. `side` is "min" or "max"; `where` starts any error."""
-    key = known_key(metric, where, "numel")
-    try:
-        number = float(bound) if isinstance(bound, str | int | float) else math.nan
-    except (ValueError, OverflowError):
-        number = math.nan
-    if math.isnan(number) or isinstance(bound, bool):
-        raise FpqError(f"{where}: the limit on {key} must be a number, not {bound!r}.")
-    return (side, key), number
+def parse_limits(
+    given: Iterable[tuple[str, str, object]], where: str = "", metrics: Iterable[str] | None = None
+) -> dict[LimitKey, float]:
+    """Checks limits, each given as "min" or "max", a METRIC or METRIC@FORMAT, and a bound.
+
+    A limit on one format comes before a wider one. `where` starts any error, or else the flag does.
+    """
+    limits: dict[LimitKey, float] = {}
+    for side, text, bound in given:
+        place, (metric, at, fmt) = where or f"--{side}", text.partition("@")
+        metric = one_of(metric, metrics, place) if metrics else known_key(metric, place, "numel")
+        if at and fmt.strip().lower() not in ("plan", "stored"):
+            fmt, *_ = parse_formats([fmt], place) or [""]
+        try:
+            number = float(bound) if isinstance(bound, str | int | float) else math.nan
+        except (ValueError, OverflowError):
+            number = math.nan
+        if math.isnan(number) or isinstance(bound, bool):
+            raise FpqError(f"{place}: the limit on {metric} must be a number, not {bound!r}.")
+        key = LimitKey(side, metric, fmt.strip().lower())
+        if (earlier := limits.setdefault(key, number)) != number:
+            problem = f"{key} is given twice, as {earlier:g} and as {number:g}"
+            raise FpqError(f"{place}: {problem}. Keep one, or give each a format with @FORMAT.")
+    return dict(sorted(limits.items(), key=lambda item: -len(item[0].format)))
+
+
+def limit_flags(lows: Sequence[str], highs: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    """Splits the values of `--min` and `--max`, each a comma-separated list of KEY=VALUE."""
+    for side, texts in (("min", lows), ("max", highs)):
+        for text in (part for listed in texts for part in listed.split(",")):
+            metric, equals, bound = text.partition("=")
+            if not equals:
+                raise FpqError(f"--{side} {text!r}: write KEY=VALUE, as in sqnr_db=20.")
+            yield side, metric, bound
 
 
 def one_of(text: str, choices: Iterable[str], flag: str) -> str:
@@ -72,10 +96,7 @@ def one_of(text: str, choices: Iterable[str], flag: str) -> str:
     return word
 
 
-def parse_limits(side: str, texts: Sequence[str]) -> Iterator[tuple[LimitKey, float]]:
-    """Parses the values of `--min` or `--max`, each a comma-separated list of KEY=VALUE."""
-    for text in (part for listed in texts for part in listed.split(",")):
-        metric, equals, bound = text.partition("=")
-        if not equals:
-            raise FpqError(f"--{side} {text!r}: write KEY=VALUE, as in sqnr_db=20.")
-        yield parse_limit(side, metric, bound, f"--{side}")
+def each_of(texts: Sequence[str], choices: Iterable[str], flag: str) -> list[str]:
+    """Like `one_of`, for a flag that may be repeated or comma-separated."""
+    words = (word for text in texts for word in text.split(","))
+    return list(dict.fromkeys(one_of(word, choices, flag) for word in words))

@@ -1,10 +1,9 @@
 """Which tensors a command works on, and with which settings."""
 
-import fnmatch
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 from fpq_kernels.internal import suggest
@@ -12,6 +11,7 @@ from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
+from fpqcli.settings.globs import GlobIndex, matches
 
 DEFAULT_FORMATS = ("mxfp8", "nvfp4")
 
@@ -21,8 +21,18 @@ _OPTIMIZER_STATE = re.compile(
 )
 _NAMES_STATE = re.compile("opt|state|exp_?avg|avg_sq|momentum")
 
-#: "min" or "max", and a metric.
-LimitKey = tuple[str, str]
+
+class LimitKey(NamedTuple):
+    """What a limit is on."""
+
+    #: "min" or "max".
+    side: str
+    metric: str
+    #: The only format, or family of formats, that it applies to. It is empty for all.
+    format: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.side} {self.metric}{'@' * bool(self.format)}{self.format}"
 
 
 @dataclass(frozen=True)
@@ -33,19 +43,18 @@ class Rule:
     formats: tuple[str, ...] | None = None
     orientations: tuple[bool, ...] | None = None
     skip: bool | None = None
+    #: The most binding first.
     limits: Mapping[LimitKey, float] = field(default_factory=dict)
     #: Where it was written. Empty for the plain flags.
     source: str = ""
 
-
-class _RuleIndex(NamedTuple):
-    """Rules by their place. A plan may have one for each tensor, so whole names are looked up."""
-
-    always: list[int]
-    globs: list[tuple[int, str]]
-    by_name: dict[str, tuple[int, ...]]
-    #: The settings that each set of rules gives.
-    known: dict[tuple[int, ...], Rule]
+    def limits_for(self, fmt: str) -> dict[LimitKey, float]:
+        """The limits on a row of this format: for each side of a metric, the first that applies."""
+        found: dict[tuple[str, str], LimitKey] = {}
+        for key in self.limits:
+            if key.format in ("", fmt, fmt.partition(":")[0]):
+                found.setdefault(key[:2], key)
+        return {key: self.limits[key] for key in found.values()}
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,8 @@ class Selection:
     rules: Sequence[Rule] = ()
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
+    #: What the user should know about the configuration that the rules came from.
+    findings: Sequence[Finding] = ()
 
     def choose(self, checkpoint: Checkpoint, findings: list[Finding]) -> list[TensorInfo]:
         """The tensors that are taken. Raises if there are none, and warns of idle patterns."""
@@ -67,12 +78,11 @@ class Selection:
             ("--exclude", p) for p in self.exclude
         ]
         patterns += [(rule.source, rule.match) for rule in self.rules if rule.source]
-        known = set(names) if patterns else set()
-        idle = [
-            (flag, p)
-            for flag, p in patterns
-            if p not in known and not (_is_glob(p) and any(matches(p, name) for name in names))
-        ]
+        idle = []
+        if patterns:
+            index = GlobIndex([pattern for _, pattern in patterns])
+            used = {n for name in names for n in index.matching(name)}
+            idle = [pair for n, pair in enumerate(patterns) if n not in used]
         if not chosen:
             if self.include and ("--tensor", self.include[0]) in idle:
                 hint = _pattern_hint(self.include[0], names)
@@ -80,6 +90,7 @@ class Selection:
                     f"{checkpoint.label}: --tensor {self.include[0]!r} matches no tensor. {hint}"
                 )
             raise FpqError(f"{checkpoint.label}: --exclude leaves no tensor.")
+        findings += self.findings
         for flag, pattern in idle:
             message = f"{flag} pattern {pattern!r} matches no tensor."
             findings.append(Finding("unmatched-pattern", "warning", None, message))
@@ -93,35 +104,41 @@ class Selection:
 
     def settings(self, name: str) -> Rule:
         """A tensor's settings, each from the first matching rule that has it."""
-        always, globs, by_name, known = self._index
-        places = by_name.get(name, ())
-        if globs:
-            places += tuple([n for n, glob in globs if matches(glob, name)])
-        if places not in known:
-            known[places] = self._merged([self.rules[n] for n in sorted((*always, *places))])
-        return known[places]
+        if (found := self._by_name.get(name)) is None:
+            places = self._index.matching(name)
+            if places not in self._by_places:
+                self._by_places[places] = self._merged([self.rules[n] for n in places])
+            found = self._by_name[name] = self._by_places[places]
+        return found
+
+    def rules_for(self, name: str) -> list[Rule]:
+        """The rules that match a tensor, the most binding first."""
+        return [self.rules[n] for n in self._index.matching(name)]
 
     @cached_property
-    def _index(self) -> _RuleIndex:
-        index = _RuleIndex([], [], {}, {})
-        for n, rule in enumerate(self.rules):
-            if rule.match == "*":
-                index.always.append(n)
-            elif _is_glob(rule.match):
-                index.globs.append((n, rule.match))
-            else:
-                index.by_name[rule.match] = (*index.by_name.get(rule.match, ()), n)
-        return index
+    def _index(self) -> GlobIndex:
+        return GlobIndex([rule.match for rule in self.rules])
+
+    @cached_property
+    def _by_places(self) -> dict[tuple[int, ...], Rule]:
+        return {}
+
+    @cached_property
+    def _by_name(self) -> dict[str, Rule]:
+        return {}
 
     @staticmethod
     def _merged(rules: Sequence[Rule]) -> Rule:
         skipping = next((rule for rule in rules if rule.skip is not None), Rule())
+        limits: dict[LimitKey, float] = {}
+        for rule in rules:
+            limits |= {key: bound for key, bound in rule.limits.items() if key not in limits}
         return Rule(
             skipping.match,
             next((rule.formats for rule in rules if rule.formats), None),
             next((rule.orientations for rule in rules if rule.orientations), None),
             skipping.skip,
-            {key: bound for rule in reversed(rules) for key, bound in rule.limits.items()},
+            limits,
         )
 
     def why_not(self, tensor: TensorInfo, settings: Rule, any_axes: bool = False) -> str | None:
@@ -134,8 +151,9 @@ class Selection:
             return "quantization bookkeeping"
         if tensor.numel == 0:
             return "empty"
-        if tensor.kind == "plain" and len(tensor.shape or ()) < 2 and not any_axes:
-            return "fewer than two axes"
+        if tensor.kind == "plain" and not any_axes and tensor.is_vector:
+            stacked = len(tensor.shape or ()) > 1
+            return "a stack of norms or biases" if stacked else "fewer than two axes"
         if tensor.kind == "plain" and tensor.dtype not in HIGH_PRECISION:
             return f"not a high-precision float: {tensor.dtype}"
         name = tensor.name
@@ -146,20 +164,6 @@ class Selection:
             if not any(matches(pattern, name) for pattern in naming):
                 return "optimizer state: name it with --tensor to include it"
         return None
-
-
-def matches(pattern: str, name: str) -> bool:
-    """Whether a name fits a glob, in which * crosses dots. A name always matches itself."""
-    return pattern in ("*", name) or _compiled(pattern).match(name) is not None
-
-
-def _is_glob(pattern: str) -> bool:
-    return "*" in pattern or "?" in pattern or "[" in pattern
-
-
-@cache
-def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(fnmatch.translate(pattern))
 
 
 def _pattern_hint(pattern: str, names: list[str]) -> str:

@@ -60,4 +60,6 @@ def _read_text(path: Path) -> str:
     text = read_text(path.expanduser(), "the text")
     if not text.strip():
         raise FileError(path, "it holds no text.")
+    if text.startswith("version https://git-lfs.github.com/spec/"):
+        raise FileError(path, "it is a Git LFS pointer, not the text. Run `git lfs pull`.")
     return text.replace("\r\n", "\n")

@@ -20,7 +20,7 @@ from fpqcli.runtime.process import long_lived
 from fpqcli.settings.config import Config, load_config
 from fpqcli.settings.parsing import one_of, parse_formats, parse_orientations, parse_rule
 from fpqcli.settings.rules import LimitKey, Rule, Selection
-from fpqcli.workflows.outputs import check_outputs, require_replaceable
+from fpqcli.workflows.outputs import check_outputs, require_outside_model, require_replaceable
 
 Texts = Sequence[str]
 #: What `--output` writes for a command that passes or fails.
@@ -58,6 +58,8 @@ class Request:
             if isinstance(getattr(type(self), name, None), cached_property):
                 getattr(self, name)
         self.protect(filter(None, [self.configuration.path]))
+        for file in (*self.output, *self.dump_blocks) if self.compute.ranks.rank == 0 else ():
+            require_replaceable(file, self.configuration.baseline)
 
     @cached_property
     def compute(self) -> Compute:
@@ -76,7 +78,7 @@ class Request:
         orientations = None if way is None else parse_orientations(way, "--orientation")
         flags = Rule(formats=formats, orientations=orientations, limits=self.limits())
         rules = [*map(parse_rule, self.rules), flags, *self.configuration.rules]
-        return Selection(rules, self.tensors, self.exclude)
+        return Selection(rules, self.tensors, self.exclude, self.configuration.findings)
 
     @cached_property
     def sort_key(self) -> str | None:
@@ -99,9 +101,16 @@ class Request:
         with long_lived():
             checkpoint = open_checkpoint(location, layout, whole)
         self.protect(checkpoint.inputs)
-        for file in self.output if self.compute.ranks.rank == 0 else ():
-            require_replaceable(file, checkpoint)
+        for file in (*self.output, *self.dump_blocks) if self.compute.ranks.rank == 0 else ():
+            require_outside_model(file, checkpoint)
         return checkpoint
+
+    def open_reference(self, location: str | None, checkpoint: Checkpoint) -> Checkpoint | None:
+        """Opens `--reference`, or else the configuration's unless that is the checkpoint itself."""
+        if location is None and (location := self.configuration.reference):
+            paths = (os.path.realpath(path) for path in (location, checkpoint.label))
+            location = location if len(set(paths)) > 1 else None
+        return None if location is None else self.open(location)
 
     def protect(self, inputs: Iterable[Path], *also_written: Path) -> None:
         """Raises if an output cannot be written, or would replace one of these inputs."""
@@ -114,6 +123,8 @@ class Request:
 @dataclass(frozen=True, kw_only=True)
 class MeasureRequest(Request):
     """The options that `stats` and `check` share."""
+
+    is_gate: ClassVar[bool] = False
 
     metrics: Texts = ()
     amax: float | None = None
@@ -136,7 +147,9 @@ class MeasureRequest(Request):
         if self.amax is not None and not 0 < self.amax <= FLOAT32_MAX:
             raise FpqError(f"--amax must be above zero and finite in fp32, not {self.amax}.")
         checkpoint = self.open(self.path, self.stored_scale_layout)
-        original = None if self.reference is None else self.open(self.reference)
+        # A look at some other file is no comparison with the configured checkpoint's original.
+        is_aside = self.path is not None and self.reference is None and not self.is_gate
+        original = None if is_aside else self.open_reference(self.reference, checkpoint)
         return Subject(checkpoint, self.selection, original, self.requantize, self.amax, self.seed)
 
 

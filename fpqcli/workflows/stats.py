@@ -80,6 +80,7 @@ def stats_report(
     findings: list[Finding] = []
     host = host_backend(compute, findings)
     listed = find_cases(subject, host)
+    listed.require_readable(subject.checkpoint.label)
     findings += listed.findings
     cases = [case for group in listed.cases for case in group]
     if wanted.blocks:
@@ -123,6 +124,7 @@ def stats_report(
         surveyor=surveyor(measurer.first_gpu if compute.required_gpu else None, host, movable),
         channels=measurer.channels or {},
         inputs=subject.checkpoints,
+        reference=listed.reference,
     )
     if overall := _overall(results):
         report.extra["overall"] = overall

@@ -77,3 +77,5 @@ E5M2 = Element(5, 2, 57344.0, "float8_e5m2", has_nan=True, has_inf=True)
 E2M3 = Element(2, 3, 7.5)
 E3M2 = Element(3, 2, 28.0)
 E2M1 = Element(2, 1, 6.0)
+#: Transformer Engine's other type for NVFP4's block scales. It is stored without a sign bit.
+UE5M3 = Element(5, 3, 114688.0)

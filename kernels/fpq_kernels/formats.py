@@ -42,6 +42,11 @@ class Format:
         return self.name
 
     @property
+    def family(self) -> str:
+        """Its name without its options."""
+        return self.name.partition(":")[0]
+
+    @property
     def scale_dtype(self) -> str:
         """The name of the torch dtype of its block scales."""
         if self.rule == "two_level":

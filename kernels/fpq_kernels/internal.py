@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from fpq_kernels.backend import BACKENDS, Backend, BackendError, select_backend
 from fpq_kernels.cpu.threads import default_threads
-from fpq_kernels.elements import E2M1, E4M3, FLOAT32_MAX, INPUT_DTYPES, dtype_name
+from fpq_kernels.elements import E2M1, E4M3, FLOAT32_MAX, INPUT_DTYPES, UE5M3, dtype_name
 from fpq_kernels.formats import FAMILIES, WHOLE, Format, FormatError, parse_format, suggest
 from fpq_kernels.geometry import (
     SCALE_LAYOUTS,
@@ -27,7 +27,7 @@ from fpq_kernels.host import HostMatrix
 from fpq_kernels.measurement import derived
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.records import record
-from fpq_kernels.scale_tables import E4M3_VALUES, E8M0_VALUES, two_level
+from fpq_kernels.scale_tables import E4M3_VALUES, E8M0_VALUES, UE5M3_VALUES, two_level
 from fpq_kernels.scan import Scan, bands, patches
 from fpq_kernels.stored import BLOCK_SIDES, StoredMatrix
 from fpq_kernels.sums import ErrorSums, ScaleSums, Summable, Sums, ValueSums

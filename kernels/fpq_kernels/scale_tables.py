@@ -3,10 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.elements import E4M3, FLOAT32_MAX
+from fpq_kernels.elements import E4M3, FLOAT32_MAX, UE5M3
 from fpq_kernels.formats import Format
 
 E4M3_VALUES = np.array([s * E4M3.value(code) for s in (1, -1) for code in range(128)], np.float32)
+UE5M3_VALUES = np.array([UE5M3.value(code) for code in range(256)], np.float32)
 E8M0_VALUES = np.append(np.exp2(np.arange(-127, 128.0)), np.nan).astype(np.float32)
 
 

@@ -153,7 +153,8 @@ def test_arrays_of_the_wrong_shape_or_dtype_never_crash_a_layout(conformance, fo
                     entry["dtype"] = chance.choice(dtypes)
         text = json.dumps(header).encode()
         file.write_bytes(len(text).to_bytes(8, "little") + text + data[8 + length :])
-        assert analyse(file) is None
+        refusal = analyse(file)
+        assert refusal is None or "nothing was measured" in str(refusal)
 
 
 def with_pickle(data):

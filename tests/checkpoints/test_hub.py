@@ -9,35 +9,48 @@ from pathlib import Path
 
 import pytest
 
-from support.cli import in_subprocess, report, saved
+from support.cli import codes, in_subprocess, report, saved
 from support.tensors import gaussian
 from support.writers import modelopt_nvfp4
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
 COMMIT = "a" * 40
+NO_WAITS = "import time; time.sleep = lambda _: None"
+GATED = "Access to model org/model is restricted and you are not in the authorized list"
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
         self.server.paths.append(self.path)
-        status, body = 200, b""
-        if re.match(r"/api/models/org/model(/revision/v1)?(\?|$)", self.path):
+        status, body, more = 200, b"", {}
+        kind, prefix = self.server.kind, "/datasets" * (self.server.kind == "datasets")
+        first_time = (self.command, self.path) not in self.server.seen
+        self.server.seen.add((self.command, self.path))
+        if self.server.busy and first_time:
+            status, more = self.server.busy.pop(0), {"Retry-After": 0}
+        elif self.server.gated and "/resolve/" in self.path:
+            status, more = 403, {"X-Error-Code": "GatedRepo", "X-Error-Message": GATED}
+        elif re.match(rf"/api/{kind}/org/model(/revision/v1)?(\?|$)", self.path):
             siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
             body = json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode()
-        elif (name := re.sub(f"^/org/model/resolve/({COMMIT}|main|v1)/", "", self.path)) in files:
+        elif (
+            name := re.sub(f"^{prefix}/org/model/resolve/({COMMIT}|main|v1)/", "", self.path)
+        ) in files:
             body = files[name]
         else:
             status = 404
         etag = hashlib.sha256(body).hexdigest()
-        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if span and status == 200:
             status, body = 206, body[int(span[1]) : int(span[2]) + 1]
         self.send_response(status)
         for header in (
             ("Content-Length", len(body)),
             ("ETag", f'"{etag}"'),
             ("X-Repo-Commit", COMMIT),
+            *more.items(),
         ):
             self.send_header(*map(str, header))
         self.end_headers()
@@ -57,6 +70,7 @@ def hub(workdir):
     Path("m/config.json").write_text('{"quantization_config": {"quant_method": "modelopt"}}')
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.folder, server.sent, server.paths = workdir / "m", 0, []
+    server.kind, server.gated, server.busy, server.seen = "models", False, [], set()
     environment = {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
         "HF_HOME": str(workdir / "cache"),
@@ -66,7 +80,7 @@ def hub(workdir):
         "HF_TOKEN": "",
         "NO_PROXY": "127.0.0.1",
     }
-    server.fpq = lambda *args, **more: in_subprocess(*args, env=environment | more)
+    server.fpq = lambda *args, **more: in_subprocess(*args, before=NO_WAITS, env=environment | more)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
@@ -83,11 +97,32 @@ def test_inspect_and_size_fetch_only_headers_and_configuration(hub):
 
 
 def test_stats_downloads_once(hub):
-    for location in ("hf://org/model", "hf://org/model/model.safetensors"):
+    for location in ("hf://org/model", "hf://models/org/model/model.safetensors"):
         assert json.loads(hub.fpq("stats", location, "--json").stdout) == report("stats", "m")
     assert hub.sent < 1.2 * Path("m/model.safetensors").stat().st_size
     offline = hub.fpq("inspect", "hf://org/model", "--json", HF_HUB_OFFLINE="1")
     assert json.loads(offline.stdout) == report("inspect", "m")
+
+    hub.shutdown()
+    hub.server_close()
+    unreached = json.loads(hub.fpq("stats", "hf://org/model", "--json").stdout)
+    assert unreached["tensors"] == report("stats", "m")["tensors"]
+    assert codes(unreached) == ["hub-cache", "no-original"]
+    assert "it is not in the cache" in hub.fpq("stats", "hf://org/other").stderr
+
+
+def test_a_dataset_on_a_busy_hub(hub):
+    hub.kind, hub.busy = "datasets", [429, 503] * 4
+    done = hub.fpq("stats", "hf://datasets/org/model", "--json")
+    assert json.loads(done.stdout or "null") == report("stats", "m"), done.stderr
+    assert len(hub.busy) < 6
+
+
+def test_a_gated_model_keeps_the_hubs_message(hub):
+    hub.gated = True
+    done = hub.fpq("inspect", "hf://org/model")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert GATED in done.stderr
 
 
 def test_a_missing_model_is_a_short_error(hub):
@@ -103,5 +138,5 @@ def test_a_missing_extra_gives_the_install_command():
     )
     assert (done.returncode, done.stderr) == (
         2,
-        "error: hf:// needs the hub extra. Run: pip install 'fpqcli[hub]'\n",
+        "error: hf:// needs huggingface_hub. Run: pip install huggingface_hub\n",
     )

@@ -255,9 +255,9 @@ def ones(*shape, dtype=torch.float16):
 def test_other_quantization_is_listed_with_its_bytes_and_never_measured(members):
     path = saved("m.safetensors", {f"w.{key}": value for key, value in members.items()})
     size = sum(tensor.nbytes for tensor in members.values())
-    found = report("stats", path, "--format", "nvfp4")
-    (skipped,) = found["skipped"]
-    assert (found["tensors"], skipped["name"]) == ([], "w.weight")
+    assert "nothing was measured. w.weight: fpq cannot read it" in error("stats", path)
+    (skipped,) = report("inspect", path)["skipped"]
+    assert skipped["name"] == "w.weight"
     assert skipped["reason"].startswith("unsupported: ")
     assert f"({size:,} bytes)" in skipped["reason"]
     assert [(r["format"], r["total_bytes"]) for r in report("inspect", path)["tensors"]] == [
@@ -271,7 +271,7 @@ def test_k_quants_are_unsupported_but_counted():
     )
     summary = report("inspect", path)["summary"]
     assert (summary["parameters"], summary["unsupported_bytes"]) == (768, 432)
-    assert "Q4_K" in fpq("stats", path).stdout
+    assert "Q4_K" in error("stats", path)
 
 
 def test_fp8_with_no_scale_is_read_as_it_is():

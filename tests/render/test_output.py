@@ -2,6 +2,7 @@ import csv
 import io
 import os
 import pty
+import re
 import stat
 from pathlib import Path
 
@@ -126,7 +127,7 @@ def test_an_output_never_replaces_an_input():
         ("--output", "link.json"),
         ("--output", "dir/../dir/config.json"),
     ):
-        assert "never writes over" in error("stats", "dir", flag, target)
+        assert re.search("never writes over|a model.s files", error("stats", "dir", flag, target))
     other = saved("other.safetensors", {"w": gaussian(2, 32)})
     assert "never writes over" in error("stats", other, "--reference", "dir", "--dump-blocks", path)
     assert path.read_bytes() == before

@@ -15,6 +15,7 @@ from fpqcli.checkpoints.containers import limits
 from fpqcli.checkpoints.containers.dtypes import BITS, item_type
 from fpqcli.checkpoints.containers.files import Extent, File
 from fpqcli.errors import DamagedError, LimitError
+from fpqcli.findings import Finding
 
 Shape = tuple[int, ...]
 #: An alias, since subscripting NDArray in a closure's signature costs more than the closure.
@@ -87,19 +88,24 @@ class Archive:
     unread: list[str] = field(default_factory=list)
     #: The configuration files beside it, by name.
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
-    #: Where its index and its shards disagree.
+    #: Where its shards disagree with its index, or with each other.
     index_faults: list["IndexFault"] = field(default_factory=list)
     has_index: bool = False
+    #: What the user should know about how it was read.
+    findings: list[Finding] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class IndexFault:
-    """One way in which a shard disagrees with its index, and the arrays concerned."""
+    """One way in which a shard disagrees with its index or with another shard."""
 
-    kind: Literal["absent-shard", "absent-tensor", "unlisted-tensor"]
+    kind: Literal["absent-shard", "absent-tensor", "unlisted-tensor", "repeated-tensor"]
+    #: The index. For a repeated tensor in a set that has none, it is the shard itself.
     index: File
     shard: str
     arrays: list[str]
+    #: For a repeated tensor, the earlier shard that also holds it.
+    other: str = ""
 
 
 def to_float32(items: NDArray[Any], dtype: str) -> NDArray[np.float32]:

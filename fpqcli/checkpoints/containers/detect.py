@@ -3,6 +3,7 @@
 from fpqcli.checkpoints.containers import gguf, numpy_files, safetensors, torch_save, zips
 from fpqcli.checkpoints.containers.archive import Archive
 from fpqcli.checkpoints.containers.files import File
+from fpqcli.checkpoints.containers.safetensors_chunks import OFFSETS_KEY, joined
 from fpqcli.errors import FileError, TruncatedError
 
 #: In a folder, an unreadable file with one of these endings is an error. Others are passed over.
@@ -21,6 +22,13 @@ class NotACheckpointError(FileError):
 
 def read_file(file: File) -> Archive:
     """Reads the header of one file of any supported type."""
+    archive = read_unjoined(file)
+    is_chunks = archive.container == "safetensors" and OFFSETS_KEY in archive.metadata
+    return joined([archive]) if is_chunks else archive
+
+
+def read_unjoined(file: File) -> Archive:
+    """Like `read_file`, but leaves the chunks that one rank saved as arrays of their own."""
     start = file.read(0, 64)
     if safetensors.matches(start):
         return safetensors.read(file)
@@ -46,6 +54,12 @@ def read_file(file: File) -> Archive:
     if start.lstrip()[:9].lower() in (b"<!doctype", b"<html>", b"<html lan"):
         raise NotACheckpointError(file, "a web page, not a checkpoint; the download went wrong")
     raise NotACheckpointError(file)
+
+
+def lacks_its_data(file: File) -> bool:
+    """Whether the file is a Git LFS pointer, or is empty."""
+    start = file.read(0, 64)
+    return not start or start.startswith(_LFS)
 
 
 def looks_like_checkpoint(file: File) -> bool:

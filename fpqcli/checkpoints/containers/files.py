@@ -80,6 +80,9 @@ class LocalFile(File):
         self.path = path
         with reading(path):
             if not path.is_file():
+                if path.is_symlink() and not path.exists():
+                    problem = f"it is a link to {path.readlink()}, which does not exist"
+                    raise FileError(path, f"{problem}. Restore that, or remove the link.")
                 path.stat()
                 raise FileError(path, "not a regular file.")
             status = path.stat()

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fpqcli.checkpoints.containers.files import File, LocalFile, reading
-from fpqcli.errors import DamagedError, FileError, MissingShardError
+from fpqcli.errors import DamagedError, MissingShardError
+from fpqcli.findings import Finding
 
 
 class Folder(ABC):
     """A local or remote folder."""
 
     label: str
+    #: What the user should know about how it was found.
+    findings: tuple[Finding, ...] = ()
 
     def __str__(self) -> str:
         return self.label
@@ -29,6 +32,10 @@ class Folder(ABC):
     def has(self, name: str) -> bool:
         """Whether it holds a file with this relative path."""
 
+    def lists(self, name: str) -> bool:
+        """Whether it has any entry of this name, even one that cannot be read."""
+        return self.has(name)
+
     @abstractmethod
     def file(self, name: str) -> File:
         """Opens a file by its relative path."""
@@ -39,7 +46,10 @@ class Folder(ABC):
 
     @abstractmethod
     def sniff(self, name: str, test: Callable[[File], bool]) -> bool:
-        """Runs `test` on a file that may be unrelated, without recording it as an input."""
+        """Runs `test` on a file that may be unrelated, without recording it as an input.
+
+        Raises FileError if the file cannot be opened.
+        """
 
     def member(self, name: object, named_by: File) -> File:
         """Opens a file that `named_by` refers to. Raises if it is absent or outside the folder."""
@@ -75,6 +85,9 @@ class LocalFolder(Folder):
     def has(self, name: str) -> bool:
         return os.path.isfile(self.path / name)  # noqa: PTH113 (Path.is_file raises for long names)
 
+    def lists(self, name: str) -> bool:
+        return os.path.lexists(self.path / name)
+
     def file(self, name: str) -> File:
         self.opened.append(self.path / name)
         return LocalFile(self.path / name)
@@ -83,10 +96,7 @@ class LocalFolder(Folder):
         return LocalFolder(self.path / name, self.opened)
 
     def sniff(self, name: str, test: Callable[[File], bool]) -> bool:
-        try:
-            return test(LocalFile(self.path / name))
-        except FileError:
-            return False
+        return test(LocalFile(self.path / name))
 
     def _entries(self) -> list[os.DirEntry[str]]:
         with reading(self), os.scandir(self.path) as entries:

@@ -37,6 +37,7 @@ BLOCK_TYPES = {
     6: ("Q5_0", 32, 22),
     7: ("Q5_1", 32, 24),
     8: ("Q8_0", 32, 34),
+    9: ("Q8_1", 32, 36),
     10: ("Q2_K", 256, 84),
     11: ("Q3_K", 256, 110),
     12: ("Q4_K", 256, 144),
@@ -56,7 +57,10 @@ BLOCK_TYPES = {
     35: ("TQ2_0", 256, 66),
     39: ("MXFP4", 32, 17),
     40: ("NVFP4", 64, 36),
+    41: ("Q1_0", 128, 18),
 }
+#: The Python package `gguf` writes Q8_1 with two fp32 numbers in a block, where ggml has fp16.
+_WIDE_Q8_1_BYTES = 40
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 #: This limits the strings in the metadata's arrays. The largest vocabularies have under a million.
@@ -91,7 +95,7 @@ def read(file: File) -> Archive:
     ends = [*(record[3] for record in records[1:]), file.size - start]
     entries = {}
     for (name, shape, kind, offset), end in zip(records, ends, strict=False):
-        entry = _entry(file, name, shape, kind, start + offset, max(0, end - offset))
+        entry = _entry(file, name, shape, kind, start + offset, max(0, end - offset), alignment)
         file.require(start + offset, entry.nbytes, f"tensor {name!r}")
         # Tensors follow one another with only padding between, which proves each size.
         if (
@@ -104,7 +108,9 @@ def read(file: File) -> Archive:
     return Archive("gguf", [file], entries, metadata)
 
 
-def _entry(file: File, name: str, shape: Shape, kind: int, at: int, room: int) -> Array | Foreign:
+def _entry(
+    file: File, name: str, shape: Shape, kind: int, at: int, room: int, alignment: int
+) -> Array | Foreign:
     if kind in PLAIN_TYPES:
         dtype = PLAIN_TYPES[kind]
         return dense_array(dtype, shape, file, at, math.prod(shape) * BITS[dtype] // 8)
@@ -113,6 +119,8 @@ def _entry(file: File, name: str, shape: Shape, kind: int, at: int, room: int) -
     label, elements, size = BLOCK_TYPES[kind]
     if not shape or shape[-1] % elements:
         raise DamagedError(file, f"the rows of {name!r} are not whole {label} blocks")
+    if label == "Q8_1" and room - math.prod(shape) // elements * size >= alignment:
+        size = _WIDE_Q8_1_BYTES
     packed = (*shape[:-1], shape[-1] // elements * size)
     blocks = dense_array("uint8", packed, file, at, math.prod(packed))
     return Foreign(f"GGUF {label}", shape, blocks.nbytes, {"blocks": blocks})

@@ -60,6 +60,11 @@ _LITERALS = frozenset(
 )
 
 
+def attributes(node: object) -> dict[Any, Any]:
+    """Returns a pickled object's attributes, or an empty table for anything else."""
+    return node.attributes if isinstance(node, PickledCall) else {}
+
+
 def sizes(value: object) -> object:
     """Unwraps a pickled torch.Size to its tuple, and returns anything else unchanged."""
     return (

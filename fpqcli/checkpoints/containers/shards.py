@@ -3,10 +3,12 @@
 import re
 
 from fpqcli.checkpoints.containers.archive import Archive, IndexFault, check_count
-from fpqcli.checkpoints.containers.detect import read_file
+from fpqcli.checkpoints.containers.detect import read_file, read_unjoined
 from fpqcli.checkpoints.containers.files import File
 from fpqcli.checkpoints.containers.folders import Folder, member_name
+from fpqcli.checkpoints.containers.safetensors_chunks import RANK_FILE, joined
 from fpqcli.errors import DamagedError, FileError, MissingShardError
+from fpqcli.findings import Finding
 
 NUMBERED = re.compile(r"(.+)-([0-9]{3,6})-of-([0-9]{3,6})(\.\w+)")
 
@@ -24,9 +26,9 @@ def read_index(folder: Folder, index: File) -> Archive:
         listed.setdefault(name, []).append(tensor)
     present = (name for name in listed if folder.has(member_name(name, index)))
     shards = {name: read_file(folder.file(name)) for name in present}
-    merged = merge(list(shards.values()), True) if shards else Archive("safetensors", [], {})
+    merged = _merge(shards, index) if shards else Archive("safetensors", [], {})
     faults = merged.index_faults
-    repeats = len(merged.entries) < sum(len(shard.entries) for shard in shards.values())
+    repeats = bool(faults)
     for name, tensors in listed.items():
         if name not in shards:
             faults.append(IndexFault("absent-shard", index, name, tensors))
@@ -46,10 +48,13 @@ def read_index(folder: Folder, index: File) -> Archive:
 
 
 def require_indexed(archive: Archive) -> None:
-    """Raises if anything that its index names is absent."""
+    """Raises if anything that its index names is absent, or if two shards hold one name."""
     for fault in archive.index_faults:
         if fault.kind == "absent-shard":
             raise MissingShardError(fault.index, fault.shard)
+        if fault.kind == "repeated-tensor":
+            problem = f"{fault.arrays[0]!r} is in both {fault.other} and {fault.shard}"
+            raise FileError(fault.index, f"{problem}. Use shards from one export.")
         if fault.kind == "absent-tensor":
             problem = f"it puts {fault.arrays[0]!r} in {fault.shard}, which does not hold it"
             raise FileError(fault.index, f"{problem}. Use an index and shards from one export.")
@@ -69,17 +74,34 @@ def read_numbered(folder: Folder, name: str) -> Archive:
     last = int(total) - (first == 0 and not folder.has(shard(int(total))))
     named_by = folder.file(name)
     numbers = range(first, max(last, int(number)) + 1)
-    return merge([read_file(folder.member(shard(n), named_by)) for n in numbers])
+    return _merge({shard(n): read_file(folder.member(shard(n), named_by)) for n in numbers})
 
 
-def merge(parts: list[Archive], allow_repeats: bool = False) -> Archive:
-    """Joins archives. A name that two of them hold is an error unless `allow_repeats`."""
-    merged = Archive(parts[0].container, [], {})
-    for part in parts:
-        if not allow_repeats and (repeated := merged.entries.keys() & part.entries.keys()):
-            raise FileError(part.files[0], f"{min(repeated)!r} is in another shard too.")
-        merged.files += part.files
-        merged.entries |= part.entries
-        merged.metadata |= part.metadata
+def read_ranks(folder: Folder) -> Archive:
+    """Joins the files that Hugging Face's distributed writer left for each rank."""
+    ranks = {name: found[1] for name in folder.files() if (found := RANK_FILE.fullmatch(name))}
+    archive = joined([read_unjoined(folder.file(name)) for name in ranks])
+    check_count(folder, len(archive.entries))
+    message = (
+        f"its tensors were joined from the files of {len(set(ranks.values())):,} of its ranks. "
+        "Nothing records how many there were, so if the last are missing, tensors are cut short."
+    )
+    archive.findings.append(Finding("joined-ranks", "warning", None, message))
+    return archive
+
+
+def _merge(shards: dict[str, Archive], index: File | None = None) -> Archive:
+    merged = Archive(next(iter(shards.values())).container, [], {})
+    for name, shard in shards.items():
+        repeated = shard.entries.keys() & merged.entries.keys()
+        for other in shards if repeated else ():
+            if both := repeated & shards[other].entries.keys():
+                source = index or shard.files[0]
+                fault = IndexFault("repeated-tensor", source, name, sorted(both), other)
+                merged.index_faults.append(fault)
+                repeated -= both
+        merged.files += shard.files
+        merged.entries |= shard.entries
+        merged.metadata |= shard.metadata
     check_count(merged.files[0], len(merged.entries))
     return merged

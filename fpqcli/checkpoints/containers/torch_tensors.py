@@ -42,6 +42,10 @@ STORAGE_DTYPES = {
 _PAIRS = {"float4_e2m1fn_x2": "float4_e2m1fn"}
 #: Where a pickled nn.Module keeps its members. They add nothing to a name.
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+#: The fields in which a DTensor, or a hybrid of Transformer Engine, holds another special tensor.
+_INNER = ("_local_tensor", "_rowwise_storage", "_columnwise_storage", 0, 1)
+#: A DTensor may hold a hybrid, which holds quantized tensors.
+_MAX_WRAPPERS = 2
 
 #: Takes a storage's key, and returns its size in bytes and its loader.
 Storages = Callable[[str], tuple[int, Loader]]
@@ -54,6 +58,7 @@ class TensorFinder:
         self.file, self.storages = file, storages
         self.entries: dict[str, Array | Foreign] = {}
         self.seen: set[int] = set()
+        self.wrappers = 0
 
     def find(self, node: Any, name: str = "", depth: int = 0, joint: str = "/") -> None:
         """Adds every tensor under `node`, named by its nested keys joined with "/".
@@ -90,8 +95,11 @@ class TensorFinder:
         function, args = _callee(node), node.args
         if function is None:
             return None
-        if function.module.startswith("transformer_engine") and "_in_reduce_ex" in function.name:
-            return self._foreign(function.module, None, enumerate(args), name)
+        if function.module.startswith("transformer_engine"):
+            if "_in_reduce_ex" in function.name:
+                return self._foreign(function.module, None, enumerate(args), name)
+            if function.name.endswith("TensorStorage"):
+                return self._foreign(function.module, None, node.attributes.items(), name)
         if not (function.module.startswith("torch") and function.name.startswith("_rebuild_")):
             return None
         match function.name, args:
@@ -116,16 +124,22 @@ class TensorFinder:
     def _foreign(
         self, kind: str, shape: Shape | None, fields: Iterable[tuple[Any, Any]], name: str
     ) -> Foreign:
-        """Plain tensors among the fields become arrays; the rest stay inert."""
-        converted = {
-            key: self._strided(value.name, value.args, name)
-            if isinstance(value, PickledCall)
-            and value.name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3")
-            else value
-            for key, value in fields
-        }
-        nbytes = sum(value.nbytes for value in converted.values() if isinstance(value, Array))
+        """Tensors among the fields become entries, and the rest stay inert."""
+        converted = {key: self._field(key, value, name) for key, value in fields}
+        nbytes = sum(v.nbytes for v in converted.values() if isinstance(v, Array | Foreign))
         return Foreign(kind, shape, nbytes, converted)
+
+    def _field(self, key: Any, value: Any, name: str) -> Any:
+        if not isinstance(value, PickledCall):
+            return value
+        if value.name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            return self._strided(value.name, value.args, name)
+        if key not in _INNER or self.wrappers == _MAX_WRAPPERS:
+            return value
+        self.wrappers += 1
+        inner = self.tensor(value, name, 0)
+        self.wrappers -= 1
+        return inner or value
 
     def _strided(self, rebuild: str, args: tuple[Any, ...], name: str) -> Array | Foreign:
         file = self.file

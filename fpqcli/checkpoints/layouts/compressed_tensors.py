@@ -3,8 +3,9 @@
 from functools import partial
 
 from fpqcli.checkpoints.containers.archive import Array
+from fpqcli.checkpoints.layouts.fused_layers import weight_of_layer
 from fpqcli.checkpoints.layouts.pool import Pool
-from fpqcli.checkpoints.layouts.scaled_weights import could_be_codes, scaled_weight
+from fpqcli.checkpoints.layouts.scaled_weights import could_be_codes
 from fpqcli.checkpoints.stored import TensorScale
 from fpqcli.checkpoints.tensors import TensorInfo
 
@@ -20,4 +21,4 @@ def read(pool: Pool) -> None:
 
 def _build(pool: Pool, name: str, codes: Array, scale: Array) -> TensorInfo:
     tensor_scale = TensorScale.of(pool.array(f"{name}_global_scale"), "divisor")
-    return scaled_weight(name, codes, scale, tensor_scale, scale_layout=pool.scale_layout)
+    return weight_of_layer(pool, name, codes, scale, tensor_scale, scale_layout=pool.scale_layout)

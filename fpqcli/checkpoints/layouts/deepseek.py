@@ -2,11 +2,11 @@
 
 from functools import partial
 
+from fpqcli.checkpoints.layouts.fused_layers import weight_of_layer
 from fpqcli.checkpoints.layouts.pool import Pool
 from fpqcli.checkpoints.layouts.scaled_weights import (
     configured_tiles,
     could_be_codes,
-    scaled_weight,
 )
 
 _DEFAULT_TILE = (128, 128)
@@ -20,6 +20,6 @@ def read(pool: Pool) -> None:
     for name, scale_name, scale in found:
         codes = pool.array(name)
         if codes and could_be_codes(codes):
-            build = partial(scaled_weight, name, codes, scale, tiles=tiles)
+            build = partial(weight_of_layer, pool, name, codes, scale, tiles=tiles)
             producer = "deepseek" if pool.method in (None, "fp8") else pool.method
             pool.claim(name, [name, scale_name], build, producer)

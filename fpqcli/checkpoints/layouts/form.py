@@ -17,7 +17,11 @@ ELEMENT_DTYPES = {
     "e5m2": "float8_e5m2",
     "e2m1": "float4_e2m1fn",
 }
-_BYTE_DTYPES = {"e8m0": ("uint8", "float8_e8m0fnu"), "e4m3": ("uint8", "float8_e4m3fn")}
+_BYTE_DTYPES = {
+    "e8m0": ("uint8", "float8_e8m0fnu"),
+    "e4m3": ("uint8", "float8_e4m3fn"),
+    "ue5m3": ("uint8",),
+}
 
 
 def rows_of(array: Array, parts: int, rows: int, transposed: bool = False) -> Rows:
@@ -60,7 +64,8 @@ def grid_scales(
     padded = padded or grid
     numel, nbytes = array.numel, array.nbytes
     if numel != parts * math.prod(padded) or padded[0] < grid[0] or padded[1] < grid[1]:
-        raise MisfitError(f"scales of shape {list(array.shape)} do not fit its blocks")
+        problem = f"scales of shape {list(array.shape)} do not fit its blocks"
+        raise MisfitError(problem + how_many_scales(array, parts * math.prod(grid)))
     read = rows_of(array, parts, padded[0], transposed)
     used = parts * math.prod(grid) * nbytes // numel
     return Scales(
@@ -73,6 +78,15 @@ def grid_scales(
         "column-major" if transposed else "row-major",
         grid,
     )
+
+
+def how_many_scales(scale: Array, needed: int) -> str:
+    """Ends the message about scales that do not fit, if their number is off by a simple factor."""
+    for factor, fewer, more in ((2, "half", "twice"), (4, "a quarter", "four times")):
+        if needed and (scale.numel * factor == needed or scale.numel == needed * factor):
+            share = fewer if scale.numel < needed else more
+            return f": there are {share} as many scales as its {needed:,} blocks need"
+    return ""
 
 
 def swizzled_grid(rows: int, blocks: int) -> Pair:

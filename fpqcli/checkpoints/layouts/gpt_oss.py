@@ -7,6 +7,7 @@ from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.layouts.form import (
     code_rows,
     grid_scales,
+    how_many_scales,
     quantized_tensor,
     stacked_view,
     stored_copy,
@@ -33,7 +34,8 @@ def read(pool: Pool) -> None:
 
 def _build(name: str, blocks: Array, scale: Array, columnwise: bool) -> TensorInfo:
     if len(scale.shape) < 2 or blocks.shape != (*scale.shape, 16):
-        raise MisfitError(f"blocks {list(blocks.shape)} do not fit scales {list(scale.shape)}")
+        problem = f"blocks {list(blocks.shape)} do not fit scales {list(scale.shape)}"
+        raise MisfitError(problem + how_many_scales(scale, blocks.numel // 16))
     *experts, rows, count = scale.shape
     shape = (*experts, count * 32, rows) if columnwise else (*experts, rows, count * 32)
     view = stacked_view(shape)

@@ -17,8 +17,9 @@ from fpqcli.checkpoints.stored import Size
 from fpqcli.checkpoints.tensors import TensorInfo, View, plain_tensor
 from fpqcli.findings import Finding
 
-#: The member of a module that gives away each kind of integer quantization.
+#: The member of a module that gives away each kind of quantization that fpq does not read.
 _MARKS = {
+    "wscales": "nunchaku's SVDQuant quantization",
     "qweight": "GPTQ or AWQ integer quantization",
     "weight.absmax": "bitsandbytes quantization",
     "SCB": "bitsandbytes quantization",
@@ -34,11 +35,13 @@ _BOOKKEEPING = re.compile(
     r"""(^|[._/])(
         (weight|input|output|k|v|q|prob|pre_quant)_(global_)?(scale|zero_point)(_2|_inv|_ub)?
         | proj_scale(_inv|s)? | scale_(input|weight) | weight_(shape|g_idx) | qzeros
-        | comfy_quant | scaled_fp8 | extra_state
+        | activation_scale | qscale_(act|weight) | comfy_quant | scaled_fp8 | extra_state
     )$""",
     re.VERBOSE,
 )
-_NO_BLOCK_SCALE = re.compile(r"input|global_scale|scale_2|^(output|k|v|q|prob|pre_quant)_scale$")
+_NO_BLOCK_SCALE = re.compile(
+    r"input|global_scale|scale_2|qscale_act|^(activation|output|k|v|q|prob|pre_quant)_scale$"
+)
 _STACKED_EXPERTS = re.compile(r"experts\.(gate_up|gate|up|down)_proj$")
 _SCALE_ENDS = ("_scale", "_scales", "_scale_inv", ".scale", ".scales", ".scale_inv")
 _NEVER_CODES = (*HIGH_PRECISION, "int64", "bool", "complex64", "complex128")
@@ -118,7 +121,7 @@ def _unknown_layout(pool: Pool, members: dict[str, str]) -> tuple[str, Unreadabl
         if mark in members and len(members.keys() - {"bias"}) > 1:
             dtypes = {array.dtype for name in members.values() if (array := pool.array(name))}
             if "." in mark or not dtypes <= set(HIGH_PRECISION):
-                return mark, UnreadableError(reason)
+                return "qweight" if "qweight" in members else mark, UnreadableError(reason)
     mark = next(
         (member for member in ("weight", "weight_packed", "qweight") if member in members), ""
     )

@@ -7,6 +7,7 @@ from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.layouts.form import (
     code_rows,
     grid_scales,
+    how_many_scales,
     quantized_tensor,
     stacked_view,
     stored_copy,
@@ -38,24 +39,32 @@ def read(pool: Pool) -> None:
 def _build(pool: Pool, module: str, codes: Array, scale: Array) -> TensorInfo:
     if f"{module}.biases" in pool.entries or scale.dtype != "uint8":
         raise UnreadableError("MLX integer quantization")
+    settings = table(pool.config.get("quantization"))
+    own = table(settings.get(module))
+    amax = TensorScale.of(pool.array(f"{module}.global_scale"), "amax")
+    if amax is None and own.get("global_scale") is True:
+        raise MissingPartError("NVFP4 whose tensor scale is")
+    mode = str(own.get("mode", settings.get("mode")))
+    return packed_weight(f"{module}.weight", codes, scale, amax, mode)
+
+
+def packed_weight(
+    name: str, codes: Array, scale: Array, tensor_scale: TensorScale | None, mode: str
+) -> TensorInfo:
+    """Reads codes packed in uint32. The shapes give the format, and must agree with `mode`."""
     parts, (rows, blocks) = stacked_view(scale.shape)
     modes = [m for m, n in _WORDS.items() if codes.shape == (*scale.shape[:-1], blocks * n)]
-    settings = table(pool.config.get("quantization"))
-    configured = table(settings.get(module)).get("mode", settings.get("mode"))
-    if not modes or (str(configured) in _WORDS and configured not in modes):
-        raise MisfitError(f"MLX data {list(codes.shape)} does not fit its scales or its mode")
+    if not modes or (mode in _WORDS and mode not in modes):
+        problem = f"MLX data {list(codes.shape)} does not fit its scales or its mode"
+        needed = codes.numel // _WORDS[mode] if mode in _WORDS else 0
+        raise MisfitError(problem + how_many_scales(scale, needed))
     fmt = parse_format(modes[0])
     shape = (*scale.shape[:-1], blocks * fmt.block_cols)
     view = stacked_view(shape)
     scales = grid_scales(
         scale, "e4m3" if fmt.rule == "two_level" else "e8m0", parts, (rows, blocks)
     )
-    amax = pool.array(f"{module}.global_scale")
-    if amax is None and table(settings.get(module)).get("global_scale") is True:
-        raise MissingPartError("NVFP4 whose tensor scale is")
-    if amax and fmt.rule != "two_level":
+    if tensor_scale and fmt.rule != "two_level":
         raise UnreadableError(f"{fmt} with a global scale")
-    copy = stored_copy(
-        fmt, view, code_rows(codes, parts, rows), scales, TensorScale.of(amax, "amax")
-    )
-    return quantized_tensor(f"{module}.weight", shape, view, copy)
+    copy = stored_copy(fmt, view, code_rows(codes, parts, rows), scales, tensor_scale)
+    return quantized_tensor(name, shape, view, copy)

@@ -3,12 +3,12 @@
 from functools import partial
 
 from fpqcli.checkpoints.containers.archive import Array
+from fpqcli.checkpoints.layouts.fused_layers import weight_of_layer
 from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError
 from fpqcli.checkpoints.layouts.scaled_weights import (
     configured_tiles,
     could_be_codes,
     layout_by_shape,
-    scaled_weight,
 )
 from fpqcli.checkpoints.stored import TensorScale
 from fpqcli.checkpoints.tensors import TensorInfo
@@ -37,8 +37,15 @@ def read(pool: Pool) -> None:
         if one_level:
             message = "it has no tensor scale beside it, so that is taken as 1."
             pool.findings.append(Finding("no-scale", "warning", name, message))
-        return scaled_weight(
-            name, codes, scale, tensor_scale, tiles=tiles, scale_layout=layout, one_level=one_level
+        return weight_of_layer(
+            pool,
+            name,
+            codes,
+            scale,
+            tensor_scale,
+            tiles=tiles,
+            scale_layout=layout,
+            one_level=one_level,
         )
 
     layout = pool.scale_layout

@@ -111,7 +111,13 @@ class Pool:
     def quantization(self) -> dict[str, Any]:
         """The exporter's quantization settings, merged from every place that may hold them."""
         separate = self.archive.configs.get("hf_quant_config.json", {})
+        params = self.archive.configs.get("params.json", {})
+        mistral = table(params.get("quantization"))
+        tile = [mistral.get("block_size_out"), mistral.get("block_size_in")]
+        is_fp8 = str(mistral.get("qformat_weight")).startswith("fp8")
         return {
+            **({"quant_method": "fp8", "weight_block_size": tile} if is_fp8 else mistral),
+            **table(params.get("quantization_config")),
             **({"quant_method": "modelopt"} if separate else {}),
             **table(separate.get("quantization")),
             **self.metadata_json("quantization_config"),

@@ -14,6 +14,7 @@ from fpqcli.checkpoints.containers.archive import Array, Shape
 from fpqcli.checkpoints.layouts.form import (
     code_rows,
     grid_scales,
+    how_many_scales,
     quantized_tensor,
     stacked_view,
     stored_copy,
@@ -68,11 +69,19 @@ def scaled_weight(
                 read = swapped_nibbles(read)
             copy = stored_copy(fmt, view, read, scales, tensor_scale, columnwise)
             return quantized_tensor(name, shape, view, copy)
+    needed = candidates[0][3].parts * math.prod(candidates[0][4]) if candidates else 0
     if codes.dtype not in FP8_OPTIONS:
         found = f"{codes.dtype} {list(codes.shape)} with {scale.dtype} scales {list(scale.shape)}"
-        known = scale.dtype in _BYTE_SCALES
-        raise (MisfitError if known else UnreadableError)(f"{found} is no FP8 or FP4 layout")
-    return _fp8_weight(name, codes, scale, tensor_scale, tiles)
+        problem = f"{found} is no FP8 or FP4 layout{how_many_scales(scale, needed)}"
+        raise (MisfitError if scale.dtype in _BYTE_SCALES else UnreadableError)(problem)
+    try:
+        return _fp8_weight(name, codes, scale, tensor_scale, tiles)
+    except MisfitError as error:
+        *experts, rows, cols = codes.shape
+        counts = [math.prod(experts) * ceil_div(rows, h) * ceil_div(cols, w) for h, w in tiles]
+        counts = counts or [needed or codes.numel // cols]
+        hints = (how_many_scales(scale, count) for count in counts)
+        raise MisfitError(f"{error}{next(filter(None, hints), '')}") from None
 
 
 def layout_by_shape(tensor: TensorInfo, scale: Array) -> str | None:
@@ -93,12 +102,18 @@ def layout_by_shape(tensor: TensorInfo, scale: Array) -> str | None:
 
 def configured_tiles(pool: Pool) -> list[Pair]:
     """Lists every FP8 block shape that the configuration names."""
-    found: list[Any] = [pool.quantization.get("weight_block_size")]
-    for group in table(pool.quantization.get("config_groups")).values():
-        weights = table(table(group).get("weights"))
-        found += [weights.get("block_structure"), [1, weights.get("group_size")]]
-    weights = table(table(pool.quantization.get("global_quant_config")).get("weight"))
-    found += [weights.get("block_size"), [1, weights.get("group_size")]]
+    settings = pool.quantization
+    schemes = [table(g).get("weights") for g in table(settings.get("config_groups")).values()]
+    # Quark has a scheme for the model, and overrides by the name and by the class of a layer.
+    overrides = (table(settings.get(f"{by}_quant_config")) for by in ("layer", "layer_type"))
+    for layer in (settings.get("global_quant_config"), *(v for o in overrides for v in o.values())):
+        stages = table(layer).get("weight")
+        schemes.append(stages[0] if isinstance(stages, list) and stages else stages)
+    found: list[Any] = [settings.get("weight_block_size")]
+    for scheme in map(table, schemes):
+        if scheme.get("num_bits") != 4 and scheme.get("dtype") != "fp4":
+            found += [scheme.get("block_structure"), scheme.get("block_size")]
+            found.append([1, scheme.get("group_size")])
     return list(dict.fromkeys(tile for value in found if (tile := as_tile(value))))
 
 

@@ -21,6 +21,7 @@ from fpq_kernels.internal import (
 )
 from fpqcli.checkpoints.containers.archive import Array, to_float32
 from fpqcli.checkpoints.dumps import Recording, Sample
+from fpqcli.checkpoints.input_scales import InputScale
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import Case
 from fpqcli.measuring.output_error.sums import OutputSums
@@ -42,6 +43,8 @@ class Trial:
     recording: Recording
     #: The range that the inputs are scaled for. None leaves them as they are.
     input_amax: float | None
+    #: The input scale in the checkpoint, which a case that is stored there uses instead.
+    stored_scale: InputScale | None = None
 
     @property
     def numel(self) -> int:
@@ -128,7 +131,7 @@ def _measure(
     shares = np.repeat([s.tokens / s.inputs.shape[0] for s, _ in chunk], tokens)
     x = np.concatenate([_read(s.inputs, rows, slice(None)) for s, rows in chunk])
     nonfinite = _zero_nonfinite(x)
-    inputs = [_quantized_inputs(x, case, trial.input_amax, backend) for case in trial.cases]
+    inputs = [_quantized_inputs(x, case, trial, backend) for case in trial.cases]
     scan = trial.cases[0].scan(0, backend, _WEIGHT_ITEMS)
     recipes = [scan.with_amax(case.recipe(0)) for case in trial.cases]
     totals = [OutputSums()] * len(recipes)
@@ -161,10 +164,12 @@ def _windows(scan: Scan[Any], recipes: list[Recipe], by_columns: bool) -> list[W
     return bands(scan.shape, scan.items, by_columns)
 
 
-def _quantized_inputs(x: Floats, case: Case, amax: float | None, backend: Backend[Any]) -> Floats:
-    if amax is None or not case.has_blocks:
+def _quantized_inputs(x: Floats, case: Case, trial: Trial, backend: Backend[Any]) -> Floats:
+    if trial.input_amax is None or not case.has_blocks:
         return x
-    fmt = input_format(case.format)
+    fmt, amax = input_format(case.format), trial.input_amax
+    if trial.stored_scale and case.origin == "stored":
+        fmt, amax = trial.stored_scale.format, trial.stored_scale.amax
     # The dump knows the range of the inputs, but not of their rotation.
     fixed = np.array([amax], np.float32) if fmt.has_one_amax and not fmt.rht else None
     recipe = Recipe(fmt, seed=case.seed, amax=fixed)

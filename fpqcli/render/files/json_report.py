@@ -42,8 +42,8 @@ def _blocks(report: CommandReport) -> Iterator[Row]:
     )
 
 
-def _with_histogram(row: Row) -> Row:
-    if row.get("scale_histogram") is None:
+def _with_histogram(row: Any) -> Any:
+    if not isinstance(row, dict) or row.get("scale_histogram") is None:
         return row
     bins = [{"scale_inv": scale, "count": n} for scale, n in sorted(row["scale_histogram"].items())]
     return row | {"scale_histogram": bins}

@@ -1,13 +1,18 @@
 """JUnit XML: a test case for each row, and one for each failure that has no row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TextIO
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
+from fpqcli.errors import FpqError
 from fpqcli.render.text import printable
 from fpqcli.results.failures import Failure, failures_of
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import grouped
+from fpqcli.runtime.drafts import drafted, new_text_file
+from fpqcli.workflows.outputs import is_earlier_output
 
 
 def write_report(stream: TextIO, report: CommandReport) -> None:
@@ -57,6 +62,23 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
         "errors": "0",
     }
     suite.attrib |= counts | {"skipped": str(len(suite.findall("testcase/skipped")))}
+    _write(stream, command, suite, counts)
+
+
+def void_earlier_verdicts(outputs: Iterable[Path], command: str, why: str) -> None:
+    """Replaces an earlier run's JUnit files with an error, so that CI cannot take them for ours."""
+    for path in outputs:
+        with suppress(OSError, FpqError):  # The run itself reports what cannot be written.
+            if path.suffix.lower() == ".xml" and path.is_file() and is_earlier_output(path):
+                counts = {"tests": "1", "failures": "0", "errors": "1"}
+                suite = Element("testsuite", counts, name=f"fpq {command}", skipped="0")
+                case = SubElement(suite, "testcase", classname=f"fpq.{command}", name="run")
+                SubElement(case, "error", message=printable(why))
+                with drafted(path) as draft, new_text_file(draft, path) as stream:
+                    _write(stream, f"fpq {command}", suite, counts)
+
+
+def _write(stream: TextIO, command: str, suite: Element, counts: dict[str, str]) -> None:
     root = Element("testsuites", counts, name=command)
     root.append(suite)
     indent(root)

@@ -1,10 +1,12 @@
 """Writes a report to its output files, choosing each file's writer by its extension."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any, TextIO
 
 from fpqcli.render.progress import ProgressBar
@@ -23,12 +25,23 @@ _MODULES = {
     ".safetensors": "files.safetensors_blocks",
     ".html": "html",
 }
+_UNFINISHED = "the run ended without a verdict. Its log has the cause."
 
 
 def require_writers(request: Request) -> None:
     """Raises before any work is done if an output needs a package that is not installed."""
     if request.compute.ranks.rank == 0 and ".html" in (f.suffix.lower() for f in request.output):
         _writer(".html").require()
+
+
+def void_verdicts(outputs: Iterable[Path], command: str, why: str = _UNFINISHED) -> None:
+    """Makes sure that no JUnit file among the outputs holds an earlier run's verdict.
+
+    A gate calls this first, so that it holds however the run ends.
+    """
+    junit = [path for path in outputs if path.suffix.lower() == ".xml"]
+    if junit and os.environ.get("RANK", "0") == "0":
+        _writer(".xml").void_earlier_verdicts(junit, command, why)
 
 
 def write_outputs(report: CommandReport, request: Request, log: TextIO | None) -> None:

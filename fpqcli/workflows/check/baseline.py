@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from fpqcli.checkpoints.opening import natural_order
 from fpqcli.errors import FileError
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.results.json_text import write_document
-from fpqcli.results.rows import Row
-from fpqcli.runtime.drafts import drafted, new_text_file
+from fpqcli.results.rows import Row, RowKey, key_of
+from fpqcli.runtime.drafts import drafted, locked_folder, new_text_file
 from fpqcli.runtime.text_files import read_text
 from fpqcli.workflows.check.row_failures import figure
 
@@ -35,9 +35,6 @@ _FIELDS: dict[str, Callable[[Any], bool]] = {
     ),
 }
 
-#: A name, a format and an orientation.
-RowKey = tuple[str, str, str]
-
 
 @dataclass(frozen=True, slots=True)
 class BaselineRow:
@@ -52,11 +49,6 @@ class BaselineRow:
 Baseline = dict[RowKey, BaselineRow]
 
 
-def key_of(row: Row) -> RowKey:
-    """What a row of a report is looked up by in a baseline."""
-    return row["name"], row["format"], row["orientation"]
-
-
 def baseline_of(results: Iterable[CaseResult]) -> Baseline:
     """The baseline that these results would write."""
     baseline = {}
@@ -69,10 +61,15 @@ def baseline_of(results: Iterable[CaseResult]) -> Baseline:
     return baseline
 
 
-def write_baseline(path: Path, baseline: Baseline) -> None:
-    """Replaces the file with these rows, one on each line, so that a change is easy to review."""
-    with drafted(path) as draft, new_text_file(draft, path) as stream:
-        write_document(stream, "check", {"baseline": _as_rows(baseline)}, VERSION)
+def update_baseline(path: Path, gone: Collection[RowKey], new: Baseline) -> None:
+    """Removes and sets rows of the file as it is now, since another run may have updated it.
+
+    Each row has a line, so that a change is easy to review.
+    """
+    with locked_folder(path):
+        kept = {key: row for key, row in load_baseline(path, True).items() if key not in gone}
+        with drafted(path) as draft, new_text_file(draft, path) as stream:
+            write_document(stream, "check", {"baseline": _as_rows(kept | new)}, VERSION)
 
 
 def _as_rows(baseline: Baseline) -> Iterator[Row]:

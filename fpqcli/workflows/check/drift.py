@@ -7,16 +7,13 @@ from fpqcli.findings import Finding
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.report import StatsReport
 from fpqcli.results.failures import Failure
-from fpqcli.results.rows import grouped
+from fpqcli.results.rows import RowKey, grouped, key_of
 from fpqcli.workflows.check.baseline import (
     BASELINE_METRICS,
     DECIMALS,
     Baseline,
     BaselineRow,
-    RowKey,
-    key_of,
 )
-from fpqcli.workflows.check.limits import all_zeros
 from fpqcli.workflows.check.row_failures import Rerun, row_failure
 
 COLUMNS = tuple(f"baseline_{metric}" for metric in BASELINE_METRICS)
@@ -44,8 +41,9 @@ def drift(
         elif fell := list(_falls(result, was, now, tolerance_db, rerun)):
             row["passed"] = False
             falls += fell
-        elif row["amax"] == 0 and math.isfinite(was.decibels[0]):
-            report.findings.append(all_zeros(row["name"]))
+        elif row["amax"] == 0 == row["nonfinite"] and math.isfinite(was.decibels[0]):
+            row["passed"] = False
+            changes.append(_about(key, "baseline-changed", "it held values, and is all zeros now."))
     return changes + [failure for _, failure in sorted(falls, key=lambda pair: -pair[0])]
 
 

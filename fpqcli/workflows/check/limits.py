@@ -8,12 +8,12 @@ from fpqcli.results.metrics import NEEDS_ORIGINAL
 from fpqcli.settings.rules import LimitKey, Selection
 from fpqcli.workflows.check.row_failures import Rerun, figure, row_failure
 
-_NONFINITE = ("max", "nonfinite")
+_NONFINITE = LimitKey("max", "nonfinite")
 
 
 def limited_metrics(selection: Selection) -> list[str]:
     """The metrics that any rule sets a limit on."""
-    return list(dict.fromkeys(metric for rule in selection.rules for _, metric in rule.limits))
+    return list(dict.fromkeys(key.metric for rule in selection.rules for key in rule.limits))
 
 
 def broken_limits(report: StatsReport, selection: Selection, rerun: Rerun) -> list[Failure]:
@@ -24,11 +24,13 @@ def broken_limits(report: StatsReport, selection: Selection, rerun: Rerun) -> li
             broken[_NONFINITE].append((allowed - count, _nonfinite(name, count, allowed, rerun)))
     for result in report.results:
         row = result.row
-        limits = selection.settings(row["name"]).limits
-        if row["amax"] == 0 == row["mse"] and any(metric in NEEDS_ORIGINAL for _, metric in limits):
+        own = selection.settings(row["name"]).limits_for(row["format"])
+        limits = {key._replace(format=""): bound for key, bound in own.items()}
+        is_zeros = row["amax"] == 0 == row["mse"] and not row["nonfinite"]
+        if is_zeros and any(key.metric in NEEDS_ORIGINAL for key in limits):
             report.findings.append(all_zeros(row["name"]))
         for key, bound in {_NONFINITE: 0.0, **limits}.items():
-            side, metric = key
+            side, metric, _ = key
             value = figure(result, metric)
             if value is None or (value >= bound if side == "min" else value <= bound):
                 continue
@@ -51,7 +53,7 @@ def all_zeros(name: str) -> Finding:
 def _past_limit(
     result: CaseResult, key: LimitKey, value: float, bound: float, rerun: Rerun
 ) -> Failure:
-    side, metric = key
+    side, metric, _ = key
     # Enough digits to show that the value is on the wrong side.
     texts = (f"{value:.{digits}g}" for digits in range(5, 18))
     shown = next(t for t in texts if (float(t) < bound if side == "min" else float(t) > bound))

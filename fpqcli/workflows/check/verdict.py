@@ -3,15 +3,17 @@
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from fpqcli.errors import FileError, FpqError
+from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 from fpqcli.measuring.report import StatsReport
+from fpqcli.results.failures import Failure
 from fpqcli.settings.rules import Selection
-from fpqcli.workflows.check.baseline import Baseline, baseline_of, write_baseline
-from fpqcli.workflows.check.coverage import require_coverage
+from fpqcli.workflows.check.baseline import Baseline, baseline_of, update_baseline
+from fpqcli.workflows.check.coverage import require_coverage, require_limits_applied
 from fpqcli.workflows.check.drift import COLUMNS, drift
 from fpqcli.workflows.check.limits import broken_limits, limited_metrics
 from fpqcli.workflows.check.row_failures import Rerun
+from fpqcli.workflows.lint.rules.missing_tensor import missing_tensors
 
 DEFAULT_TOLERANCE_DB = 0.05
 HOW_TO_LIMIT = "Set --min, --max or --baseline; --max nonfinite=0 asks for NaN and Inf alone."
@@ -32,18 +34,17 @@ def apply_gate(report: StatsReport, gate: Gate, rerun: Rerun) -> None:
     """Marks each row as passed or not, adds the failures, and updates the baseline if asked."""
     selection, path = gate.selection, gate.baseline_path
     require_coverage(report, selection, path is not None)
-    if path is None:
-        _require_a_limit(report, selection)
+    report.findings += _about_limits(report, gate)
     for row in report.rows:
         row["passed"] = True
-    failures = broken_limits(report, selection, rerun)
+    failures = _lost_tensors(report, selection) + broken_limits(report, selection, rerun)
 
     old = {key: entry for key, entry in gate.baseline.items() if selection.takes(key[0])}
     unselected = {key: entry for key, entry in gate.baseline.items() if key not in old}
     if path and gate.updating:
         new = baseline_of(report.results)
         if not failures:
-            write_baseline(path, unselected | new)
+            update_baseline(path, old.keys() - new.keys(), new)
         report.findings.append(_update_note(path, old, new, bool(failures)))
     elif path:
         if not old:
@@ -63,15 +64,25 @@ def apply_gate(report: StatsReport, gate: Gate, rerun: Rerun) -> None:
     report.extra |= {"passed": not failures, "failures": list(map(asdict, failures))}
 
 
-def _require_a_limit(report: StatsReport, selection: Selection) -> None:
-    if any(selection.settings(row["name"]).limits for row in report.rows):
-        return
-    if limited_metrics(selection):
-        rule = next(rule for rule in selection.rules if rule.limits)
-        problem = f"no limit applies to any tensor ({rule.source} pattern {rule.match!r})"
-        raise FpqError(f"{report.source}: nothing was checked: {problem}. Mend the pattern.")
+def _about_limits(report: StatsReport, gate: Gate) -> list[Finding]:
+    measured = {row["name"] for row in report.rows}
+    left_out = (t.name for t in report.inputs[0].tensors if t.name not in measured)
+    if limited_metrics(gate.selection):
+        return require_limits_applied(report.source, report.rows, left_out, gate.selection)
     message = f"no limit was given, so only NaN and Inf were checked. {HOW_TO_LIMIT}"
-    report.findings.append(Finding("no-limits", "warning", None, message))
+    return [] if gate.baseline_path else [Finding("no-limits", "warning", None, message)]
+
+
+def _lost_tensors(report: StatsReport, selection: Selection) -> list[Failure]:
+    """Fails what an export lacks of its reference, in place of the warnings that `stats` gives."""
+    if report.reference is None or not any(t.copies for t in report.inputs[0].tensors):
+        return []
+    lost = [f for f in missing_tensors(report.reference, selection) if f.severity == "error"]
+    names = {finding.name for finding in lost}
+    report.findings = [
+        f for f in report.findings if f.name not in names or "unpaired" not in f.code
+    ]
+    return [Failure(code=f.code, name=f.name, message=f.message) for f in lost]
 
 
 def _update_note(path: Path, old: Baseline, new: Baseline, failed: bool) -> Finding:

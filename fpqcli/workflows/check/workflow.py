@@ -10,7 +10,7 @@ from fpqcli.errors import FpqError
 from fpqcli.measuring.case_finder import Subject
 from fpqcli.measuring.report import StatsReport, Wanted
 from fpqcli.runtime.progress import Stages, silently
-from fpqcli.settings.parsing import parse_limits
+from fpqcli.settings.parsing import limit_flags, parse_limits
 from fpqcli.settings.rules import LimitKey
 from fpqcli.workflows.check.baseline import load_baseline
 from fpqcli.workflows.check.limits import limited_metrics
@@ -25,6 +25,7 @@ class CheckRequest(MeasureRequest):
     """The options of `fpq check`."""
 
     suffixes = VERDICT_SUFFIXES
+    is_gate = True
 
     min: Texts = ()
     max: Texts = ()
@@ -37,7 +38,7 @@ class CheckRequest(MeasureRequest):
         return False
 
     def limits(self) -> dict[LimitKey, float]:
-        return dict([*parse_limits("min", self.min), *parse_limits("max", self.max)])
+        return parse_limits(limit_flags(self.min, self.max))
 
     @cached_property
     def gate(self) -> Gate:
@@ -60,7 +61,8 @@ class CheckRequest(MeasureRequest):
         old = load_baseline(path, updating)
         self.protect([path])
         self.protect([], *[path] * updating)
-        tolerance_db = DEFAULT_TOLERANCE_DB if tolerance_db is None else tolerance_db
+        given = (tolerance_db, self.configuration.tolerance_db, DEFAULT_TOLERANCE_DB)
+        tolerance_db = next(value for value in given if value is not None)
         return Gate(self.selection, path, old, tolerance_db, updating)
 
 
@@ -79,6 +81,9 @@ def _rerun(request: CheckRequest, subject: Subject) -> Rerun:
 
     checkpoint = subject.checkpoint
     opening = {"--config": request.config, "--stored-scale-layout": checkpoint.scale_layout}
-    measuring = {"--reference": request.reference, "--seed": request.seed}
+    measuring = {
+        "--reference": subject.reference and subject.reference.label,
+        "--seed": request.seed,
+    }
     oriented = any(rule.orientations for rule in request.selection.rules)
     return Rerun(checkpoint.label, words(opening), words(measuring), oriented)

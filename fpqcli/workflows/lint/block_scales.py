@@ -12,7 +12,8 @@ from fpqcli.checkpoints.stored import SCALE_TABLES, Stored
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.workflows.lint.bits import FIRST_NONFINITE, largest_pattern
 
-_SCALE_DTYPES = {"e4m3": "float8_e4m3fn", "e8m0": "float8_e8m0fnu"}
+#: UE5M3 has the same bad bytes as E8M0: no sign, and 0xFF for NaN.
+_SCALE_DTYPES = {"e4m3": "float8_e4m3fn", "e8m0": "float8_e8m0fnu", "ue5m3": "float8_e8m0fnu"}
 _BAND_SCALES = 1 << 19
 
 

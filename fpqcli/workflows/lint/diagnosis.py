@@ -23,6 +23,9 @@ from fpqcli.findings import Finding
 from fpqcli.measuring.cases import Case
 from fpqcli.runtime.progress import Advance
 from fpqcli.workflows.lint.misreadings import Misreading, misreadings
+from fpqcli.workflows.lint.rules.bad_reference import bad_reference
+from fpqcli.workflows.lint.rules.clipped_blocks import clipped_blocks
+from fpqcli.workflows.lint.rules.damaged_rows import RowErrors
 
 #: Calibration that trades weight error for output error, as GPTQ does, can cost about the first.
 #: Nothing sound costs the second.
@@ -68,10 +71,12 @@ def diagnosed(
     """
     values, sums = [], []
     suspects: list[tuple[float, int, _Quality, _Quality]] = []
+    unusable = lesser = None
     for part in range(case.tensor.view.parts):
         scan = case.scan(part, backend)
         values.append(scan.describe())
-        (stored,) = scan.measure([case.recipe(part)], advance)
+        rows = RowErrors(case, scan, backend)
+        (stored,) = scan.measure([case.recipe(part)], advance, rows.measure)
         sums.append(stored)
         found, aim = _Quality.of(stored.errors), _usual(case.format)
         # Each simulation can only lower the aim, so a tensor that meets it needs no more.
@@ -81,15 +86,26 @@ def diagnosed(
                 aim = _Quality(min(aim.sqnr_db, peer.sqnr_db), min(aim.block_db, peer.block_db))
         if _shortfall(found, aim) > _SUSPECT_DB and stored.errors.xx:
             suspects.append((_shortfall(found, aim), part, found, aim))
+        if values[-1].nonfinite or (stored.errors.qq and not stored.errors.xx):
+            problem = "holds NaN or Inf" if values[-1].nonfinite else "is all zeros"
+            unusable = bad_reference(case.tensor, problem)
+        peers = [Recipe(fmt, case.columnwise) for fmt in _peers(case.format)]
+        lesser = lesser or clipped_blocks(case, scan, stored) or rows.damage(peers, part)
     total = ValueSums.total(values), Sums.total(sums)
-    if not suspects:
-        return total, []
+    if unusable or not suspects:
+        return total, list(filter(None, [unusable or lesser]))
     _, part, found, aim = max(suspects, key=lambda suspect: suspect[0])
     subject = "columnwise, " * (case.columnwise and len(case.tensor.copies) > 1)
     if case.tensor.view.parts > 1:
         subject += f"expert {part}, the worst of {len(suspects):,} that fall short, is at "
     reading = _best_reading(case, others, part, backend)
-    return total, list(_findings(case, subject, found, aim, reading))
+    findings = list(_findings(case, subject, found, aim, reading))
+    # A named cause says more than an unexplained error does, and an error more than a warning.
+    is_named = any(finding.code != "unexplained-error" for finding in findings)
+    is_mild = all(finding.severity != "error" for finding in findings)
+    if lesser and not is_named and (is_mild or lesser.code == "clipped-blocks"):
+        return total, [lesser]
+    return total, findings
 
 
 def _findings(

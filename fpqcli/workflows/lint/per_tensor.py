@@ -7,6 +7,7 @@ from typing import Any
 from fpq_kernels.internal import Backend, Sums, ValueSums
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.pairing import Original
+from fpqcli.checkpoints.scale_names import is_activation_scale
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import Case
@@ -17,7 +18,7 @@ from fpqcli.workflows.lint.rules.bad_global_scale import bad_scale, weight_scale
 from fpqcli.workflows.lint.rules.inverted_global_scale import inverted_weight_scale
 from fpqcli.workflows.lint.rules.nonfinite_scale import bad_block_scales
 from fpqcli.workflows.lint.rules.nonfinite_value import nonfinite_codes, nonfinite_values
-from fpqcli.workflows.lint.scale_names import is_activation_scale
+from fpqcli.workflows.lint.rules.zeroed_values import zeroed_values
 
 
 @dataclass(slots=True)
@@ -25,13 +26,13 @@ class Examined:
     """What the rules found in one tensor, and what the rules across tensors need of it."""
 
     findings: list[Finding] = field(default_factory=list)
-    #: A weight's tensor scale as stored, or an activation scale's value. 0 if none is sound.
-    scale: float = 0.0
+    #: The values of a weight's tensor scale as stored, if it has one that is sound.
+    scales: tuple[float, ...] = ()
     #: For each case.
     sums: list[tuple[ValueSums, Sums]] = field(default_factory=list)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Examined, (self.findings, self.scale, self.sums)
+        return Examined, (self.findings, self.scales, self.sums)
 
 
 def examine(
@@ -47,11 +48,7 @@ def examine(
     if tensor.values is not None:
         findings += nonfinite_values(tensor, tensor.values)
     elif is_activation_scale(tensor) and tensor.dtype in HIGH_PRECISION and tensor.numel:
-        values = tensor.arrays[0].floats()
-        if fault := bad_scale(tensor.name, "this scale", values):
-            findings.append(fault)
-        else:
-            found.scale = float(values.flat[0])
+        findings += filter(None, [bad_scale(tensor.name, "this scale", tensor.arrays[0].floats())])
     elif tensor.kind == "auxiliary":
         findings += nonfinite_values(tensor, tensor.arrays[0])
     if (given := tensor.input_scale) and given.dtype in HIGH_PRECISION:
@@ -66,18 +63,24 @@ def examine(
         scales = tensor, copy, second, largest
         if fault := weight_scale_fault(*scales) or inverted_weight_scale(*scales):
             findings.append(fault)
-        elif second is not None:
-            found.scale = float(second.flat[0])
+        elif second is not None and second.all():
+            found.scales = tuple(second.ravel().tolist())
+        if not findings:
+            findings += zeroed_values(tensor, copy)
 
     if not cases:
         return found
     # What the original shows overrules what the magnitudes suggest.
     guessed = [finding for finding in findings if finding.code == "inverted-global-scale"]
-    explained = ("unexplained-error", "scale-gain") * (len(findings) > len(guessed))
+    explained = ("unexplained-error", "scale-gain", "damaged-rows", "clipped-blocks") * (
+        len(findings) > len(guessed)
+    )
     for case in cases:
         sums, diagnosis = diagnosed(case, arrangements, backend, advance)
         found.sums.append(sums)
         findings += [f for f in diagnosis if f.code not in explained]
+        if any(finding.code == "scale-layout" for finding in diagnosis):
+            guessed += [finding for finding in findings if finding.code == "zeroed-values"]
         if all(finding.code != "unexplained-error" for finding in diagnosis):
             found.findings = findings = [finding for finding in findings if finding not in guessed]
     return found

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
+from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
@@ -13,25 +15,18 @@ from fpqcli.measuring.figures import CaseResult, Figures, pooled, result_of
 from fpqcli.measuring.jobs import TensorJob
 from fpqcli.measuring.report import StatsReport, Wanted
 from fpqcli.results.metrics import ERRORS, IDENTITY, SIZES
-from fpqcli.results.rows import Row, dump_keys, format_and_orientation, grouped, size_totals
+from fpqcli.results.rows import Row, dump_keys, format_and_orientation, grouped, key_of, size_totals
 from fpqcli.runtime.devices import Compute, host_backend
 from fpqcli.runtime.parallel import map_tensors
 from fpqcli.runtime.progress import Advance, Progress
 from fpqcli.settings.parsing import ORIENTATIONS
 from fpqcli.settings.rules import Rule
-from fpqcli.workflows.check.baseline import key_of
 from fpqcli.workflows.inspect import stored_rows
+from fpqcli.workflows.lint.across_tensors import Lint, across_tensors
 from fpqcli.workflows.lint.codes import CODES
-from fpqcli.workflows.lint.modules import Modules
 from fpqcli.workflows.lint.per_tensor import Examined, examine
-from fpqcli.workflows.lint.rules.config_mismatch import config_mismatches
-from fpqcli.workflows.lint.rules.fused_scale_mismatch import fused_mismatches
-from fpqcli.workflows.lint.rules.index_mismatch import index_faults
-from fpqcli.workflows.lint.rules.inverted_global_scale import inverted_input_scales
-from fpqcli.workflows.lint.rules.missing_scale import scales_that_others_have
-from fpqcli.workflows.lint.rules.orphan_scale import orphans
-from fpqcli.workflows.lint.rules.scale_shape import broken_tensors
-from fpqcli.workflows.lint.rules.tp_split import split_blocks
+from fpqcli.workflows.lint.rules.changed_tensor import changed_tensor, may_be_rescaled
+from fpqcli.workflows.lint.rules.missing_tensor import missing_tensors
 
 _SEVERITIES = ("error", "warning", "info")
 _NOT_COMPARED = ("unpaired", "transform-lost")
@@ -39,15 +34,6 @@ _NO_REFERENCE = (
     "swapped nibbles, a wrong scale layout and a wrong gain show only against the original. "
     "Pass --reference ORIGINAL."
 )
-
-
-@dataclass(frozen=True)
-class Lint:
-    """The settings of the rules."""
-
-    #: The tensor-parallel degree.
-    tp: int = 1
-    ignore: Sequence[str] = ()
 
 
 def lint_report(subject: Subject, lint: Lint, compute: Compute, progress: Progress) -> StatsReport:
@@ -64,20 +50,28 @@ def lint_report(subject: Subject, lint: Lint, compute: Compute, progress: Progre
     if subject.reference or any(tensor.copies and tensor.values for tensor in tensors):
         plan = find_cases(replace(subject, selection=selection), host)
     cases = _compared(plan)
-    findings += _about_comparison(subject, plan, tensors, cases)
+    findings += _about_comparison(replace(subject, selection=selection), plan, tensors, cases)
+    originals = _unquantized_originals(subject, plan, tensors)
+    is_converted = any(tensor.producer in ("gguf", "mlx", "ollama") for tensor in tensors)
+    for tensor in (tensor for tensor, own in originals.items() if not own):
+        message = "it was not compared: the reference has no tensor of its name and shape."
+        findings.append(Finding("unchecked", "info", tensor.name, message))
 
     def work(share: Sequence[TensorJob], compute: Compute, advance: Advance) -> Iterator[Examined]:
         backend = host_backend(compute, [])
         for job in share:
             others = plan.arrangements.get(job.tensor, ())
-            yield examine(job.tensor, job.cases, others, backend, advance)
+            found = examine(job.tensor, job.cases, others, backend, advance)
+            if (own := originals.get(job.tensor)) and not found.findings:
+                found.findings += changed_tensor(job.tensor, own, is_converted)
+            yield found
             advance(0 if job.cases else job.elements)
 
     jobs = [TensorJob(tensor, cases.get(tensor, ())) for tensor in tensors]
     done = map_tensors(work, jobs, compute, progress, subject.confirm_unchanged, subject.is_local)
     examined = dict(zip(tensors, done, strict=True))
     findings += [finding for found in examined.values() for finding in found.findings]
-    findings += _across_tensors(subject, lint, examined)
+    findings += across_tensors(subject, lint, examined, host)
     findings += _unread(tensors, findings)
     findings, ignored = _tidied(findings, lint.ignore)
 
@@ -135,45 +129,23 @@ def _about_comparison(
         raise FpqError(f"{subject.reference.label}: {problem}")
     for finding in missed:
         yield replace(finding, code="unchecked", message=f"it was not compared: {finding.message}")
-    yield from (finding for finding in plan.findings if finding.code in CODES)
+    yield from (f for f in plan.findings if f.code in CODES and f.code != "unpaired-reference")
+    yield from missing_tensors(plan.reference, subject.selection) if plan.reference else ()
     if not subject.reference and len(cases) < len(quantized):
         yield Finding("unchecked", "info", None, _NO_REFERENCE)
 
 
-def _across_tensors(
-    subject: Subject, lint: Lint, examined: Mapping[TensorInfo, Examined]
-) -> Iterator[Finding]:
-    """These look at every tensor, but report only on those that were chosen."""
-    checkpoint = subject.checkpoint
-    members = grouped(checkpoint.tensors, lambda tensor: tensor.member)
-    archives = [
-        Modules(prefix, archive, members.get(n, ()))
-        for n, (prefix, archive) in enumerate(checkpoint.archives)
-    ]
-    unscaled = {f.name for f in checkpoint.findings if f.code == "no-scale" and f.name}
-
-    def scale_of(tensor: TensorInfo) -> float:
-        if tensor in examined:
-            return examined[tensor].scale
-        second = tensor.copies[0].tensor_scale
-        value = float(second.array.floats().flat[0]) if second else 0.0
-        return value if 0 < value < float("inf") else 0.0
-
-    def checks(modules: Modules) -> Iterator[Finding]:
-        yield from index_faults(modules)
-        yield from broken_tensors(modules, checkpoint.scale_layout is not None)
-        yield from scales_that_others_have(modules, unscaled)
-        yield from orphans(modules)
-        yield from config_mismatches(modules)
-        yield from split_blocks(modules, lint.tp) if lint.tp > 1 else ()
-
-    for modules in archives:
-        yield from (f for f in checks(modules) if not f.name or subject.selection.takes(f.name))
-        yield from fused_mismatches(modules, scale_of, examined.__contains__)
-    inputs = {t: found.scale for t, found in examined.items() if found.scale and not t.copies}
-    yield from inverted_input_scales(
-        inputs, {name: t for own in archives for name, t in own.weights.items()}
-    )
+def _unquantized_originals(
+    subject: Subject, plan: CaseList, tensors: Sequence[TensorInfo]
+) -> dict[TensorInfo, list[Original]]:
+    """The originals of the plain tensors that the export should have left as they were."""
+    if plan.reference is None:
+        return {}
+    rescaled = may_be_rescaled(subject.checkpoint)
+    plain = (t for t in tensors if t.kind == "plain" and t.dtype in HIGH_PRECISION and t.numel)
+    return {
+        t: plan.reference.originals(t) for t in plain if t.in_quantized_file and t not in rescaled
+    }
 
 
 def _unread(tensors: Sequence[TensorInfo], findings: Sequence[Finding]) -> list[Finding]:
@@ -192,14 +164,17 @@ def _unread(tensors: Sequence[TensorInfo], findings: Sequence[Finding]) -> list[
 def _tidied(
     findings: Sequence[Finding], ignore: Sequence[str]
 ) -> tuple[list[Finding], dict[str, int]]:
-    """Errors first, with a scale that is missing reported once. And how many were ignored."""
-    missing = {f.name: f for f in reversed(findings) if f.code == "missing-scale"}
-    kept = [
-        f
-        for f in dict.fromkeys(findings)
-        if f.code not in ("missing-scale", "no-scale", "config-mismatch")
-        or missing.get(f.name, f) == f
-    ]
+    """Returns the findings, errors first and each fault once, and the counts of those ignored."""
+    missing = {f.name: f for f in reversed(findings) if f.code == "missing-scale" and f.name}
+    misdeclared = {f.name for f in findings if (f.code, f.severity) == ("config-mismatch", "error")}
+    misdeclared -= missing.keys()
+
+    def repeats_another(f: Finding) -> bool:
+        if f.code in ("missing-scale", "no-scale", "config-mismatch"):
+            return missing.get(f.name or "", f) != f
+        return f.code == "scale-name" and f.name in misdeclared
+
+    kept = [finding for finding in dict.fromkeys(findings) if not repeats_another(finding)]
     ignored = Counter(finding.code for finding in kept if finding.code in ignore)
     kept = [finding for finding in kept if finding.code not in ignore]
     kept.sort(key=lambda f: (_SEVERITIES.index(f.severity), CODES.index(f.code)))

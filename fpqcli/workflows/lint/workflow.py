@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
+from fpqcli.checkpoints.dumps import open_dump
+from fpqcli.engines import ENGINES
 from fpqcli.errors import FpqError
 from fpqcli.measuring.case_finder import Subject
 from fpqcli.measuring.report import StatsReport
 from fpqcli.runtime.progress import Stages, silently
-from fpqcli.settings.parsing import one_of
+from fpqcli.settings.parsing import each_of
+from fpqcli.workflows.lint.across_tensors import Lint
 from fpqcli.workflows.lint.codes import CODES
-from fpqcli.workflows.lint.report import Lint, lint_report
+from fpqcli.workflows.lint.report import lint_report
 from fpqcli.workflows.request import VERDICT_SUFFIXES, Request, Texts
 
 
@@ -20,22 +24,30 @@ class LintRequest(Request):
     suffixes = VERDICT_SUFFIXES
 
     reference: str | None = None
+    dump: Path | None = None
     tp: int = 1
     ignore: Texts = ()
+    engines: Texts = ()
 
     @cached_property
     def lint(self) -> Lint:
-        """The settings of the rules."""
-        if self.tp < 1:
-            raise FpqError(f"tp must be 1 or more, not {self.tp}.")
-        words = (word for text in self.ignore for word in text.split(","))
-        return Lint(self.tp, [one_of(word, CODES, "--ignore") for word in words])
+        """The settings of the rules. A flag replaces the configuration's key of its name."""
+        own = self.configuration.lint
+        if (tp := own.tp if self.tp == 1 else self.tp) < 1:
+            raise FpqError(f"tp must be 1 or more, not {tp}.")
+        ignore = each_of(self.ignore, CODES, "--ignore")
+        ignore = ignore or each_of(own.ignore, CODES, f"{self.configuration.path}: lint.ignore")
+        engines = each_of(self.engines, ENGINES, "--engine")
+        engines = engines or each_of(own.engine, ENGINES, f"{self.configuration.path}: lint.engine")
+        dump = None if (folder := self.dump or own.dump) is None else open_dump(Path(folder))
+        self.protect(dump.paths if dump else ())
+        return Lint(tp, ignore, engines, dump)
 
 
 def run_lint(request: LintRequest, stage: Stages = silently) -> StatsReport:
     """Lints the checkpoint. A missing shard is a finding here, where other commands refuse it."""
     checkpoint = request.open(request.path, request.stored_scale_layout, whole=False)
-    original = None if request.reference is None else request.open(request.reference)
+    original = request.open_reference(request.reference, checkpoint)
     with stage("read", "elements") as progress:
         subject = Subject(checkpoint, request.selection, original)
         return lint_report(subject, request.lint, request.compute, progress)

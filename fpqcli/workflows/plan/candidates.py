@@ -9,7 +9,7 @@ from fpqcli.checkpoints.dumps import Dump
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.stored import Size
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, planes_of
-from fpqcli.engines.fusion import FusedLayers, input_ranges, scale_sets
+from fpqcli.engines.fusion import FusedLayers, Fusions
 from fpqcli.engines.roles import expert_block
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
@@ -29,13 +29,14 @@ class Candidates:
 
     def __init__(self, checkpoint: Checkpoint, selection: Selection, dump: Dump) -> None:
         self.source, self.selection = checkpoint.label, selection
-        self.recordings = dump.recordings(checkpoint)
+        self.recordings, self.fusions = dump.recordings(checkpoint), Fusions.of(checkpoint)
 
     def obstacle(self, unit: FusedLayers) -> str | None:
         """Says why these fused layers cannot be planned, or None if they can."""
         # An expert may be absent only because no token was routed to it.
         required = [] if expert_block(unit[0].name) else unit
-        if not (input_ranges(unit, self.input_amax) and self.recordings.keys() >= set(required)):
+        ranges = self.fusions.input_ranges(unit, self.input_amax)
+        if not (ranges and self.recordings.keys() >= set(required)):
             return "not in the dump"
         if all(name in BITS for name in self.names(unit)):
             return "no candidate fits: its inputs are not a whole number of blocks"
@@ -83,8 +84,8 @@ class Candidates:
     def trials(self, unit: FusedLayers, weight_only: bool, backend: Backend[Any]) -> list[Trial]:
         """The trials to measure, with the scales that `fpq quantize` would write."""
         formats = [parse_format(name) for name in self.names(unit) if name not in BITS]
-        ranges, trials = input_ranges(unit, self.input_amax), []
-        for tensors in scale_sets(unit):
+        ranges, trials = self.fusions.input_ranges(unit, self.input_amax), []
+        for tensors in self.fusions.scale_sets(unit):
             amax = weight_range(tensors, backend, self.source)
             for tensor in filter(self.recordings.__contains__, tensors):
                 assert tensor.values is not None

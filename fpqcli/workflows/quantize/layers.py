@@ -8,7 +8,7 @@ from fpq_kernels.internal import Backend, patches
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, planes_of
 from fpqcli.engines import roles
-from fpqcli.engines.fusion import FusedLayers, fused_name
+from fpqcli.engines.fusion import FusedLayers, Fusions
 from fpqcli.engines.high_precision import is_linear, reserved_layers
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
@@ -22,6 +22,7 @@ from fpqcli.settings.rules import Selection
 class LinearLayers:
     """The layers to quantize, in groups that engines fuse, and those that were left out."""
 
+    fusions: Fusions
     units: list[FusedLayers] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -55,7 +56,7 @@ def find_layers(checkpoint: Checkpoint, selection: Selection) -> LinearLayers:
     if quantized := next((t for t in checkpoint.tensors if t.copies), None):
         problem = f"{quantized.name} is already {quantized.copies[0].format}"
         raise FileError(checkpoint.label, f"{problem}. Start from the high-precision original.")
-    layers = LinearLayers(findings=list(checkpoint.findings))
+    layers = LinearLayers(Fusions.of(checkpoint), findings=list(checkpoint.findings))
     chosen = set(selection.choose(checkpoint, layers.findings))
     matrices = [t for t in checkpoint.tensors if is_linear(t)]
     reserved = reserved_layers(checkpoint, selection, matrices)
@@ -77,7 +78,8 @@ def find_layers(checkpoint: Checkpoint, selection: Selection) -> LinearLayers:
         else:
             layers.skipped.append(Skipped(tensor, "not a linear layer's weight"))
 
-    for unit in grouped(matrices, lambda t: roles.expert_block(t.name) or fused_name(t)).values():
+    units = grouped(matrices, lambda t: roles.expert_block(t.name) or layers.fusions.key(t))
+    for unit in units.values():
         if left := next((tensor for tensor in unit if tensor not in wanted), None):
             reason = f"fused with a layer that stays: {left.name}"
             layers.keep_unquantized(filter(wanted.__contains__, unit), reason)

@@ -13,7 +13,7 @@ from fpqcli.checkpoints.stored import Size
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, conv1d_weights, model_config
 from fpqcli.checkpoints.writing.header import CODES, HeaderEntry
 from fpqcli.engines import roles
-from fpqcli.engines.fusion import FusedLayers, input_ranges, scale_sets
+from fpqcli.engines.fusion import FusedLayers
 from fpqcli.engines.loading import loading_notes
 from fpqcli.engines.targets import knows_all_unquantized
 from fpqcli.errors import FileError, FpqError
@@ -99,14 +99,16 @@ def manifest_of(checkpoint: Checkpoint, selection: Selection, dump: Dump | None)
 
     items: dict[TensorInfo, Item] = {}
     for unit in layers.units:
-        ranges = input_ranges(unit, lambda t: recordings[t].amax if t in recordings else None)
+        ranges = layers.fusions.input_ranges(
+            unit, lambda t: recordings[t].amax if t in recordings else None
+        )
         for tensor in unit if dump and not ranges else ():
             message = "it is not in the dump, so its inputs stay in high precision."
             layers.findings.append(Finding("not-in-dump", "warning", tensor.name, message))
         fmt = format_of(unit)
         assert fmt is not None
         scheme = WrittenScheme(fmt, bool(ranges))
-        for tensors in scale_sets(unit):
+        for tensors in layers.fusions.scale_sets(unit):
             items |= dict.fromkeys(tensors, Item(tensors, scheme, ranges.get(tensors[0], 0.0)))
     _require_free_names(checkpoint, items)
     formats = {tensor: item.scheme.format for tensor, item in items.items() if item.scheme}

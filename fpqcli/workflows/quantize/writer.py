@@ -3,11 +3,11 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from fpq_kernels.internal import TYPE_CHECKING, Recipe, Window, patches, select_backend
+from fpq_kernels.internal import Recipe, Window, patches, select_backend
 from fpqcli.checkpoints.containers.archive import Items
 from fpqcli.checkpoints.tensors import TensorInfo, planes_of
 from fpqcli.checkpoints.writing import model_folder

@@ -7,17 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fpq_kernels.elements import E4M3, Element
+from fpq_kernels.elements import E4M3, UE5M3
 from fpq_kernels.foreign.copies import Copy, Part, as_bytes, unpadded
 from fpq_kernels.formats import Format, parse_format
 from fpq_kernels.geometry import Geometry, stores_transpose
-from fpq_kernels.scale_tables import E4M3_VALUES, E8M0_VALUES, two_level
+from fpq_kernels.scale_tables import E4M3_VALUES, E8M0_VALUES, UE5M3_VALUES, two_level
 
 #: By the name and by the number that its `DType` gives them.
 _ELEMENTS = {"kFloat8E4M3": "e4m3", 7: "e4m3", "kFloat8E5M2": "e5m2", 8: "e5m2"}
-#: NVFP4's other type of block scale. It has no sign bit.
-_UE5M3 = Element(5, 3, 114688.0)
-_UE5M3_VALUES = np.array([_UE5M3.value(code) for code in range(256)], np.float32)
 
 
 def read(x: Any) -> list[Copy] | None:
@@ -89,7 +86,7 @@ def _format(x: Any, columnwise: bool) -> Format:
 def _under_tensor_scale(x: Any, fmt: Format, part: Part, columnwise: bool) -> tuple[Format, Part]:
     """Folds NVFP4's tensor scale, or the scale of each row, into a part's scales."""
     is_wide = getattr(getattr(x, "_scale_dtype", None), "name", "") == "kFloat8UE5M3"
-    table, largest = (_UE5M3_VALUES, _UE5M3.max) if is_wide else (E4M3_VALUES, E4M3.max)
+    table, largest = (UE5M3_VALUES, UE5M3.max) if is_wide else (E4M3_VALUES, E4M3.max)
     fmt = replace(fmt, scale_max=float(getattr(x, "_nvfp4_e4m3_max", 0) or largest))
     given = x._amax_columnwise if columnwise else x._amax_rowwise
     if given is None:

@@ -117,9 +117,9 @@ def test_a_lossless_tensor_must_stay_so(baseline):
     assert "fell from lossless" in fpq(*GATE, status=1).stdout
 
 
-def test_a_tensor_that_has_become_zeros_warns(baseline):
+def test_a_tensor_that_has_become_zeros_fails(baseline):
     write(**{"layer.9": Y * 0})
-    assert codes(report(*GATE)) == ["all-zeros"]
+    assert failures() == [("baseline-changed", "layer.9")]
 
 
 def test_a_vanished_or_skipped_tensor_fails_and_a_new_one_warns(baseline):

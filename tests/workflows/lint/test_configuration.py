@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from fpqcli.engines.patterns import Patterns
+from fpqcli.engines.patterns import INTENDED, Patterns, Syntax
 from support.exports import DOWN
 
 EXCLUSIONS = {
@@ -47,7 +47,8 @@ def test_a_bf16_layer_must_be_excluded(export):
 
 @with_exclusions
 def test_a_quantized_layer_must_not_be(export):
-    exclude(export, r"re:.*\.0\.mlp\.down" if "ct-" in export.layout else "*.0.mlp.down*")
+    patterns = {"ct": r"re:.*\.0\.mlp\.down", "modelopt": "*.0.mlp.down*"}
+    exclude(export, patterns.get(export.layout.partition("-")[0], DOWN))
     assert "excludes it" in export.only_error("config-mismatch")
 
 
@@ -122,7 +123,7 @@ def test_comfyuis_marks(export):
 def test_experts_that_are_not_quantized_after_all(export):
     export["codes"] = export["scales"] = export["tensor_scale"] = None
     export.arrays[export.name] = torch.ones(4, 96, 96, dtype=torch.bfloat16)
-    export.only_error("config-mismatch")
+    assert {f["code"] for f in export.errors()} - {"fused-format-mismatch"} == {"config-mismatch"}
 
 
 @pytest.mark.parametrize("layout", ["ct-nvfp4", "modelopt-nvfp4", "quark-nvfp4", "gpt-oss-mxfp4"])
@@ -156,8 +157,8 @@ def test_a_configuration_may_hold_anything(export, junk):
     ],
 )
 def test_patterns(pattern, nested, module, expected):
-    patterns = Patterns([pattern], nested)
-    assert patterns.match(module) == expected
+    patterns = Patterns([pattern], INTENDED if nested else Syntax.REGEX | Syntax.GLOB)
+    assert bool(patterns.matching(module)) == expected
     assert list(patterns.idle) == [pattern] * (not expected)
 
 

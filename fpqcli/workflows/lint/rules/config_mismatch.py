@@ -2,44 +2,50 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fpq_kernels.internal import Pair, ceil_div
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
-from fpqcli.checkpoints.tensors import TensorInfo
-from fpqcli.engines.declarations import CLASS, Declaration, DeclaredScheme, declarations
-from fpqcli.engines.roles import is_embedding, is_head, is_router
+from fpqcli.checkpoints.scale_names import kin
+from fpqcli.checkpoints.tensors import TensorInfo, conv1d_weights
+from fpqcli.engines import ENGINES
+from fpqcli.engines.declarations import CLASS, Declaration, DeclaredScheme
+from fpqcli.engines.matching import Exclusion, Matcher
+from fpqcli.engines.never_quantized import is_plain_tower, never_quantized
+from fpqcli.engines.roles import is_embedding, is_head, is_linear_weight, is_router
 from fpqcli.findings import Finding
 from fpqcli.workflows.lint.modules import Modules
 from fpqcli.workflows.lint.rules.missing_scale import missing_input_scale
-from fpqcli.workflows.lint.scale_names import kin
 
-#: Names that are linear layers in every model. Another matrix may be an embedding or a Conv1D.
-_PROJECTION = re.compile(
-    r"\.((q|k|v|o|out|gate|up|down|qkv|gate_up|q_a|q_b|kv_b)_proj|kv_a_proj_with_mqa|fc[12]"
-    r"|w[123qkvo]|to_[qkv]|qkv|query|key|value|query_key_value|dense\w*)$"
+#: The last words of modules that are linear layers. Another matrix may be a table of any kind.
+_LINEAR = re.compile(
+    r"(^|\.)(\w*(proj|linear|dense|qkv|fc)\w*|w[0-9]+|w(q|k|v|o|kv)(_\w+)?|to_\w+|query|key|value"
+    r"|(mlp|proj|net|to_out)\.[0-9]+)$"
 )
 #: Their files describe themselves.
-_NEED_NO_CONFIG = ("torchao", "gguf", "transformer-engine", "comfyui")
+_NEED_NO_CONFIG = ("torchao", "gguf", "transformer-engine", "comfyui", "ollama")
+_KV_SCALE = re.compile(r"[._](k|v|kv)_scale$|[kv]_proj\.output_scale$")
 
 
-def config_mismatches(modules: Modules) -> Iterator[Finding]:
-    """Compares each layer with each configuration that describes the checkpoint."""
-    found = list(declarations(modules.archive))
+def config_mismatches(modules: Modules, engines: Sequence[str]) -> Iterator[Finding]:
+    """Compares each layer with each configuration that describes the checkpoint.
+
+    A spelling that any engine honours is enough, unless it is one of `engines` that does not.
+    """
     seen = set()
-    for declaration in found:
+    for declaration in modules.declarations:
         if isinstance(declaration, str):
             message = f"the configuration ({declaration}) does not say, in a way that fpq reads, "
             yield Finding("unchecked", "info", None, f"{message}which layers are quantized.")
             continue
-        for finding in _mismatches(modules, declaration):
+        for finding in _mismatches(modules, Matcher(declaration, modules.fusions), engines):
             # ModelOpt says everything twice.
             words = (declaration.source, declaration.exclusion_key)
             gist = finding.message.replace(words[0], "").replace(f"`{words[1]}`", "")
             if (finding.name, gist) not in seen:
                 seen.add((finding.name, gist))
                 yield finding
-    if found or all(tensor.producer in _NEED_NO_CONFIG for tensor in modules.quantized):
+    if modules.declarations or all(t.producer in _NEED_NO_CONFIG for t in modules.quantized):
         return
     if "model_type" in modules.archive.configs.get("config.json", {}):
         message = (
@@ -52,49 +58,82 @@ def config_mismatches(modules: Modules) -> Iterator[Finding]:
         yield Finding("unchecked", "info", None, message)
 
 
-def _mismatches(modules: Modules, declared: Declaration) -> Iterator[Finding]:
-    source, excluded = declared.source, declared.excluded
-    classes = [text for text in excluded.idle if CLASS.fullmatch(text)]
+def _mismatches(modules: Modules, matcher: Matcher, engines: Sequence[str]) -> Iterator[Finding]:
+    declared = matcher.declared
+    engines = [engine for engine in engines if engine in matcher.readers]
+    classes = [text for text in declared.excluded if CLASS.fullmatch(text)]
+    conv1d = conv1d_weights(modules.tensors)
     need_inputs: dict[DeclaredScheme, list[tuple[str, TensorInfo]]] = {}
     for module, tensor in modules.weights.items():
         own = module.removeprefix(modules.prefix)
-        is_excluded, scheme = excluded.match(own), declared.scheme(own)
+        exclusion, scheme = matcher.exclusion(own), matcher.scheme(own)
         if tensor.copies:
+            is_fp8 = tensor.copies[0].format.element.bits == 8
+            if declared.beside_fp8 and is_fp8 and (exclusion.engines or not scheme):
+                continue
             packed = f"{own}.weight_packed" in modules.archive.entries
-            if problem := _about_quantized(tensor, declared, scheme, is_excluded, packed):
-                yield Finding("config-mismatch", "error", tensor.name, problem)
+            found = _about_exclusion(tensor, matcher, exclusion, engines)
+            for engine in (None, *engines):
+                seen_as = matcher.scheme(own, engine)
+                if not found and (problem := _about_quantized(tensor, declared, seen_as, packed)):
+                    where = f"in {ENGINES[engine]}, " if engine else ""
+                    found = Finding("config-mismatch", "error", tensor.name, where + problem)
+            if found:
+                yield found
             elif scheme and scheme.needs_input_scale:
                 need_inputs.setdefault(scheme, []).append((module, tensor))
-        elif scheme and not is_excluded and _is_plain_matrix(tensor):
-            yield from _about_plain(modules, module, declared, scheme, bool(classes))
+        elif scheme and _is_plain_matrix(tensor) and tensor not in conv1d:
+            deaf = [engine for engine in engines if engine not in exclusion.engines]
+            if deaf or not exclusion.engines:
+                yield from _about_plain(modules, module, matcher, deaf, bool(classes))
 
     for scheme, group in need_inputs.items():
         have = modules.with_input_scale | modules.out_of_reach
         lacking = [tensor for module, tensor in group if module not in have]
-        why = f"{source} says {scheme.name} with calibrated inputs"
+        why = f"{declared.source} says {scheme.name} with calibrated inputs"
         if len(lacking) == len(group):
             message = f"{why}, but no such layer has an input scale. Calibrate, or declare it "
             yield Finding("config-mismatch", "error", None, f"{message}weight-only.")
         else:
             yield from (missing_input_scale(tensor, why) for tensor in lacking)
-    yield from _about_patterns(modules, declared, classes)
+    yield from _about_patterns(modules, matcher, classes)
+    if declared.has_kv_scales and not any(map(_KV_SCALE.search, modules.archive.entries)):
+        message = (
+            f"{declared.source} declares a quantized KV cache, but the file has no k_scale or "
+            "v_scale, so engines take them as 1. Calibrate them, unless that is intended."
+        )
+        yield Finding("missing-scale", "warning", None, message)
+
+
+def _about_exclusion(
+    tensor: TensorInfo, matcher: Matcher, exclusion: Exclusion, engines: Sequence[str]
+) -> Finding | None:
+    """One engine's odd reading of a pattern only warns, unless that engine was asked for."""
+    if not exclusion.engines:
+        return None
+    fmt, declared = tensor.copies[0].format, matcher.declared
+    is_usual = 2 * len(exclusion.engines) >= len(matcher.readers)
+    where = "" if is_usual else f", as {ENGINES[exclusion.engines[0]]} reads it"
+    message = (
+        f"it is {fmt}, but {declared.source} excludes it{where}. Take it out of "
+        f"`{declared.exclusion_key}`."
+    )
+    is_error = is_usual or not set(engines).isdisjoint(exclusion.engines)
+    return Finding("config-mismatch", "error" if is_error else "warning", tensor.name, message)
 
 
 def _about_quantized(
     tensor: TensorInfo,
     declared: Declaration,
     scheme: DeclaredScheme | None,
-    is_excluded: bool,
     packed: bool,
 ) -> str | None:
     fmt, source = tensor.copies[0].format, declared.source
-    if is_excluded:
-        return f"it is {fmt}, but {source} excludes it. Take it out of `{declared.exclusion_key}`."
     if declared.by_class.keys() - {"Embedding"} and scheme is declared.default:
         return None  # it may be of one of those classes
     if scheme is None:
         return f"it is {fmt}, but {source} gives it no scheme. Add it." * declared.exhaustive
-    if scheme.families and fmt.name.partition(":")[0] not in scheme.families:
+    if scheme.families and fmt.family not in scheme.families:
         return f"it is {fmt}, but {source} says {scheme.name}. Correct the configuration."
     if scheme.block and fmt.block_cols != scheme.block:
         blocks = f"its scales fit blocks of {fmt.block_cols or 'whole rows'}"
@@ -120,22 +159,37 @@ def _has_tiles(tensor: TensorInfo, tile: Pair) -> bool:
 
 
 def _about_plain(
-    modules: Modules,
-    module: str,
-    declared: Declaration,
-    scheme: DeclaredScheme,
-    excludes_classes: bool,
+    modules: Modules, module: str, matcher: Matcher, deaf: Sequence[str], excludes_classes: bool
 ) -> Iterator[Finding]:
-    tensor = modules.weights[module]
+    """`deaf` are the engines that were asked for and do not take it as excluded."""
+    tensor, declared, own = (
+        modules.weights[module],
+        matcher.declared,
+        module.removeprefix(modules.prefix),
+    )
+    scheme, kinds = matcher.scheme(own), modules.model_types
+    assert scheme is not None
+    # transformers converts every nn.Linear, where the others build some without the settings.
+    by_class = "transformers" in deaf and declared.method == "compressed-tensors"
+    spared = never_quantized(own, kinds) or is_plain_tower(own, kinds, declared.method)
+    if (spared or is_router(own)) and not by_class:
+        return
     sure = True
-    if scheme is declared.default and not any(names.match(module) for names, _ in declared.named):
-        known = _PROJECTION.search(module) is not None and tensor.view.parts == 1
-        sure = known or kin(module) in modules.quantized_kin
-        if is_embedding(module) or (declared.known_layers_only and not sure):
+    if scheme is declared.default:
+        if is_embedding(own) or (is_head(own) and declared.method == "fp8"):
             return
-        sure = (sure or is_head(module)) and not is_router(module) and not excludes_classes
-    key = declared.exclusion_key
+        is_linear = _LINEAR.search(own) or f"{own}.bias" in modules.archive.entries or is_head(own)
+        is_like_others = kin(module) in modules.quantized_kin
+        sure = is_like_others or bool(is_linear and is_linear_weight(f"{own}.weight"))
+        if declared.method == "fp8" and not sure:
+            return  # DeepSeek's own configurations exclude nothing.
+        sure = sure and not excludes_classes
+    key, meant_by = declared.exclusion_key, matcher.exclusion(own).meant_by
     remedy = f"Add it to `{key}`" if key and scheme is declared.default else "Correct that"
+    if meant_by:
+        who = " and ".join(ENGINES[engine] for engine in deaf)
+        misread = f"{who} will not read" if who else "No engine reads"
+        remedy = f"{misread} {meant_by!r} as covering it. Name it in full in `{key}`"
     doubt = "" if sure else " if it is a linear layer"
     message = (
         f"it is {tensor.dtype}, but {declared.source} says {scheme.name} for it{doubt}. "
@@ -144,11 +198,10 @@ def _about_plain(
     yield Finding("config-mismatch", "error" if sure else "warning", tensor.name, message)
 
 
-def _about_patterns(
-    modules: Modules, declared: Declaration, classes: list[str]
-) -> Iterator[Finding]:
-    source, excluded = declared.source, declared.excluded
-    for text in (t for names in (excluded, *(n for n, _ in declared.named)) for t in names.invalid):
+def _about_patterns(modules: Modules, matcher: Matcher, classes: list[str]) -> Iterator[Finding]:
+    declared, invalid = matcher.declared, matcher.intended.invalid
+    source = declared.source
+    for text in (*invalid, *(text for names, _ in declared.named for text in names.invalid)):
         message = f"{source} has {text!r}, which is no regular expression. Correct it."
         yield Finding("config-mismatch", "error", None, message)
     for text in (*classes, *sorted(declared.by_class.keys() - {"Embedding"})):
@@ -157,9 +210,9 @@ def _about_patterns(
     if modules.out_of_reach:
         return
     # A head that is tied to the embedding is in no file.
-    excluded.match("lm_head")
-    for text in excluded.idle:
-        if text not in (*classes, *excluded.invalid):
+    matcher.exclusion("lm_head")
+    for text in matcher.idle:
+        if text not in (*classes, *invalid):
             message = f"{source} excludes {text!r}, which matches no layer. Check its spelling."
             yield Finding("config-mismatch", "warning", None, message)
 

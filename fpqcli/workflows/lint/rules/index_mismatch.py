@@ -24,6 +24,8 @@ def index_faults(modules: Modules) -> Iterator[Finding]:
         problem = f"the index puts it in {fault.shard}, which does not hold it"
         if fault.kind == "unlisted-tensor":
             problem = f"it is in {fault.shard}, but not in the index"
+        elif fault.kind == "repeated-tensor":
+            problem = f"it is in both {fault.other} and {fault.shard}, and engines may load either"
         for name in fault.arrays:
             yield Finding("index-mismatch", "error", prefix + name, f"{problem}. {_ONE_EXPORT}")
     sets = {_shard_set(PurePosixPath(file.label).name) for file in archive.files} - {None}

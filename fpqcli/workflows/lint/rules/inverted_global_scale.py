@@ -2,17 +2,17 @@
 
 import re
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fpqcli.checkpoints.input_scales import InputScale
 from fpqcli.checkpoints.stored import Stored
 from fpqcli.checkpoints.tensors import TensorInfo
-from fpqcli.findings import Finding
+from fpqcli.findings import Finding, Severity
 from fpqcli.results.rows import grouped
 from fpqcli.workflows.lint.block_scales import scale_bands
-from fpqcli.workflows.lint.scale_names import input_owner
 
 #: Trained weights stay far below the first, and most layers' inputs below the second. An
 #: inverted NVFP4 scale implies 2688^2 / amax, and an inverted FP8 one 448^2 / amax.
@@ -41,27 +41,18 @@ def inverted_weight_scale(
     return _inverted(tensor, "tensor scale", value, implied, reach / value) if value else None
 
 
-def inverted_input_scales(
-    scales: Mapping[TensorInfo, float], weights: Mapping[str, TensorInfo]
-) -> Iterator[Finding]:
+def inverted_input_scales(scales: Iterable[InputScale]) -> Iterator[Finding]:
     """Reports input scales that imply huge inputs: an error if most layers' do."""
-    implied = {}
-    for tensor, value in scales.items():
-        owner = weights.get(input_owner(tensor.name) or "")
-        if owner and owner.copies and owner.producer != "mlx":
-            reach = 2688.0 if owner.copies[0].format.rule == "two_level" else 448.0
-            implied[tensor] = reach / value if "global" in tensor.name[-20:] else reach * value
-    for group in grouped(implied, lambda tensor: tensor.name.rpartition("input")[2]).values():
-        most = statistics.median(implied[tensor] for tensor in group) > _USUAL_INPUT_AMAX
-        for tensor in group:
-            if implied[tensor] > (_USUAL_INPUT_AMAX if most else _ANY_INPUT_AMAX):
+    for group in grouped(scales, lambda scale: scale.is_divisor).values():
+        most = statistics.median(scale.amax for scale in group) > _USUAL_INPUT_AMAX
+        for scale in group:
+            if scale.amax > (_USUAL_INPUT_AMAX if most else _ANY_INPUT_AMAX):
                 message = (
-                    f"this input scale of {scales[tensor]:.4g} implies inputs up to "
-                    f"{implied[tensor]:.3g}. It looks like the reciprocal of what engines expect."
+                    f"this input scale implies inputs up to {scale.amax:.3g}. It looks like the "
+                    "reciprocal of what engines expect."
                 )
-                yield Finding(
-                    "inverted-global-scale", "error" if most else "warning", tensor.name, message
-                )
+                severity: Severity = "error" if most else "warning"
+                yield Finding("inverted-global-scale", severity, scale.name, message)
 
 
 def _inverted(

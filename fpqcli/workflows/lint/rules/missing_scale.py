@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
+from fpqcli.checkpoints.scale_names import kin
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.engines.roles import module_of
 from fpqcli.findings import Finding
 from fpqcli.results.rows import grouped
 from fpqcli.workflows.lint.modules import Modules
-from fpqcli.workflows.lint.scale_names import kin
 
 _EXPERT = re.compile(r"(?<=experts\.)[0-9]+")
 

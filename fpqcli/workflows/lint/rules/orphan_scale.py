@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from fpqcli.checkpoints.scale_names import input_owner, kin, possible_weight_owner, weight_owner
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
 from fpqcli.workflows.lint.modules import Modules
-from fpqcli.workflows.lint.scale_names import input_owner, kin, possible_weight_owner, weight_owner
 
 _BYTES = ("uint8", "float8_e8m0fnu", "float8_e4m3fn")
 
@@ -35,6 +35,8 @@ def orphans(modules: Modules) -> Iterator[Finding]:
 
 def _owner_by_likeness(modules: Modules, tensor: TensorInfo) -> str | None:
     module = possible_weight_owner(tensor.name)
+    if tensor.dtype == "float8_e4m3fn" and len(tensor.shape or ()) == 1:
+        return None  # a norm's weight that was cast to FP8, as in FLUX
     if module and (tensor.dtype in _BYTES or kin(module) in modules.quantized_kin):
         return module
     return None

@@ -3,17 +3,19 @@
 import re
 
 from fpqcli.checkpoints.tensors import TensorInfo
-from fpqcli.engines.roles import module_of
 
 #: After an underscore only a stack of experts has scales. Gemma's `correct_output_scale` is none.
 _JOINT = r"(^|[./]_?|((?<=proj)|(?<=w13)|(?<=w2))_)"
-_INPUT = re.compile(_JOINT + r"(input_(global_)?scale(_2|_inv)?|scale_input|activation_scale)$")
+_INPUT = re.compile(
+    _JOINT + r"(input_(global_)?scale(_2|_inv)?|scale_input|activation_scale|qscale_act)$"
+)
 _ACTIVATION = re.compile(
-    _JOINT + r"((input|output|k|v|q|prob|pre_quant)_(global_)?scale(_2|_inv|_ub)?|scale_input)$"
+    _JOINT + r"((input|output|k|v|q|prob|pre_quant)_(global_)?scale(_2|_inv|_ub)?|scale_input"
+    r"|activation_scale|qscale_act)$"
 )
 _WEIGHT = re.compile(
     r"(\._?weight_(global_|per_tensor_)?scale(_2|_inv)?|\.scale_weight|_weight_scale(_2)?"
-    r"|(?<=proj)_scale(s|_inv)?)$"
+    r"|\.qscale_weight|(?<=proj)_scale(s|_inv)?)$"
 )
 #: Norms and gates have parameters with these names too.
 _MAYBE_WEIGHT = re.compile(r"\.(scales?|global_scale)$")
@@ -42,7 +44,7 @@ def possible_weight_owner(name: str) -> str | None:
 
 def kin(name: str) -> str:
     """A module's name with its numbers as *, which its like in other layers and experts share."""
-    return _NUMBER.sub("*", module_of(name))
+    return _NUMBER.sub("*", name.removesuffix(".weight"))
 
 
 def _before(ending: re.Pattern[str], name: str) -> str | None:

@@ -1,0 +1,70 @@
+"""`fpq diff` on the terminal."""
+
+from collections import Counter
+
+from fpqcli.render.notes import skipped_summary
+from fpqcli.render.screen import SCREEN_LINES, Screen
+from fpqcli.render.text import counted, number
+from fpqcli.render.verdicts import verdict_text
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import Row
+
+_LEAST_ROWS = 3
+_SHOWN_CODES = 32
+
+
+def show_diff(screen: Screen, report: CommandReport, everything: bool, reserved: int) -> None:
+    """Shows the tensors that differ, the furthest apart first, and the first differing block."""
+    counts = (f"{t['tensor_count']:,} {t['status']}" for t in report.totals if t["tensor_count"])
+    screen.title("A", report.extra["a"])
+    screen.title("B", report.extra["b"])
+    screen.paragraph(f"{counted(len(report.rows), 'tensor')}: {', '.join(counts)}.")
+    recipes = Counter((r["recipe"], r["first_block"] is None) for r in report.rows if r["recipe"])
+    for (recipe, is_exact), count in recipes.most_common(None if everything else 3):
+        how = "have the bytes of" if is_exact else "come closest to"
+        screen.line(f"{count:,} {how} {recipe}.")
+
+    rows = [row for row in report.rows if not row["passed"]]
+    rows.sort(key=lambda row: (row["sqnr_db"] is not None, row["sqnr_db"]))
+    room = (
+        len(rows) if everything else max(_LEAST_ROWS, SCREEN_LINES - screen.lines - reserved - 12)
+    )
+    if rows:
+        screen.line()
+        headings = ["tensor", "status", "SQNR dB", "codes %", "scales %", "block"]
+        cells = list(map(_cells, rows[:room]))
+        screen.table([headings], cells, left=2, whole_names=everything, narrow=True)
+    if len(rows) > room:
+        screen.line(f"... and {len(rows) - room:,} more: --all lists them", "dim")
+    if first := next((row for row in rows if row["first_block_bytes"]), None):
+        _show_block(screen, first)
+    screen.line()
+    screen.paragraph(skipped_summary(report.skipped), "dim")
+    screen.line(verdict_text(report), "bold green" if report.extra["passed"] else "bold red")
+
+
+def _cells(row: Row) -> list[str]:
+    return [
+        row["name"],
+        row["status"],
+        "-" if row["sqnr_db"] is None else f"{row['sqnr_db']:.2f}",
+        number(row["codes_differ_pct"]),
+        number(row["scales_differ_pct"]),
+        "-" if row["first_block"] is None else str(row["first_block"]),
+    ]
+
+
+def _show_block(screen: Screen, row: Row) -> None:
+    sides = row["first_block_bytes"]
+    pairs = list(zip(*(side["codes"] for side in sides.values()), strict=True))
+    first = next((n for n, (a, b) in enumerate(pairs) if a != b), 0)
+    start = first - first % _SHOWN_CODES
+    digits = 1 if any("fp4" in row[key] for key in ("format", "other_format")) else 2
+    screen.line()
+    screen.title(row["name"], f"block {row['first_block']}, codes in hex from element {start}")
+    for name, side in sides.items():
+        byte = "" if side["scale_code"] is None else f" (0x{side['scale_code']:02x})"
+        codes = side["codes"][start : start + _SHOWN_CODES]
+        label = row["recipe"] if name == "recipe" else name.upper()
+        screen.line(f"  {label}: scale {side['scale_inv']:.9g}{byte}")
+        screen.line(f"    {(' ' * (2 - digits)).join(f'{code:0{digits}x}' for code in codes)}")

@@ -1,0 +1,58 @@
+"""Matches tensor names against globs, in which * crosses dots. A name always matches itself."""
+
+import fnmatch
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cache
+
+#: With more globs than this, looking up a name's pieces is quicker than trying every glob.
+_FEW = 16
+_PIECE = 4
+_WILDCARD = re.compile(r"[*?]|\[.*")
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether a name fits one glob."""
+    return pattern in ("*", name) or _compiled(pattern).match(name) is not None
+
+
+class GlobIndex:
+    """Finds the patterns that a name fits, in a time that hardly grows with their number.
+
+    Each glob is filed under the rarest short piece of its literal text, which a name must contain.
+    """
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self.patterns = patterns
+        self._by_name, self._by_piece = defaultdict(list), defaultdict(list)
+        self._always: list[int] = []
+        literals = {n: _WILDCARD.split(p) for n, p in enumerate(patterns) if _WILDCARD.search(p)}
+        pieces = {n: {p for text in own for p in _pieces(text)} for n, own in literals.items()}
+        counts = Counter(piece for own in pieces.values() for piece in own)
+        for n, pattern in enumerate(patterns):
+            self._by_name[pattern].append(n)
+            if n in literals and pieces[n] and len(literals) > _FEW:
+                rarest = min(pieces[n], key=lambda piece: (counts[piece], piece))
+                self._by_piece[rarest].append((n, max(literals[n], key=len)))
+            elif n in literals:
+                self._always.append(n)
+
+    def matching(self, name: str) -> tuple[int, ...]:
+        """The places of the patterns that a name fits, in order."""
+        tried = self._always
+        if self._by_piece:
+            filed = (self._by_piece[piece] for piece in self._by_piece.keys() & _pieces(name))
+            tried = tried + [n for own in filed for n, literal in own if literal in name]
+        found = [n for n in tried if matches(self.patterns[n], name)]
+        found += self._by_name.get(name, ())
+        return tuple(sorted(set(found)) if len(found) > 1 else found)
+
+
+def _pieces(text: str) -> list[str]:
+    return [text[start : start + _PIECE] for start in range(len(text) - _PIECE + 1)]
+
+
+@cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(fnmatch.translate(pattern))

@@ -1,0 +1,1 @@
+"""`fpq diff` compares two checkpoints or dumps, tensor by tensor."""

@@ -1,0 +1,58 @@
+"""Decides which rows of a diff pass, and says what is wrong with the others."""
+
+from collections.abc import Sequence
+
+from fpq_kernels.internal import Format
+from fpqcli.checkpoints.containers.dtypes import BITS
+from fpqcli.errors import FpqError
+from fpqcli.findings import Finding, Severity
+from fpqcli.results.rows import Row
+
+STATUSES = ("same", "changed", "only-a", "only-b")
+
+
+def judged(rows: Sequence[Row], asked: Sequence[Format], source: str) -> list[Finding]:
+    """Sets `passed` in each row, and returns an error for each that does not.
+
+    If recipes were `asked` for, a quantized tensor passes by matching one. Others only warn.
+    """
+    if not rows:
+        raise FpqError(f"{source}: no tensor could be compared.")
+    if asked and all(row["recipe"] is None for row in rows):
+        problem = "--format needs a quantized tensor on one side and its original on the other"
+        raise FpqError(f"{source}: {problem}, and there is no such pair.")
+    findings = []
+    for row in rows:
+        row["passed"] = is_same = row["status"] == "same"
+        if asked:
+            is_quantized = any(row[k] not in (None, *BITS) for k in ("format", "other_format"))
+            row["passed"] = bool(row["recipe"] and row["first_block"] is None) or not is_quantized
+        if not row["passed"] or not (is_same or row["recipe"]):
+            severity: Severity = "warning" if row["passed"] else "error"
+            findings.append(Finding("differs", severity, row["name"], _message(row, asked)))
+        if row["borrowed_amax"]:
+            message = (
+                "its tensor scale is not that of its own amax, as for a fused layer, so the recipe "
+                "was given the file's."
+            )
+            findings.append(Finding("borrowed-amax", "warning", row["name"], message))
+        row["recipe"] = row["recipe"] or None
+    return findings
+
+
+def _message(row: Row, asked: Sequence[Format]) -> str:
+    if row["status"].startswith("only-"):
+        return f"it is only in {row['status'][-1].upper()}."
+    if asked and not row["recipe"] and not row["passed"]:
+        formats = f"it is {row['format']} in A and {row['other_format']} in B"
+        return f"{formats}, which is no original beside its {' or '.join(map(str, asked))} bytes."
+    apart = "they differ" if row["sqnr_db"] is None else f"they are {row['sqnr_db']:.1f} dB apart"
+    if row["first_block"] is None:
+        return (
+            f"{apart}{f', as quantizing to {recipe} gives' if (recipe := row['recipe']) else ''}."
+        )
+    against = f" from {row['recipe']}" if row["recipe"] else ""
+    return (
+        f"{apart}. {row['codes_differ_pct']:.3g}% of codes and {row['scales_differ_pct']:.3g}% of "
+        f"scales differ{against}, first in block {row['first_block']:,}."
+    )
