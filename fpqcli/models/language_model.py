@@ -13,8 +13,8 @@ from torch import Tensor
 
 from fpqcli.engines.roles import is_head
 from fpqcli.errors import FileError, FpqError
-from fpqcli.models.linear_layers import layer_names
-from fpqcli.models.recorder import name_filter, recording
+from fpqcli.models.linear_layers import find_layers
+from fpqcli.models.recorder import recording
 from fpqcli.models.steps import Sampling
 
 try:
@@ -72,12 +72,12 @@ def capture_model(
     model.enable_input_require_grads()
     # The head's gradient is as wide as the vocabulary, and the head is seldom quantized.
     named = any("head" in pattern or is_head(pattern) for pattern in wanted.include)
-    exclude = [*wanted.exclude, *(n for n in layer_names(model) if is_head(n) and not named)]
-    takes = name_filter(model, wanted.include, exclude)
+    exclude = [*wanted.exclude, *(n for n in find_layers(model).names if is_head(n) and not named)]
+    layers = find_layers(model, wanted.include, exclude)
     sampling = Sampling(1, wanted.max_tokens, torch.bfloat16 if is_narrow else None)
     try:
         model.to(device)
-        with recording(model, folder, takes, sampling):
+        with recording(model, folder, layers, sampling):
             for tokens in batches.to(device):
                 model(input_ids=tokens[None], labels=tokens[None], use_cache=False).loss.backward()
                 progress(1, len(batches))

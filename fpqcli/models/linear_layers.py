@@ -1,178 +1,154 @@
-"""Finds a model's linear layers, and takes their inputs and gradients out of a call."""
+"""Finds a model's linear layers, and the matrices that belong to none."""
 
-import inspect
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
+
+from fpqcli.checkpoints.dumps import member_name
+from fpqcli.errors import FpqError
+from fpqcli.models.experts import Stack
+from fpqcli.models.local_tensors import token_rows, weight_of
+from fpqcli.models.nvidia_layers import nvidia_tap
+from fpqcli.models.taps import Reading, Tap, read_linear
+from fpqcli.settings.globs import matches
 
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_EXPERT_ROLES = ("gate_proj", "up_proj", "down_proj")
+_LISTED = 8
 
-#: From how many tokens there are, and the share of the cap that they get, to those that are kept.
-Pick = Callable[[int, float], Tensor]
+#: From a class of module, or a glob on modules' names, to the attribute that is its weight.
+#: ".T" after that says that the weight is [in, out].
+OwnLayers = Mapping[type | str, str]
 
 
 @dataclass(frozen=True)
-class Seen:
-    """The inputs that one linear layer got in one call, of which some rows are kept."""
+class Layers:
+    """The linear layers of a model that were asked for."""
 
-    layer: str
-    #: Copies of the inputs that were picked.
-    rows: Tensor
-    tokens: int
-    amax: float
-    out_features: int
-    input_first: bool = False
+    taps: list[Tap]
+    #: Whether a layer of this name was asked for. A tap may also hold others.
+    takes: Callable[[str], bool]
+    #: The matrix parameters that were asked for too, but are the weight of no layer that fpq knows.
+    unattached: list[str]
 
+    @property
+    def names(self) -> list[str]:
+        """The layers' names, as a saved checkpoint would have them."""
+        return [layer for tap in self.taps for layer in tap.layers if self.takes(layer)]
 
-#: From the gradient of a module's output, a row for each token, to that of each Seen's rows.
-Backward = Callable[[Tensor], list[Tensor]]
-#: From a call's arguments.
-Tap = Callable[[list[Any], Pick], tuple[list[Seen], Backward]]
-
-
-def find_taps(model: nn.Module, takes: Callable[[str], bool]) -> Iterator[tuple[nn.Module, Tap]]:
-    """Yields each module to hook, with the function that takes its layers' inputs from a call."""
-    for name, module in _named_modules(model):
-        if _is_stack_of_experts(module):
-            if any(takes(layer) for layer in _expert_layers(name, module)):
-                yield module, partial(_tap_experts, name, module, takes)
-        elif (features := _out_features(module)) is not None and takes(name):
-            yield module, partial(_tap_linear, name, features, not isinstance(module, nn.Linear))
+    def unattached_text(self, function: str) -> str:
+        """The sentence that lists the unattached parameters."""
+        more = len(self.unattached) - _LISTED
+        listed = ", ".join(self.unattached[:_LISTED]) + f" and {more:,} more" * (more > 0)
+        advice = "Name their modules with layers=, or leave them out with exclude=."
+        return f"{function} cannot attach to these matrix parameters: {listed}. {advice}"
 
 
-def layer_names(model: nn.Module) -> Iterator[str]:
-    """The names of a model's linear layers, as a saved checkpoint would have them."""
-    for name, module in _named_modules(model):
-        if _is_stack_of_experts(module):
-            yield from _expert_layers(name, module)
-        elif _out_features(module) is not None:
-            yield name
+def find_layers(
+    model: nn.Module,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    own: OwnLayers | None = None,
+) -> Layers:
+    """Raises if there is no layer, or if a pattern to include matches none."""
+    if not isinstance(model, nn.Module):
+        raise FpqError(f"the model must be a torch.nn.Module, not {type(model).__name__}.")
+
+    def named(pattern: str, layer: str) -> bool:
+        return matches(pattern, layer) or matches(pattern, member_name(layer, "weight"))
+
+    @cache
+    def takes(layer: str) -> bool:
+        included = not include or any(named(pattern, layer) for pattern in include)
+        return included and not any(named(pattern, layer) for pattern in exclude)
+
+    modules = list(named_modules(model))
+    taps = list(_taps(modules, own or {}))
+    if not (layers := [layer for tap in taps for layer in tap.layers]):
+        advice = "Name the modules that multiply by a matrix with layers=."
+        raise FpqError(f"{type(model).__name__} has no linear layer that fpq knows. {advice}")
+    for pattern in include:
+        if not any(named(pattern, layer) for layer in layers):
+            hint = f"A pattern must match a whole name, such as {layers[0]!r}."
+            raise FpqError(f"the pattern {pattern!r} matches no linear layer. {hint}")
+    if not any(map(takes, layers)):
+        raise FpqError("the patterns to exclude leave no linear layer.")
+    loose = (n for n in _unattached(modules, taps) if takes(n.removesuffix(".weight")))
+    return Layers([tap for tap in taps if any(map(takes, tap.layers))], takes, list(loose))
 
 
-def arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments of a call in the order of `forward`'s signature, however they were passed."""
-    if not kwargs:
-        return list(args)
-    names = list(inspect.signature(module.forward).parameters)
-    order = sorted(kwargs, key=lambda key: names.index(key) if key in names else len(names))
-    return [*args, *(kwargs[key] for key in order)]
-
-
-def picked(tokens: int, keep: int, seed: tuple[int, ...]) -> Tensor:
-    """Picks `keep` tokens at random, since a stride could fall in step with the sequences."""
-    if keep >= tokens:
-        return torch.arange(tokens, device="cpu")
-    chosen = np.random.default_rng(seed).choice(tokens, keep, replace=False)
-    return torch.from_numpy(np.sort(chosen))
-
-
-def _named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """By the names that a saved checkpoint would have."""
+def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yields each module under the name that a saved checkpoint would give it."""
     parallel = (nn.parallel.DistributedDataParallel, nn.DataParallel)
     modules = dict(model.named_modules())
     for name, module in modules.items():
-        words = name.split(".")
-        kept = (
-            word
-            for n, word in enumerate(words)
-            if word not in _WRAPPERS and not isinstance(modules.get(".".join(words[:n])), parallel)
-        )
+        words, kept = name.split("."), []
+        for n, word in enumerate(words):
+            if word in _WRAPPERS or isinstance(modules.get(".".join(words[:n])), parallel):
+                continue
+            # Each of Megatron's pipeline stages counts its own layers from zero.
+            block = modules.get(".".join(words[: n + 1]))
+            number = getattr(block, "layer_number", None) if word.isdecimal() else None
+            kept.append(str(number - 1) if type(number) is int and number > 0 else word)
         yield ".".join(kept), module
 
 
-def _out_features(module: nn.Module) -> int | None:
-    if isinstance(module, nn.Linear):
-        return module.out_features
-    # transformers' Conv1D is a linear layer whose weight is transposed.
-    features = getattr(module, "nf", None) if type(module).__name__ == "Conv1D" else None
-    return features if isinstance(features, int) else None
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether this is transformers' Conv1D, a linear layer whose weight is [in, out]."""
+    return type(module).__name__ == "Conv1D" and isinstance(getattr(module, "nf", None), int)
 
 
-def _tap_linear(
-    name: str, out_features: int, input_first: bool, values: list[Any], pick: Pick
-) -> tuple[list[Seen], Backward]:
-    x = _as_multiplied(values[0])
-    index = pick(len(x), 1.0).to(x.device)
-    seen = [Seen(name, x[index], len(x), _amax(x), out_features, input_first)] if len(x) else []
-    return seen, lambda gradient: [gradient[index]]
-
-
-def _is_stack_of_experts(module: nn.Module) -> bool:
-    """transformers holds a block's experts as two stacks, though files have a layer for each."""
-    return (
-        all(getattr(module, flag, None) is True for flag in ("has_gate", "is_concatenated"))
-        and not any(
-            getattr(module, flag, False)
-            for flag in ("is_transposed", "has_bias", "has_post_expert_norm")
-        )
-        and all(hasattr(module, name) for name in ("gate_up_proj", "down_proj", "_apply_gate"))
-    )
-
-
-def _expert_layers(name: str, module: Any) -> list[str]:
-    return [f"{name}.{n}.{role}" for n in range(len(module.down_proj)) for role in _EXPERT_ROLES]
-
-
-def _tap_experts(
-    name: str, module: Any, takes: Callable[[str], bool], values: list[Any], pick: Pick
-) -> tuple[list[Seen], Backward]:
-    """What happens inside the stack has no module to hook, so it is worked out again."""
-    x, choices, shares = _as_multiplied(values[0]), values[1], values[2].detach()
-    seen: list[Seen] = []
-    routes: list[tuple[int, Tensor, Tensor, Tensor, list[bool]]] = []
-    for expert in range(len(module.down_proj)):
-        tokens, slots = torch.where(choices == expert)
-        layers = [f"{name}.{expert}.{role}" for role in _EXPERT_ROLES]
-        if not len(tokens) or not any(wanted := [takes(layer) for layer in layers]):
+def _taps(modules: Sequence[tuple[str, nn.Module]], own: OwnLayers) -> Iterator[Tap]:
+    if not isinstance(own, Mapping) or not all(isinstance(text, str) for text in own.values()):
+        raise FpqError(f'layers must be a dict such as {{MyLinear: "weight"}}, not {own!r}.')
+    idle = set(own)
+    # torch's attention reads the weight of its output layer, and never calls that.
+    uncalled = {m.out_proj for _, m in modules if isinstance(m, nn.MultiheadAttention)}
+    for name, module in modules:
+        if hasattr(module, "_orig_mod") or module in uncalled:
             continue
-        routed = x[tokens]
-        gate_up = routed @ module.gate_up_proj[expert].to(x.dtype).T
-        hidden = module._apply_gate(gate_up)
-        index = pick(len(tokens), len(tokens) / len(x)).to(x.device)
-        widths = hidden.shape[1], hidden.shape[1], module.down_proj.shape[1]
-        parts = zip(layers, (routed, routed, hidden), widths, wanted, strict=True)
-        seen += [Seen(n, v[index], len(v), _amax(v), width) for n, v, width, on in parts if on]
-        routes.append((expert, tokens[index], shares[tokens, slots][index], gate_up[index], wanted))
-
-    def backward(gradient: Tensor) -> list[Tensor]:
-        found = []
-        for expert, tokens, share, gate_up, wanted in routes:
-            down = (gradient[tokens] * share[:, None]).to(gate_up.dtype)
-            upstream = down @ module.down_proj[expert].detach().to(down.dtype)
-            with torch.enable_grad():
-                leaf = gate_up.detach().requires_grad_()
-                gated = module._apply_gate(leaf)
-                (both,) = torch.autograd.grad(gated, leaf, upstream.to(gated.dtype))
-            found += [g for g, on in zip((*both.chunk(2, -1), down), wanted, strict=True) if on]
-        return found
-
-    return seen, backward
+        if (
+            key := next((key for key in own if _fits(key, name, module, own[key])), None)
+        ) is not None:
+            idle.discard(key)
+            yield _plain_tap(name, module, own[key].removesuffix(".T"), own[key].endswith(".T"))
+        elif isinstance(module, nn.Linear) or is_conv1d(module):
+            yield _plain_tap(name, module, "weight", is_conv1d(module))
+        elif stack := Stack.of(name, module):
+            yield stack.tap()
+        elif tap := nvidia_tap(name, module):
+            yield tap
+    for key in idle:
+        raise FpqError(f"layers: no module that fits {key!r} has a matrix named {own[key]!r}.")
 
 
-def token_rows(x: Tensor) -> Tensor:
-    """A detached view of an activation as a matrix with a row for each token."""
-    if x.is_nested:
-        return torch.cat([token_rows(part) for part in x.unbind()])
-    return x.detach().reshape(math.prod(x.shape[:-1]), x.shape[-1])
+def _fits(key: type | str, name: str, module: nn.Module, weight: str) -> bool:
+    is_meant = isinstance(module, key) if isinstance(key, type) else matches(str(key), name)
+    return is_meant and getattr(getattr(module, weight.removesuffix(".T"), None), "ndim", 0) == 2
 
 
-def _as_multiplied(x: Tensor) -> Tensor:
-    """A row for each token, in the dtype that the GEMM gets."""
-    x = token_rows(x)
-    if x.dtype is torch.float32 and torch.is_autocast_enabled(x.device.type):
-        return x.to(torch.get_autocast_dtype(x.device.type))
-    return x
+def _plain_tap(name: str, module: nn.Module, weight_name: str, input_first: bool) -> Tap:
+    def read(values: Sequence[Any], dtype: torch.dtype | None) -> Reading:
+        weight = weight_of(module, weight_name)
+        weight = weight.transposed() if input_first else weight
+        return read_linear(name, token_rows(values[0], dtype), weight, input_first)
+
+    # Llama 4's router is a linear layer that returns its scores before its own output.
+    return Tap(module, [name], [weight_name], read, 1, int(type(module).__name__ == "Llama4Router"))
 
 
-def _amax(x: Tensor) -> float:
-    low, high = map(float, torch.aminmax(x))
-    if math.isfinite(low) and math.isfinite(high):
-        return max(abs(low), abs(high))
-    return float(x.nan_to_num(0.0, 0.0, 0.0).abs().max())
+def _unattached(modules: Sequence[tuple[str, nn.Module]], taps: Sequence[Tap]) -> Iterator[str]:
+    """Embeddings are looked up and norms multiply by element, so neither is a layer's weight."""
+    weights = {tap.module: tap.weights for tap in taps}
+    for name, module in modules:
+        kind = type(module).__name__
+        is_table = isinstance(module, nn.Embedding) or kind.endswith(("Embedding", "Norm"))
+        if is_table or ".parametrizations." in f".{name}":
+            continue
+        for own, parameter in module.named_parameters(recurse=False):
+            is_matrix = sum(size > 1 for size in parameter.shape) > 1 and not own.endswith("bias")
+            if is_matrix and own not in weights.get(module, ()):
+                yield member_name(name, own)

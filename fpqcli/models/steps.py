@@ -1,13 +1,16 @@
 """One step's tensors: spooled to disk as they come, then written as one file."""
 
+import math
 import os
 import tempfile
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +18,8 @@ from fpq_kernels.internal import dtype_name
 from fpqcli.checkpoints.dumps import file_metadata, member_name, step_file
 from fpqcli.checkpoints.writing.header import HeaderEntry, lay_out
 from fpqcli.errors import writing
-from fpqcli.models.linear_layers import Seen, picked
+from fpqcli.models.local_tensors import dense
+from fpqcli.models.taps import Seen
 from fpqcli.runtime.drafts import drafted
 
 
@@ -52,33 +56,45 @@ class _Layer:
     calls: list[LayerCall] = field(default_factory=list)
 
 
-class Step:
+class DumpStep:
     """The tensors of one step. Hooks run on autograd's threads too, so each method takes a lock."""
 
-    def __init__(self, folder: Path, number: int, sampling: Sampling) -> None:
-        self.path, self.number, self.sampling = step_file(folder, number), number, sampling
+    def __init__(self, folder: Path, rank: int, number: int, sampling: Sampling) -> None:
+        self.path, self.sampling = step_file(folder, number), sampling
+        self.rank, self.number = rank, number
         self.layers: dict[str, _Layer] = {}
         self.lock = threading.Lock()
         with writing(self.path):
             # It has no name, so not even a kill leaves it behind.
             self.spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (`discard` closes it)
 
-    def add_inputs(self, seen: Seen) -> LayerCall | None:
-        """Stores a layer's inputs. Returns the call to pair gradients with, or None if too late."""
-        with self.lock:
-            if self.spool.closed:
-                return None
-            call = LayerCall(seen.tokens, self._store(seen.rows))
-            layer = self.layers.setdefault(seen.layer, _Layer(seen.out_features, seen.input_first))
-            layer.amax = max(layer.amax, seen.amax)
-            layer.calls.append(call)
-            return call
+    def add(self, seen: Seen, again: bool) -> Callable[[Tensor], None]:
+        """Stores some of a layer's inputs. A repeated call counts only if it gets a gradient."""
+        x, cap, name = dense(seen.inputs), self.sampling.max_tokens, seen.layer
+        tokens = len(x)
+        keep = tokens if cap is None else math.ceil(cap * seen.share)
+        index = _picked(tokens, keep, (self.rank, self.number, tokens)).to(x.device)
+        about = _Layer(seen.weight.shape[0], seen.input_first, _amax(x))
+        unstored = [x[index]]
+        calls: list[LayerCall] = []
 
-    def add_gradients(self, call: LayerCall, rows: Tensor) -> None:
-        """Stores the output gradients of the rows that were kept for a call."""
-        with self.lock:
-            if not self.spool.closed:
-                call.gradients.append(self._store(rows))
+        def store(gradient: Tensor | None) -> None:
+            if gradient is not None and len(gradient) != tokens:
+                raise ValueError("a layer's gradient is of other tokens than its input")
+            with self.lock:
+                if self.spool.closed:
+                    return
+                if unstored:
+                    calls.append(LayerCall(tokens, self._store(unstored.pop())))
+                    layer = self.layers.setdefault(name, about)
+                    layer.amax = max(layer.amax, about.amax)
+                    layer.calls += calls
+                if gradient is not None:
+                    calls[0].gradients.append(self._store(gradient[index]))
+
+        if not again:
+            store(None)
+        return store
 
     def write(self) -> None:
         """Writes the step's file, whole or not at all, and closes the step."""
@@ -134,7 +150,7 @@ class Step:
         kept, before = [], 0
         for n, (call, rows) in enumerate(zip(calls, held, strict=True)):
             share = (before + call.tokens) * cap // tokens - before * cap // tokens
-            kept.append(picked(rows, rows if cap == sum(held) else share, (self.number, n)))
+            kept.append(_picked(rows, rows if cap == sum(held) else share, (self.number, n)))
             before += call.tokens
         return kept
 
@@ -155,3 +171,18 @@ class Step:
 
 def _bytes_of(rows: Tensor) -> memoryview:
     return rows.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def _picked(tokens: int, keep: int, seed: tuple[int, ...]) -> Tensor:
+    """Picks `keep` tokens at random, since a stride could fall in step with the sequences."""
+    if keep >= tokens:
+        return torch.arange(tokens, device="cpu")
+    chosen = np.random.default_rng(seed).choice(tokens, keep, replace=False)
+    return torch.from_numpy(np.sort(chosen))
+
+
+def _amax(x: Tensor) -> float:
+    low, high = map(float, torch.aminmax(x))
+    if math.isfinite(low) and math.isfinite(high):
+        return max(abs(low), abs(high))
+    return float(x.nan_to_num(0.0, 0.0, 0.0).abs().max())

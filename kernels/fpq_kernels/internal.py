@@ -1,7 +1,7 @@
 """The parts of the kernels that the `fpq` command uses beyond the public API. They may change.
 
 fpqcli works on numpy views of files, a window at a time, so that it need not import torch. Nothing
-here imports it. The two other modules that fpqcli may import do: `transfer` and `selfcheck`.
+here imports it. The other modules that fpqcli may import do: `live`, `transfer` and `selfcheck`.
 """
 # ruff: noqa: F401
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,12 +22,31 @@ from fpq_kernels.sums import Sums
 _DECODED_ITEMS = 1 << 24
 
 
+class StoredPart(NamedTuple):
+    """One matrix of a quantized tensor, ready to be measured."""
+
+    #: Reads the original if there is one, and otherwise the decoded values.
+    scan: Scan[Any]
+    recipe: Recipe
+
+
 def measure_stored(
     x: object, original: Tensor | None, columnwise: bool, backend: str | None
 ) -> Measurement:
     copy = _chosen_copy(x, checked_flag(columnwise, "columnwise"))
+    sums = [scan.measure([recipe])[0] for scan, recipe in stored_parts(copy, original, backend)]
+    return summarize(Sums.total(sums), original is not None)
+
+
+def copies_of(x: object) -> list[Copy] | None:
+    """The quantized copies that a tensor holds, or None if it is of no class that fpq reads."""
+    return torchao.read(x) or transformer_engine.read(x)
+
+
+def stored_parts(copy: Copy, original: Tensor | None, backend: str | None) -> list[StoredPart]:
+    """Each matrix of a copy, beside its part of the original if one is given."""
     if not math.prod(copy.shape):
-        return summarize(Sums(), original is not None)
+        return []
     codes = copy.parts[0].codes
     cols = math.prod(copy.shape) // len(copy.parts) // len(codes)
     matrix = swap_if(copy.columnwise, (len(codes), cols))
@@ -44,14 +63,13 @@ def measure_stored(
         originals, dtype = list(original.reshape(len(copy.parts), *matrix)), original.dtype
     # Any format gives the same back end, and the same checks of the dtype.
     kernels = checked_call("fp8", (), dtype, codes.device, False, "compact", backend).backend
-    sums = map(partial(_measure_part, kernels, copy, matrix), copy.parts, originals)
-    return summarize(Sums.total(list(sums)), original is not None)
+    return list(map(partial(_stored_part, kernels, copy, matrix), copy.parts, originals))
 
 
 def _chosen_copy(x: object, columnwise: bool) -> Copy:
     """The columnwise copy if that is asked for, and otherwise the first that the tensor holds."""
     kind = type(x).__name__
-    copies = torchao.read(x) or transformer_engine.read(x)
+    copies = copies_of(x)
     if copies is None:
         advice = (
             "call to_local() first" if hasattr(x, "to_local") else "give a format such as 'nvfp4'"
@@ -66,9 +84,9 @@ def _chosen_copy(x: object, columnwise: bool) -> Copy:
     raise ValueError(f"this {kind} holds no {'columnwise ' * columnwise}quantized data")
 
 
-def _measure_part(
+def _stored_part(
     kernels: Backend[Any], copy: Copy, matrix: Pair, part: Part, original: Tensor | None
-) -> Sums:
+) -> StoredPart:
     source = partial(copy.read, part, as_numpy=kernels.name == "cpu")
     recipe = Recipe(copy.format, copy.columnwise, source=source, alone=original is None)
 
@@ -78,4 +96,4 @@ def _measure_part(
         return kernels.from_tensor(original[window])
 
     items = min(kernels.max_items, _DECODED_ITEMS) if original is None else kernels.max_items
-    return Scan(kernels, matrix, read, items).measure([recipe])[0]
+    return StoredPart(Scan(kernels, matrix, read, items), recipe)

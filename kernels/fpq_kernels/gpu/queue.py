@@ -69,6 +69,9 @@ class Queue:
         self._used = self._room = self._origin = 0
         self._fetched: NDArray[np.int64] | None = None
         self._scratch: Tensor | None = None
+        #: The tensors given to `fetch`, as words, and how many words they have in all.
+        self._extras: list[Tensor] = []
+        self._extra_words = 0
 
     def describe(self, x: Tensor) -> Callable[[], ValueSums]:
         """Queues the sums and extremes of a matrix's values."""
@@ -106,11 +109,22 @@ class Queue:
         """Queues a measurement for each recipe."""
         return self.measure(x, [Request.of(x, recipe) for recipe in recipes])
 
+    def fetch(self, x: Tensor) -> Callable[[], NDArray[np.float64]]:
+        """Has the wait bring along a vector of fp64 values that other code computed."""
+        start = self._extra_words
+        self._extras.append(x.view(torch.int64))
+        self._extra_words = stop = start + len(x)
+
+        def read() -> NDArray[np.float64]:
+            assert self._fetched is not None, "a result was read before the wait"
+            return self._fetched[self._room + start : self._room + stop].view(np.float64)
+
+        return read
+
     def wait(self) -> None:
         """Copies every result to the host. Nothing can be queued afterwards."""
-        if self._chunks:
-            everything = torch.cat(self._chunks) if len(self._chunks) > 1 else self._chunks[0]
-            self._fetched = everything.cpu().numpy()
+        if pieces := [*self._chunks, *self._extras]:
+            self._fetched = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).cpu().numpy()
         self._scratch = None
 
     def _find_amax(self, x: Tensor, geometry: Geometry) -> tuple[int, object]:
