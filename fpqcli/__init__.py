@@ -4,14 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fpqcli.api import Report, check, diff, inspect, lint, plan, quantize, size, stats
+    from fpqcli.api import Report, check, diff, inspect, lint, plan, quantize, size, stats, watch
     from fpqcli.errors import FpqError
     from fpqcli.findings import Finding
     from fpqcli.models import capture
     from fpqcli.results.failures import Failure
+    from fpqcli.trainer import WatchCallback as WatchCallback
 
 __all__ = ["Failure", "Finding", "FpqError", "Report", "capture", "check", "inspect", "lint"]
-__all__ += ["diff", "plan", "quantize", "size", "stats"]
+__all__ += ["diff", "plan", "quantize", "size", "stats", "watch"]
 
 _MODULES = {
     **dict.fromkeys(__all__, "api"),
@@ -19,6 +20,8 @@ _MODULES = {
     "Finding": "findings",
     "FpqError": "errors",
     "capture": "models",
+    # It needs transformers, so `import *` leaves it out.
+    "WatchCallback": "trainer",
 }
 
 if not TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from fpq_kernels.internal import BackendError
 from fpqcli.errors import FpqError
@@ -15,6 +15,7 @@ from fpqcli.keywords import (
     Measuring,
     OneOrMore,
     StrPath,
+    Watching,
     converted,
 )
 from fpqcli.render.files.json_report import document_of
@@ -33,6 +34,9 @@ from fpqcli.workflows.quantize.workflow import QuantizeRequest, run_quantize
 from fpqcli.workflows.request import Request
 from fpqcli.workflows.size.workflow import SizeRequest, run_size
 from fpqcli.workflows.stats import StatsRequest, run_stats
+
+if TYPE_CHECKING:
+    from fpqcli.models.watching.watcher import Watcher
 
 _SHOWN_FAILURES = 10
 
@@ -162,6 +166,25 @@ def quantize(
     if len(folders := fields.pop("output", ())) != 1:
         raise FpqError(f"quantize: output must be one folder, not {output!r}.")
     return _run(run_quantize, QuantizeRequest, fields | {"folder": folders[0]})
+
+
+def watch(
+    model: Any,
+    path: StrPath,
+    *,
+    optimizer: Any = None,
+    start_step: int = 0,
+    **options: Unpack[Watching],
+) -> "Watcher":
+    """Measures a model's linear layers while it trains inside a `with` block, and logs to `path`.
+
+    A step is one of `optimizer`, or without it a call of `model`. One step in `every` is watched.
+    docs/watch.md describes the other keywords, and `fpq stats PATH` reads the log.
+    """
+    from fpqcli.workflows.watch import WatchRequest, make_watcher
+
+    given = {"path": path, "start_step": start_step, "options": options}
+    return make_watcher(WatchRequest(**converted("watch", Watching, given)), model, optimizer)
 
 
 def _run(

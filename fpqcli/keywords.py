@@ -54,6 +54,23 @@ class Measuring(Listing, Linting, total=False):
     device: str
 
 
+class Watching(TypedDict, total=False):
+    """The keywords of `watch` and `WatchCallback`."""
+
+    formats: OneOrMore
+    rules: Mapping[str, str]
+    config: StrPath | None
+    include: OneOrMore
+    exclude: OneOrMore
+    every: int
+    blocks: bool | int | str | None
+    min: Mapping[str, float] | None
+    max: Mapping[str, float] | None
+    log: Any
+    log_each_layer: bool
+    layers: Mapping[Any, str] | None
+
+
 def converted(function: str, known: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Converts a function's arguments, whose `options` may hold the keywords of `known`."""
     named = dict(arguments)
@@ -98,7 +115,7 @@ _KINDS: dict[str, tuple[Callable[[Any], object], str]] = {
     key: (convert, expected)
     for keys, convert, expected in (
         (
-            "tensors exclude formats metrics ignore shapes engines",
+            "tensors include exclude formats metrics ignore shapes engines",
             _texts,
             "a string or a list of them",
         ),
@@ -110,6 +127,7 @@ _KINDS: dict[str, tuple[Callable[[Any], object], str]] = {
         ("amax tolerance_db bits", _number, "a number"),
         ("requantize weight_only update_baseline force", bool, "true or false"),
         ("device size time", str, "a string"),
+        ("every start_step blocks log log_each_layer layers", lambda value: value, "checked later"),
     )
     for key in keys.split()
 }

@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 from fpqcli.checkpoints.dumps import input_amaxes
 from fpqcli.checkpoints.opening import name_without_place
 from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.measuring.changes import SIGNALS, History, find_changes, signal_values
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.outliers.hotspots import column_ratios
-from fpqcli.measuring.outliers.lines import MAX_OUTLIERS, OUTLIER_RATIO
+from fpqcli.measuring.outliers.lines import MAX_OUTLIERS, OUTLIER_RATIO, hot_channels
 from fpqcli.measuring.report import StatsReport
+from fpqcli.measuring.watch_log.pooling import as_value, column_of
 from fpqcli.results.rows import Row, format_and_orientation, grouped
 from fpqcli.runtime.progress import Progress
 
@@ -38,7 +40,8 @@ def add_trends(
         own = tensor.name.removeprefix(checkpoint.archives[tensor.member][0])
         return (recorded[tensor.member] or {}).get(own, result.row["amax"])
 
-    trends = []
+    trends: list[Row] = []
+    last_hot: list[list[Row]] = []
     for (name, rank), results in series.items():
         ratios: dict[int, NDArray[np.float64]] = {}
         for result in results:
@@ -52,12 +55,30 @@ def add_trends(
             trends.append(
                 {"name": name, "format": fmt, "orientation": way, "rank": rank}
                 | {"steps": [row["step"] for row in rows]}
-                | {key: [row[key] for row in rows] for key in TRENDED}
+                | {key: listed(key, v) for key, v in signal_values(column_of(rows)).items()}
                 | {"hot_channels": hot}
                 | {"sampled": any(recorded[result.case.tensor.member] for result in own)}
             )
+            last_hot.append(hot_channels(ratios[max(ratios)]))
     if trends:
         report.extra["trends"] = trends
+        report.extra["changes"] = find_changes(_history(trends, last_hot))
+
+
+def listed(key: str, values: NDArray[np.float64]) -> list[float | None]:
+    """A signal's values as they are in a row of `trends`."""
+    return [as_value(key, value) for value in values.tolist()]
+
+
+def _history(trends: Sequence[Row], last_hot: Sequence[list[Row]]) -> History:
+    steps = sorted({step for trend in trends for step in trend["steps"]})
+    values = {key: np.full((len(steps), len(trends)), np.nan) for key in SIGNALS}
+    for n, trend in enumerate(trends):
+        places = np.searchsorted(steps, trend["steps"])
+        for key in SIGNALS:
+            values[key][places, n] = np.array(trend[key], np.float64)
+    series = [{key: t[key] for key in ("name", "format", "orientation", "rank")} for t in trends]
+    return History(series, steps, values, last_hot.__getitem__)
 
 
 def _identity_over_steps(result: CaseResult) -> tuple[str, int | None]:

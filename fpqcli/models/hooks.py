@@ -36,7 +36,12 @@ class LayerHook(OwnHook):
     """A forward hook that passes on a tap, the arguments that it reads, and the layer's output."""
 
     def __init__(self, tap: Tap, hook: Callable[[Tap, list[Any], Any], None]) -> None:
-        super().__init__(tap.module, lambda *call: hook(tap, *self.unpacked(*call)))
+        def called(*call: Any) -> None:
+            # It gets no keywords if another thread took it off during the call.
+            if len(call) == 3:
+                hook(tap, *self.unpacked(*call))
+
+        super().__init__(tap.module, called)
         self.output_index = tap.output_index
         self.names = tuple(inspect.signature(tap.module.forward).parameters)[: tap.arity]
         self.arity = tap.arity
@@ -69,13 +74,8 @@ class Attachment:
                 own.move_to_end(self.key, last=False)
             else:
                 own.pop(self.key, None)
+                hook.owner._forward_hooks_with_kwargs.pop(self.key, None)
         self.is_on = on
-
-    def remove(self) -> None:
-        """Takes them off for good."""
-        self.switch(False)
-        for hook in self.hooks:
-            hook.owner._forward_hooks_with_kwargs.pop(self.key, None)
 
 
 def on_gradient(output: Tensor, hook: Callable[[Tensor | None], None]) -> None:

@@ -60,7 +60,7 @@ def recording(model: nn.Module, dump: Path, layers: Layers, sampling: Sampling) 
         with ExitStack() as hooks:
             # Compiled code does not see hooks that were added after it was traced.
             hooks.enter_context(torch.compiler.set_stance("force_eager"))
-            hooks.callback(attachment.remove)
+            hooks.callback(attachment.switch, False)
             attachment.switch(True)
             hooks.enter_context(model.register_forward_pre_hook(OwnHook(model, calls.on_start)))
             hooks.enter_context(model.register_forward_hook(OwnHook(model, calls.on_end)))

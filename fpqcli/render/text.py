@@ -11,6 +11,7 @@ from fpqcli.results.metrics import METRICS
 OVERALL = "all measured"
 #: A whole number between separators. Starting on a digit makes the search several times quicker.
 _INDEX = re.compile(r"[0-9](?<![^./_][0-9])[0-9]*(?![^./_])")
+_STEP = re.compile(r"(step|iter)[_-]?[0-9]+")
 
 
 def printable(text: str) -> str:
@@ -44,6 +45,12 @@ def elided(text: str, width: int) -> str:
     """Shortens text by cutting its middle. More of the end is kept, since it says the most."""
     keep = width - 3
     shortened = text
+    # A step's number is never cut, since it is all that tells a dump's tensors apart.
+    if cells(text) > width and (step := _STEP.search(text)) and (room := keep - len(step[0])) >= 0:
+        rest = text[step.end() :]
+        if len(rest) <= room:
+            return f"...{text[-keep:]}"
+        shortened = f"{step[0]}...{rest[len(rest) - room :]}"
     while cells(shortened) > width and keep > 1:
         shortened = f"{text[: keep // 4]}...{text[-(keep - keep // 4) :]}"
         keep -= 1

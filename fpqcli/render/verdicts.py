@@ -3,11 +3,12 @@
 from fpqcli.measuring.report import StatsReport
 from fpqcli.render.text import counted
 from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import tensor_name
 
 
 def verdict_text(report: CommandReport) -> str:
     """The last line of `check` or `lint`, such as "FAILED: 2 of 28 tensors."."""
-    names = {row["name"] for row in report.rows}
+    names = set(map(tensor_name, report.rows))
     errors = [finding for finding in report.findings if finding.severity == "error"]
     if report.command == "diff" and not errors:
         recipes = " or ".join(report.extra["recipes"])

@@ -27,6 +27,11 @@ def key_of(row: Row) -> RowKey:
     return row["name"], row["format"], row["orientation"]
 
 
+def tensor_name(row: Row) -> str:
+    """A row's name. In the log of a training run that is a layer's, so its role is added."""
+    return ".".join(filter(None, (row["name"], row.get("role"))))
+
+
 def identity(tensor: TensorInfo, dtype: str, fmt: str, columnwise: bool, origin: str) -> Row:
     """The keys that say which tensor, format and orientation a row is about."""
     return {

@@ -11,6 +11,8 @@ from fpqcli.settings.rules import LimitKey, Rule
 
 #: As values of `columnwise`.
 ORIENTATIONS = {"rowwise": (False,), "columnwise": (True,), "both": (False, True)}
+#: Transformer Engine's recipe for training, in which each operand has options of its own.
+TRAINING_RECIPE = "nvfp4:train"
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
@@ -20,7 +22,9 @@ def parse_formats(texts: Sequence[str], where: str) -> tuple[str, ...] | None:
     for word in (word.strip().lower() for text in texts for word in text.split(",")):
         dtype = _DTYPE_ALIASES.get(word, word.removeprefix("torch.").removesuffix("_x2"))
         try:
-            names.append(dtype if dtype in BITS else parse_format(word).name)
+            names.append(
+                dtype if dtype in BITS or dtype == TRAINING_RECIPE else parse_format(word).name
+            )
         except FormatError as error:
             near_dtype = suggest(word, BITS)
             vague = "Did you mean" not in str(error) and ":" not in word and "Did" in near_dtype
@@ -33,6 +37,11 @@ def scaled_format(name: str) -> Format:
     """The format of this name. Raises for a plain dtype, which has no scales to measure."""
     if name in BITS:
         raise FpqError(f"{name} is a plain dtype, which only `fpq size` takes. See `fpq formats`.")
+    if name == TRAINING_RECIPE:
+        advice = "For one tensor, give that operand's options, such as nvfp4:2d for a weight."
+        raise FpqError(
+            f"{name} is a recipe for all of a layer's operands, for fpqcli.watch. {advice}"
+        )
     return parse_format(name)
 
 

@@ -111,6 +111,11 @@ class Selection:
             found = self._by_name[name] = self._by_places[places]
         return found
 
+    def settings_of_any(self, *names: str) -> Rule:
+        """The settings of something that has several names, any of which a rule may match."""
+        places = sorted({n for name in names for n in self._index.matching(name)})
+        return self._merged([self.rules[n] for n in places])
+
     def rules_for(self, name: str) -> list[Rule]:
         """The rules that match a tensor, the most binding first."""
         return [self.rules[n] for n in self._index.matching(name)]

@@ -24,6 +24,7 @@ from fpqcli.results.rows import Row, dump_keys, format_and_orientation, grouped,
 from fpqcli.runtime.devices import Compute, host_backend
 from fpqcli.runtime.progress import Progress, Stages, silently
 from fpqcli.workflows.request import MeasureRequest
+from fpqcli.workflows.training_log import LogReport, log_files, log_report
 
 #: No stored format is this bad on its own original.
 _IMPLAUSIBLE_DB = 6.0
@@ -45,8 +46,10 @@ class StatsRequest(MeasureRequest):
         return None if block is None else parse_blocks(block)
 
 
-def run_stats(request: StatsRequest, stage: Stages = silently) -> StatsReport:
+def run_stats(request: StatsRequest, stage: Stages = silently) -> StatsReport | LogReport:
     """Measures the checkpoint, and then locates a single tensor's outliers or a dump's trends."""
+    if log_files(request):
+        return log_report(request, stage)
     subject = request.open_subject()
     wanted = Wanted(request.columns, (), request.sort_key, request.block_choice, hotspots=True)
     report = measured_report(request, subject, wanted, stage)

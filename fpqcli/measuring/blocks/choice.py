@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from fpq_kernels.internal import Backend, Ranking
+from fpq_kernels.internal import Backend, Geometry, Ranking
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 from fpqcli.measuring.blocks.reader import BlockReader
@@ -34,8 +34,11 @@ class BlockChoice:
 
     def indices(self, case: Case) -> range:
         """The indices of the chosen blocks that exist in this case."""
-        geometry = case.geometry
-        count = geometry.block_count * case.tensor.view.parts if case.has_blocks else 0
+        return self.within(case.geometry, case.tensor.view.parts * case.has_blocks)
+
+    def within(self, geometry: Geometry, parts: int = 1) -> range:
+        """The indices of the chosen blocks that exist in `parts` matrices of this geometry."""
+        count = geometry.block_count * parts if parts else 0
         if self.cell is None:
             return range(count)[self.start : self.stop]
         (row, col), width = self.cell, geometry.grid[1]

@@ -1,7 +1,8 @@
 """Reads ranges of one case's blocks, in bounded memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from fpq_kernels.internal import (
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.results.blocks import BlockBatch
+from fpqcli.results.rows import orientation_name
 
 BATCH_ITEMS = 1 << 17
 
@@ -68,72 +70,88 @@ class BlockReader:
 
     def batches(self, indices: range) -> Iterator[BlockBatch]:
         """Yields the blocks with these indices, in batches of bounded size."""
-        geometry = self.geometry
-        width, per_part = geometry.grid[1], geometry.block_count
-        most = max(1, BATCH_ITEMS // (geometry.block[0] * geometry.block[1]))
-        start = indices.start
-        while start < indices.stop:
-            part, index = divmod(start, per_part)
-            # A batch is a rectangle of the grid: whole rows, or part of one.
-            count = min(indices.stop - start, per_part - index, most)
-            if index % width == 0 and count >= width:
-                count -= count % width
-            else:
-                count = min(count, width - index % width)
-            yield self._batch(part, index, count)
-            start += count
-
-    def _batch(self, part: int, first: int, count: int) -> BlockBatch:
         case, geometry = self.case, self.geometry
-        (top, left), (bottom, right) = geometry.span(first), geometry.span(first + count - 1)
-        window = slice(top.start, bottom.stop), slice(left.start, right.stop)
-        scan, recipe = case.scan(part, self.backend), self.recipe(part)
-        if case.format.row_scaled and recipe.source is None and recipe.amax is None:
-            recipe = self._with_row_amax(scan, recipe, window)
-        sums = scan.block_sums(recipe, window)
-        local = recipe.for_window(*window)
-        codes, decoded = self.backend.round_trip(scan.window(window), local)
+        for part, first, count in rectangles(geometry, indices):
+            scan = case.scan(part, self.backend)
+            values = partial(self.values, scan, part) if case.has_error else None
+            batch = read_blocks(case.tensor.name, scan, self.recipe(part), first, count, values)
+            rows = batch.rows + part * geometry.matrix[0]
+            yield replace(batch, index=batch.index + part * geometry.block_count, rows=rows)
 
-        block = swap_if(case.columnwise, geometry.block)
-        index = np.arange(first, first + count, dtype=np.int64)
-        cell = np.divmod(index, geometry.grid[1])[:: -1 if geometry.transposed else 1]
-        rows, cols = (
-            np.minimum(np.stack([n * side, (n + 1) * side], axis=1), size)
-            for n, side, size in zip(cell, block, geometry.matrix, strict=True)
-        )
-        sizes = np.diff(rows).ravel() * np.diff(cols).ravel()
-        stored = local.stored
-        has_codes = (
-            getattr(stored, "table", None) is not None if stored else case.format.scale_bytes == 1
-        )
-        return BlockBatch(
-            case.tensor.name,
-            case.format.name,
-            self.result.row["orientation"],
-            index + part * geometry.block_count,
-            rows + part * geometry.matrix[0],
-            cols,
-            sums.scale_inv.ravel(),
-            sums.scale_code.ravel() if has_codes else None,
-            sums.amax.ravel(),
-            sums.error.ravel() / sizes if case.has_error else None,
-            _by_block(self.values(scan, part, window), geometry) if case.has_error else None,
-            _by_block(codes, geometry),
-            _by_block(decoded, geometry),
-        )
 
-    def _with_row_amax(self, scan: Scan[Any], recipe: Recipe, window: Window) -> Recipe:
-        """A row's tensor scale comes from all of the row, not only from the part in the window."""
-        along = 0 if recipe.columnwise else 1
-        rows = window[1 - along]
-        whole = (
-            (slice(0, scan.shape[0]), rows)
-            if recipe.columnwise
-            else (rows, slice(0, scan.shape[1]))
-        )
-        amax = np.zeros(self.geometry.amax_shape, np.float32)
-        amax[rows] = self.backend.amax(scan.window(whole), recipe)
-        return replace(recipe, amax=amax)
+def rectangles(geometry: Geometry, indices: range) -> Iterator[tuple[int, int, int]]:
+    """Cuts a range of blocks into whole rows of the grid, or parts of one row.
+
+    Each piece is the number of its expert, its first block within that, and a count of blocks.
+    """
+    width, per_part = geometry.grid[1], geometry.block_count
+    most = max(1, BATCH_ITEMS // (geometry.block[0] * geometry.block[1]))
+    start = indices.start
+    while start < indices.stop:
+        part, index = divmod(start, per_part)
+        count = min(indices.stop - start, per_part - index, most)
+        if index % width == 0 and count >= width:
+            count -= count % width
+        else:
+            count = min(count, width - index % width)
+        yield part, index, count
+        start += count
+
+
+def read_blocks(
+    name: str,
+    scan: Scan[Any],
+    recipe: Recipe,
+    first: int,
+    count: int,
+    values: Callable[[Window], NDArray[np.float32]] | None,
+) -> BlockBatch:
+    """Reads one of the `rectangles` of a matrix. `values` reads the original, if there is one."""
+    fmt, columnwise = recipe.format, recipe.columnwise
+    geometry = Geometry(fmt, scan.shape, columnwise)
+    (top, left), (bottom, right) = geometry.span(first), geometry.span(first + count - 1)
+    window = slice(top.start, bottom.stop), slice(left.start, right.stop)
+    if fmt.row_scaled and recipe.source is None and recipe.amax is None:
+        recipe = _with_row_amax(scan, recipe, window)
+    sums = scan.block_sums(recipe, window)
+    local = recipe.for_window(*window)
+    codes, decoded = scan.backend.round_trip(scan.window(window), local)
+
+    block = swap_if(columnwise, geometry.block)
+    index = np.arange(first, first + count, dtype=np.int64)
+    cell = np.divmod(index, geometry.grid[1])[:: -1 if geometry.transposed else 1]
+    rows, cols = (
+        np.minimum(np.stack([n * side, (n + 1) * side], axis=1), size)
+        for n, side, size in zip(cell, block, geometry.matrix, strict=True)
+    )
+    sizes = np.diff(rows).ravel() * np.diff(cols).ravel()
+    stored = local.stored
+    has_codes = getattr(stored, "table", None) is not None if stored else fmt.scale_bytes == 1
+    return BlockBatch(
+        name,
+        fmt.name,
+        orientation_name(columnwise),
+        index,
+        rows,
+        cols,
+        sums.scale_inv.ravel(),
+        sums.scale_code.ravel() if has_codes else None,
+        sums.amax.ravel(),
+        sums.error.ravel() / sizes if values else None,
+        _by_block(values(window), geometry) if values else None,
+        _by_block(codes, geometry),
+        _by_block(decoded, geometry),
+    )
+
+
+def _with_row_amax(scan: Scan[Any], recipe: Recipe, window: Window) -> Recipe:
+    """A row's tensor scale comes from all of the row, not only from the part in the window."""
+    along = 0 if recipe.columnwise else 1
+    rows, every = window[1 - along], slice(0, scan.shape[along])
+    whole = (every, rows) if recipe.columnwise else (rows, every)
+    amax = np.zeros(scan.shape[1 - along], np.float32)
+    amax[rows] = scan.backend.amax(scan.window(whole), recipe)
+    return replace(recipe, amax=amax)
 
 
 def _by_block(window: NDArray[Any], geometry: Geometry) -> NDArray[Any]:

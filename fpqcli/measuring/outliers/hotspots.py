@@ -49,7 +49,7 @@ def find_hotspots(
     for result in (result for result in results if result.case in channels):
         values, errors, _ = channels[result.case]
         if values not in ratios:
-            ratios[values] = {axis: _rms_ratios(sums) for axis, sums in values.energy.items()}
+            ratios[values] = {axis: rms_ratios(sums) for axis, sums in values.energy.items()}
         lines = [
             Lines(
                 ("row", "column")[axis],
@@ -70,9 +70,10 @@ def column_ratios(case: Case, backend: Backend[Any]) -> Floats:
         scan = channel_scan(case, part, backend)
         for window in patches(scan.shape, scan.items):
             energy[window[1]] += backend.channel_values(scan.window(window)).energy[1]
-    return _rms_ratios(energy)
+    return rms_ratios(energy)
 
 
-def _rms_ratios(energy: Floats) -> Floats:
+def rms_ratios(energy: Floats) -> Floats:
+    """The RMS of each line over the median of those that are not zero, given their energies."""
     rms = np.sqrt(energy)
     return rms / np.median(rms[rms > 0]) if rms.any() else rms

@@ -12,6 +12,7 @@ from fpqcli.results.rows import Row
 OUTLIER_RATIO = 4.0
 TOP_ERRORS = 5
 MAX_OUTLIERS = 100
+MAX_HOT_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -67,3 +68,10 @@ class Hotspots:
             for lines in self.lines
             for index in dict.fromkeys(lines.outliers[:MAX_OUTLIERS] + lines.worst)
         ]
+
+
+def hot_channels(ratios: Floats, first: int = 0) -> list[Row]:
+    """The few columns whose RMS stands out most. `first` is the number of the first column."""
+    hot = np.flatnonzero(ratios >= OUTLIER_RATIO)
+    hot = hot[np.argsort(-ratios[hot], kind="stable")[:MAX_HOT_CHANNELS]]
+    return [{"index": first + int(n), "rms_ratio": float(ratios[n])} for n in hot]

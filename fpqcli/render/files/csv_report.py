@@ -4,8 +4,8 @@ import csv
 from itertools import product, repeat
 from typing import Any, TextIO
 
-from fpqcli.render.block_rows import block_rows
 from fpqcli.render.text import printable, shape_text
+from fpqcli.results.block_rows import block_rows
 from fpqcli.results.report import CommandReport
 
 _PER_BLOCK = ("name", "format", "orientation", "index", "scale_inv", "scale_code", "amax", "mse")

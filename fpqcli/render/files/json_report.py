@@ -1,10 +1,10 @@
 """The JSON document of a report, which docs/results.md describes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, TextIO
 
-from fpqcli.render.block_rows import block_rows
+from fpqcli.results.block_rows import block_rows
 from fpqcli.results.json_text import write_document
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
@@ -25,7 +25,8 @@ def document_of(report: CommandReport) -> dict[str, Any]:
         "findings": map(asdict, report.findings),
     }
     for key, value in report.extra.items():
-        document[key] = map(_with_histogram, value) if isinstance(value, list) else value
+        is_list = isinstance(value, Sequence) and not isinstance(value, str)
+        document[key] = map(_with_histogram, value) if is_list else value
     if report.blocks:
         document["blocks"] = _blocks(report)
     return document
@@ -43,7 +44,7 @@ def _blocks(report: CommandReport) -> Iterator[Row]:
 
 
 def _with_histogram(row: Any) -> Any:
-    if not isinstance(row, dict) or row.get("scale_histogram") is None:
+    if not isinstance(row, dict) or not isinstance(row.get("scale_histogram"), Mapping):
         return row
     bins = [{"scale_inv": scale, "count": n} for scale, n in sorted(row["scale_histogram"].items())]
     return row | {"scale_histogram": bins}

@@ -10,7 +10,7 @@ from fpqcli.errors import FpqError
 from fpqcli.render.text import printable
 from fpqcli.results.failures import Failure, failures_of
 from fpqcli.results.report import CommandReport
-from fpqcli.results.rows import grouped
+from fpqcli.results.rows import grouped, tensor_name
 from fpqcli.runtime.drafts import drafted, new_text_file
 from fpqcli.workflows.outputs import is_earlier_output
 
@@ -41,11 +41,11 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
         key = row["format"], row["orientation"]
         own = [
             failure
-            for failure in by_name.get(row["name"], ())
+            for failure in by_name.get(tensor_name(row), ())
             if (failure.format, failure.orientation) == key
             or (failure.format is None and not row["passed"])
         ]
-        add(row["name"], *key, own)
+        add(tensor_name(row), *key, own)
     loose = (f for failures in by_name.values() for f in failures if f not in placed)
     for place, failures in grouped(loose, lambda f: (f.name, f.format, f.orientation)).items():
         add(place[0], place[1], place[2], failures)

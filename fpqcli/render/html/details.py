@@ -11,11 +11,11 @@ from fpqcli.measuring.blocks.error_map import BlockMap, map_blocks
 from fpqcli.measuring.blocks.reader import BATCH_ITEMS, BlockReader
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.report import StatsReport
-from fpqcli.render.block_rows import block_rows
 from fpqcli.render.html.document import packed
 from fpqcli.render.html.listing import Listing
 from fpqcli.render.progress import ProgressBar
 from fpqcli.render.text import number
+from fpqcli.results.block_rows import block_rows
 from fpqcli.results.rows import Row
 
 MAX_DETAILED_ROWS = 4_000

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from itertools import chain, islice
 
-from fpqcli.render.block_rows import block_rows
 from fpqcli.render.screen import Screen
 from fpqcli.render.text import case_label, number
+from fpqcli.results.block_rows import block_rows
 from fpqcli.results.blocks import BlockBatch
 from fpqcli.results.rows import Row
 

@@ -4,17 +4,24 @@ from fpqcli.measuring.report import StatsReport
 from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.screen import SCREEN_LINES, Screen
 from fpqcli.render.terminal.stats import show_totals
+from fpqcli.render.terminal.training_log import show_log_title
 from fpqcli.render.text import counted
 from fpqcli.render.verdicts import baseline_advice, gate_metrics, verdict_text
 from fpqcli.results.failures import failures_of
+from fpqcli.workflows.training_log import LogReport
 
 
-def show_check(screen: Screen, report: StatsReport, everything: bool, reserved: int) -> None:
+def show_check(
+    screen: Screen, report: StatsReport | LogReport, everything: bool, reserved: int
+) -> None:
     """Shows the totals, as many failures as fit the screen, and the verdict."""
-    names = {row["name"] for row in report.rows}
-    screen.title(report.source, f"{counted(len(names), 'tensor')}, {report.backend} kernels")
-    screen.line()
-    show_totals(screen, report, gate_metrics(report))
+    if isinstance(report, LogReport):
+        show_log_title(screen, report)
+    else:
+        names = {row["name"] for row in report.rows}
+        screen.title(report.source, f"{counted(len(names), 'tensor')}, {report.backend} kernels")
+        screen.line()
+        show_totals(screen, report, gate_metrics(report))
     screen.line()
 
     failures = failures_of(report)

@@ -9,6 +9,7 @@ from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.screen import SCREEN_LINES, Screen
 from fpqcli.render.terminal.blocks import show_blocks
 from fpqcli.render.terminal.tensor import show_tensor
+from fpqcli.render.terminal.training_log import show_log
 from fpqcli.render.terminal.trends import show_trends
 from fpqcli.render.text import (
     OVERALL,
@@ -21,13 +22,19 @@ from fpqcli.render.text import (
 )
 from fpqcli.results.metrics import METRICS, NEEDS_DUMP
 from fpqcli.results.rows import Row, grouped, sorted_rows
+from fpqcli.workflows.training_log import LogReport
 
 _WITH_ERROR = ("sqnr_db", "block_sqnr_db", "underflow_pct")
 _SCALES = ("scale_inv_min", "scale_inv_max", "scale_inv_std", "total_bytes", "bits_per_element")
 
 
-def show_stats(screen: Screen, report: StatsReport, everything: bool, reserved: int) -> None:
+def show_stats(
+    screen: Screen, report: StatsReport | LogReport, everything: bool, reserved: int
+) -> None:
     """Shows one tensor in detail, or a digest of many, leaving `reserved` lines for warnings."""
+    if isinstance(report, LogReport):
+        show_log(screen, report, everything, reserved)
+        return
     tensors = {result.case.tensor for result in report.results}
     if not tensors:
         screen.title(report.source, "nothing to measure")
@@ -50,13 +57,12 @@ def show_stats(screen: Screen, report: StatsReport, everything: bool, reserved: 
             _show_digest(screen, report, metrics, reserved)
         else:
             footer = screen.wrapped(_footer(report, "--tensor '*NAME' shows each step of one."))
-            show_trends(
-                screen, trends, max(1, SCREEN_LINES - screen.lines - len(footer) - reserved)
-            )
+            room = max(1, SCREEN_LINES - screen.lines - len(footer) - reserved)
+            show_trends(screen, trends, report.extra["changes"], room)
             for line in footer:
                 screen.line(line, "dim")
         if everything and trends:
-            show_trends(screen, trends, None)
+            show_trends(screen, trends, report.extra["changes"], None)
     if report.blocks:
         show_blocks(screen, report.blocks(), report.block_count, len(tensors) == 1, everything)
     if everything:

@@ -15,9 +15,11 @@ from fpqcli.settings.rules import LimitKey
 from fpqcli.workflows.check.baseline import load_baseline
 from fpqcli.workflows.check.limits import limited_metrics
 from fpqcli.workflows.check.row_failures import Rerun
+from fpqcli.workflows.check.training_run import check_log
 from fpqcli.workflows.check.verdict import DEFAULT_TOLERANCE_DB, HOW_TO_LIMIT, Gate, apply_gate
 from fpqcli.workflows.request import VERDICT_SUFFIXES, MeasureRequest, Texts
 from fpqcli.workflows.stats import measured_report
+from fpqcli.workflows.training_log import LogReport, log_files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +46,7 @@ class CheckRequest(MeasureRequest):
     def gate(self) -> Gate:
         """The limits and the baseline. Only rank 0 judges, so only it reads the baseline."""
         tolerance_db, updating = self.tolerance_db, self.update_baseline
-        if self.compute.ranks.rank:
+        if self.compute.ranks.rank or log_files(self):
             return Gate(self.selection)
         if self.baseline == "":
             raise FpqError("--baseline is empty. Is a shell variable unset?")
@@ -66,8 +68,10 @@ class CheckRequest(MeasureRequest):
         return Gate(self.selection, path, old, tolerance_db, updating)
 
 
-def run_check(request: CheckRequest, stage: Stages = silently) -> StatsReport:
+def run_check(request: CheckRequest, stage: Stages = silently) -> StatsReport | LogReport:
     """Measures the checkpoint, judges each row, and writes the baseline if that was asked for."""
+    if log_files(request):
+        return check_log(request, stage)
     subject, limited = request.open_subject(), limited_metrics(request.selection)
     wanted = Wanted(request.columns, limited, request.sort_key, skipped_nonfinite=True)
     report = measured_report(request, subject, wanted, stage)

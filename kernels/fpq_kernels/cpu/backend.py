@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from fpq_kernels.backend import Results, Simulation, Target
 from fpq_kernels.composed import ComposedCalls
 from fpq_kernels.cpu import _native
@@ -96,7 +98,8 @@ class CpuBackend(ArrayKernels, ComposedCalls):
 
         items = x.view(torch.int16) if x.dtype is torch.bfloat16 else x
         _address(x)
-        return HostMatrix(items.numpy(), dtype_name(x.dtype))
+        # `Tensor.numpy` would forbid resizing the storage ever after, which FSDP needs to do.
+        return HostMatrix(np.from_dlpack(items.detach()), dtype_name(x.dtype))
 
     def _sums(self, x: "Tensor", geometry: Geometry, amax: "Tensor | None", seed: int) -> Sums:
         if not geometry.block_count:

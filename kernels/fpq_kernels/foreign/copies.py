@@ -45,7 +45,7 @@ class Copy:
         codes: Any = part.codes[rows, _covering(cols, fmt.element.codes_per_byte)]
         scales: Any = part.scales[_covering(rows, scale_rows), _covering(cols, fmt.block_cols)]
         if as_numpy:
-            codes, scales = codes.numpy(), scales.numpy()
+            codes, scales = np.from_dlpack(codes), np.from_dlpack(scales.detach())
         width = cols.stop - cols.start
         return StoredMatrix(codes, width, scales, part.table, self.scale_rows, part.tensor_scale)
 

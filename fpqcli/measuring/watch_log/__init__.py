@@ -1,0 +1,1 @@
+"""The log that `fpqcli.watch` keeps of a training run. docs/watch.md gives its format."""

@@ -1,0 +1,1 @@
+"""`fpqcli.watch` measures the tensors of a training job while it runs."""

@@ -1,0 +1,208 @@
+"""One watched step: it measures each tensor as a hook sees it, and gives the rows at the end."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from fpq_kernels.internal import Floats
+from fpq_kernels.live import DeviceWork
+from fpqcli.measuring.blocks.choice import BlockChoice
+from fpqcli.measuring.outliers.hotspots import rms_ratios
+from fpqcli.measuring.outliers.lines import hot_channels
+from fpqcli.measuring.watch_log.files import PRODUCT_ROLES, TENSOR_ROLES
+from fpqcli.models.local_tensors import is_quantized
+from fpqcli.models.taps import Seen
+from fpqcli.models.watching.blocks import chosen_blocks
+from fpqcli.models.watching.operands import Operand, Reading, measure_operand
+from fpqcli.models.watching.rows import product_row, tensor_row
+from fpqcli.models.watching.samples import Sample, product_sums
+from fpqcli.results.rows import Row, grouped
+
+_OTHER_TOKENS = (
+    "has no wgrad for layers whose input and gradient hold different tokens on one rank, as under "
+    "sequence parallelism."
+)
+
+
+class Settings(NamedTuple):
+    """What every step of one watch has in common."""
+
+    formats_of: Callable[[str], tuple[str, ...]]
+    #: Finds the high-precision copy of a quantized weight, if the job keeps one.
+    master_of: Callable[[Any], Tensor | None]
+    blocks: BlockChoice | None
+    #: Called with the end of a sentence that says what could not be measured.
+    note: Callable[[str], None]
+    backend: str | None = None
+
+
+class _Product(NamedTuple):
+    numel: int
+    is_whole: bool
+    sums: Callable[[], Floats] | None
+
+
+@dataclass
+class _Layer:
+    """What a step knows of one layer. Each reading and product comes with the call it is from."""
+
+    formats: tuple[str, ...]
+    #: Its first output and input channel on this rank.
+    origin: tuple[int, int]
+    #: The weight's rows and its columns.
+    weight: tuple[Sample, Sample] | None = None
+    readings: dict[str, list[tuple[int, Reading]]] = field(default_factory=dict)
+    products: dict[str, list[tuple[int, _Product]]] = field(default_factory=dict)
+    energy: dict[str, Tensor] = field(default_factory=dict)
+
+
+class WatchedStep:
+    """Collects the measurements of one step. Hooks run on several threads, so it takes a lock."""
+
+    def __init__(self, number: int, settings: Settings) -> None:
+        self.number, self.settings = number, settings
+        self.work, self.lock = DeviceWork(settings.backend), threading.RLock()
+        self.layers: dict[str, _Layer] = {}
+        self.blocks: list[Row] = []
+        #: Counts the calls of the model. The set has those that began with no gradient kept.
+        self.call, self.fresh_calls = 0, set[int]()
+        self.is_tensor_parallel = False
+        #: Layers such as q, k and v share an input, which is measured once.
+        self._last_input: tuple[object, Operand] | None = None
+
+    def add(self, seen: Seen, again: bool) -> Callable[[Tensor], None]:
+        """Measures a call's input and weight, and returns what measures its gradient."""
+        name, call = seen.layer, self.call
+        with self.lock:
+            self.is_tensor_parallel |= seen.weight.is_shard
+            if name not in self.layers:
+                self.layers[name] = _Layer(self.settings.formats_of(name), seen.weight.origin)
+            layer = self.layers[name]
+            x = self._input(seen.inputs, layer.formats)
+            columns, tokens = x.sample(layer.formats, True), len(seen.inputs)
+            if not again:
+                self._keep(name, "input", x, call)
+            if layer.weight is None:
+                layer.weight = self._weight(name, seen)
+            if not again:
+                self._multiply(
+                    layer, "fprop", x.sample(layer.formats, False), layer.weight[0], call
+                )
+
+        def add_gradient(gradient: Tensor) -> None:
+            with self.lock:
+                self._last_input = None
+                g = measure_operand(
+                    self.work, gradient, None, "output_grad", layer.formats, self.number
+                )
+                self._keep(name, "output_grad", g, call)
+                if layer.weight:
+                    self._multiply(
+                        layer, "dgrad", g.sample(layer.formats, False), layer.weight[1], call
+                    )
+                if len(gradient) == tokens:
+                    self._multiply(layer, "wgrad", g.sample(layer.formats, True), columns, call)
+                else:
+                    self.settings.note(_OTHER_TOKENS)
+
+        return add_gradient
+
+    def rows(self, ranks: int) -> tuple[list[Row], bool]:
+        """Waits for the device. Returns the rows, and whether overflowed calls were left out."""
+        with self.lock:
+            self._last_input = None
+            energies = {
+                (name, role): self.work.fetch(energy)
+                for name, layer in self.layers.items()
+                for role, energy in layer.energy.items()
+            }
+            self.work.wait()
+            first = self._first_kept_call()
+            rows = []
+            for name, layer in self.layers.items():
+                for role in (*TENSOR_ROLES, *PRODUCT_ROLES):
+                    own = self._rows_of(layer, role, 0 if role == "weight" else first)
+                    if own and (energy := energies.get((name, role))):
+                        start = layer.origin[role != "output_grad"]
+                        own[0]["hot_channels"] = hot_channels(rms_ratios(energy()), start)
+                    # Ranks that hold the same tensor log the same figures, which count once.
+                    shared = role == "weight" or self.is_tensor_parallel
+                    place = {"ranks": ranks, "shared": shared}
+                    place["shard"] = sum(layer.origin) * (role == "weight")
+                    head = {"step": self.number, "name": name, "role": role}
+                    rows += [head | row | place for row in own]
+            return rows, first > 0
+
+    def _input(self, x: Any, formats: tuple[str, ...]) -> Operand:
+        key = None
+        if not (is_quantized(x) or x.is_inference()):
+            # The operand holds the tensor, so no other can come to have its address.
+            key = x.data_ptr(), x._version, x.shape, x.stride(), x.dtype, formats
+        if key is None or self._last_input is None or self._last_input[0] != key:
+            self._last_input = None
+            self._last_input = (
+                key,
+                measure_operand(self.work, x, None, "input", formats, self.number),
+            )
+        return self._last_input[1]
+
+    def _weight(self, name: str, seen: Seen) -> tuple[Sample, Sample]:
+        weight, master, formats = seen.weight.local, None, self.layers[name].formats
+        if is_quantized(weight):
+            master = self.settings.master_of(weight)
+        elif weight.is_floating_point() and weight.itemsize > 1 and not is_quantized(seen.inputs):
+            weight = weight.detach().to(seen.inputs.dtype)  # as autocast does
+        operand = measure_operand(self.work, weight, master, "weight", formats, self.number)
+        self._keep(name, "weight", operand, 0)
+        return operand.sample(formats, False), operand.sample(formats, True)
+
+    def _keep(self, name: str, role: str, operand: Operand, call: int) -> None:
+        layer = self.layers[name]
+        if self.settings.blocks and role not in layer.readings:
+            about = {"step": self.number, "name": name, "role": role}
+            self.blocks += chosen_blocks(self.settings.blocks, operand, self.work, about)
+        layer.readings.setdefault(role, []).extend((call, own) for own in operand.readings)
+        if operand.energy is not None:
+            earlier = layer.energy.get(role)
+            layer.energy[role] = operand.energy if earlier is None else earlier + operand.energy
+
+    def _multiply(self, layer: _Layer, role: str, a: Sample, b: Sample, call: int) -> None:
+        product = _Product(0, True, None)
+        if a.exact is not None and b.exact is not None:
+            sums = self.work.fetch(product_sums(a, b, layer.formats))
+            product = _Product(len(a.exact) * len(b.exact), a.is_whole and b.is_whole, sums)
+        layer.products.setdefault(role, []).append((call, product))
+
+    def _rows_of(self, layer: _Layer, role: str, first_call: int) -> list[Row]:
+        readings = (own for call, own in layer.readings.get(role, ()) if call >= first_call)
+        alike = grouped(readings, lambda reading: (reading.format, reading.recipe.columnwise))
+        products = [own for call, own in layer.products.get(role, ()) if call >= first_call]
+        if not products:
+            return list(map(tensor_row, alike.values()))
+        known = [product.sums() for product in products if product.sums]
+        total, width = np.sum(known, axis=0).tolist(), len(layer.formats)
+        count, is_whole = sum(p.numel for p in products), all(p.is_whole for p in products)
+        sums = [[total[0], *total[1 + n :: width]] if known else None for n in range(width)]
+        return [
+            product_row(fmt, role == "wgrad", count, is_whole, own)
+            for fmt, own in zip(layer.formats, sums, strict=True)
+        ]
+
+    def _first_kept_call(self) -> int:
+        """A loss scaler skips the optimizer's step after an overflow, and the job tries again.
+
+        That shows as gradients with NaN or Inf, in fp16 or before the gradients were cleared.
+        """
+        first = 0
+        for layer in self.layers.values():
+            for call, reading in layer.readings.get("output_grad", ()):
+                if first <= call < self.call and reading.values().nonfinite:
+                    later = (fresh for fresh in self.fresh_calls if fresh > call)
+                    first = max(
+                        first, min(later, default=(call + 1) * (reading.dtype == "float16"))
+                    )
+        return first

@@ -1,0 +1,112 @@
+"""Checks the arguments of `fpqcli.watch`, and works out each layer's formats."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fpqcli.checkpoints.containers.dtypes import BITS
+from fpqcli.checkpoints.dumps import member_name
+from fpqcli.errors import FpqError
+from fpqcli.findings import Finding
+from fpqcli.measuring.blocks.choice import parse_blocks
+from fpqcli.measuring.watch_log.files import PRODUCT_ROLES, TENSOR_ROLES
+from fpqcli.measuring.watch_log.limits import Limits
+from fpqcli.models.job import require_count
+from fpqcli.models.linear_layers import find_layers
+from fpqcli.models.watching.loggers import loggers_of
+from fpqcli.models.watching.session import Watch
+from fpqcli.models.watching.watcher import Watcher
+from fpqcli.settings.globs import GlobIndex
+from fpqcli.settings.parsing import limit_flags, parse_limits
+from fpqcli.settings.rules import DEFAULT_FORMATS, LimitKey
+from fpqcli.workflows.request import Request, Texts
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchRequest(Request):
+    """The arguments of `fpqcli.watch`, but for the model and the optimizer."""
+
+    include: Texts = ()
+    every: int = 1
+    start_step: int = 0
+    blocks: Any = None
+    min: Texts = ()
+    max: Texts = ()
+    log: Any = None
+    log_each_layer: bool = False
+    layers: Any = None
+
+    def limits(self) -> dict[LimitKey, float]:
+        return parse_limits(limit_flags(self.min, self.max))
+
+    @cached_property
+    def checked_limits(self) -> Limits:
+        """The limits of each row. Building them also checks the numbers of steps."""
+        require_count("every", self.every, 1)
+        require_count("start_step", self.start_step, 0)
+        return Limits(self.selection)
+
+
+def make_watcher(
+    request: WatchRequest, model: Any, optimizer: Any, is_driven: bool = False
+) -> Watcher:
+    """Finds the layers. If `is_driven`, the caller will say where each step ends."""
+    if not request.path:
+        raise FpqError("watch needs the path of a folder for its log.")
+    selection = request.selection
+    layers = find_layers(model, request.include, request.exclude, request.layers)
+    formats: dict[str, tuple[str, ...]] = {}
+    for layer in layers.names:
+        settings = selection.settings_of_any(layer, member_name(layer, "weight"))
+        # A plain dtype leaves a layer in high precision.
+        own = tuple(name for name in settings.formats or DEFAULT_FORMATS if name not in BITS)
+        formats |= {layer: own} if own and not settings.skip else {}
+    if not formats:
+        raise FpqError("the rules leave no layer with a format to watch.")
+    findings = [*selection.findings, *_idle_rules(request, layers.names)]
+    if layers.unattached:
+        findings.append(Finding("unwatched", "warning", None, layers.unattached_text("watch")))
+    choice = request.blocks
+    watch = Watch(
+        model=model,
+        folder=Path(request.path).expanduser(),
+        layers=replace(layers, taps=[t for t in layers.taps if formats.keys() & t.layers]),
+        formats=formats,
+        limits=request.checked_limits,
+        every=request.every,
+        start_step=request.start_step,
+        optimizer=_inner_optimizer(optimizer),
+        blocks=None
+        if choice is None or choice is False
+        else parse_blocks("0" if choice is True else str(choice)),
+        loggers=loggers_of(request.log),
+        log_each_layer=request.log_each_layer,
+        findings=findings,
+        is_driven=is_driven,
+    )
+    return Watcher(watch)
+
+
+def _idle_rules(request: WatchRequest, layers: list[str]) -> list[Finding]:
+    """A rule that gives formats must match a layer. One that only limits may match a role too."""
+    rules = [rule for rule in request.selection.rules if rule.source]
+    index, used = GlobIndex([rule.match for rule in rules]), set()
+    for layer in layers if rules else ():
+        for role in ("", *TENSOR_ROLES, *PRODUCT_ROLES):
+            matched = index.matching(member_name(layer, role) if role else layer)
+            used |= {n for n in matched if role in ("", "weight") or not rules[n].formats}
+    return [
+        Finding("unmatched-pattern", "warning", None, f"the rule for {r.match!r} matches no layer.")
+        for n, r in enumerate(rules)
+        if n not in used
+    ]
+
+
+def _inner_optimizer(optimizer: Any) -> Any:
+    """Accelerate, Lightning and Megatron wrap the optimizer whose hooks run."""
+    while (inner := getattr(optimizer, "optimizer", None)) is not None and inner is not optimizer:
+        optimizer = inner
+    if optimizer is not None and not hasattr(optimizer, "register_step_post_hook"):
+        raise FpqError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
+    return optimizer

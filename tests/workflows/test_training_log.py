@@ -1,0 +1,111 @@
+"""`fpq stats` and `fpq check` on the log of a training run."""
+
+import json
+import runpy
+from pathlib import Path
+
+import junitparser
+import numpy as np
+import pytest
+
+import fpqcli
+from fpqcli.measuring import log_trends
+from fpqcli.render.text import elided
+from support.cli import ROOT, codes, error, fpq, report
+
+pytestmark = pytest.mark.usefixtures("workdir")
+QUIET = {"amax": 4.0, "sqnr_db": 20.0, "block_sqnr_db": 20.0, "gain": 1.0, "mse": 1.0}
+QUIET |= {"underflow_pct": 7.0, "overflow_pct": 0.0, "flushed_blocks": 0, "block_count": 100}
+QUIET |= {"scale_log2_std": 0.5, "nonfinite": 0}
+STEPS = range(10**9, 10**9 + 4000, 100)
+
+
+def write_log(key="amax", value=4.0, start=STEPS[25]):
+    """Three layers with noisy figures. In layer b, `key` has `value` from `start` on."""
+    noise, lines = np.random.default_rng(0), [{"fpq_watch": 1}]
+    for step in STEPS:
+        for name in "abc":
+            row = {k: v * (1 + 0.01 * noise.normal()) if v else v for k, v in QUIET.items()}
+            row |= {key: value} if name == "b" and step >= start else {}
+            place = {"role": "input", "format": "nvfp4", "orientation": "rowwise"}
+            lines.append({"step": step, "name": name, **place, **row})
+    Path("log").mkdir(exist_ok=True)
+    Path("log/rank_0.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *{"amax": 400, "underflow_pct": 99.8, "overflow_pct": 9, "flushed_blocks": 50}.items(),
+        *{"scale_log2_std": 6, "sqnr_db": 5, "gain": 0.7, "nonfinite": 1}.items(),
+    ],
+)
+def test_each_kind_of_change_is_ranked_first_with_its_step_and_fails_the_gate(key, value):
+    write_log(key, value)
+    first, *rest = report("stats", "log")["changes"]
+    assert (first["name"], first["step"], first["alarm"]) == ("b", STEPS[25], True)
+    assert first["metric"] == key.replace("flushed_blocks", "flushed_pct")
+    assert not any(change["alarm"] for change in rest)
+    assert f"{STEPS[25]:,}" in fpq("stats", "log").stdout
+    assert {f["name"] for f in report("check", "log", status=1)["failures"]} == {"b.input"}
+
+
+def test_a_limit_holds_at_every_step_and_takes_the_place_of_the_alarm():
+    write_log("amax", 400)
+    assert codes(report("check", "log", "--max", "amax=500")) == ["trend"]
+    outputs = ("--output", "r.xml", "--output", "r.md", "--output", "r.csv")
+    (failure,) = report("check", "log", "--max", "amax=300", *outputs, status=1)["failures"]
+    assert f"at step {STEPS[25]:,}" in failure["message"]
+    assert "15 steps" in failure["message"]
+    assert junitparser.JUnitXml.fromfile("r.xml").failures == 1
+    assert f"{STEPS[-1]:,}" in fpq(*failure["command"].split()[1:]).stdout
+    assert report("check", "log", "--exclude", "b")["passed"]
+
+
+def test_what_a_log_cannot_answer_is_an_error():
+    write_log()
+    assert "no row has a figure" in error("check", "log", "--min", "sqnr_db@mxfp8=1")
+    assert "--baseline does not apply" in error("check", "log", "--baseline", "b.json")
+    assert "LAYER.ROLE" in error("stats", "log", "--tensor", "z")
+    text = (path := Path("log/rank_0.jsonl")).read_text()
+    for damaged, message in (
+        (text.replace('"sqnr_db"', "sqnr_db", 1), "is damaged"),
+        (text.replace('"fpq_watch": 1', '"fpq_watch": 2'), "version 2"),
+        (text[:5], "no row yet"),
+    ):
+        path.write_text(damaged)
+        assert message in error("stats", "log")
+
+
+def test_a_long_log_is_thinned_to_its_worst_points(monkeypatch):
+    monkeypatch.setattr(log_trends, "MAX_POINTS", 30)
+    write_log("sqnr_db", 5)
+    found = report("stats", "log")
+    assert (found["run"]["steps_per_point"], found["trends"][0]["steps"]) == (2, list(STEPS[1::2]))
+    assert found["trends"][0]["sqnr_db"].count(5) == 8
+
+
+@pytest.mark.parametrize("width", range(16, 60, 7))
+def test_a_shortened_name_keeps_its_step(width):
+    text = elided("rank_0/step_123456.safetensors/model.layers.11.mlp.down_proj.input", width)
+    assert ("step_123456" in text, len(text) <= width) == (True, True)
+
+
+@pytest.mark.parametrize("steps", [60, pytest.param(300, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("healthy", [False, True])
+def test_the_example_puts_both_faults_first_and_a_healthy_run_raises_nothing(steps, healthy):
+    runpy.run_path(str(ROOT / "examples/watch_training.py"))["train"]("log", steps, healthy)
+    found = fpqcli.check("log")
+    if healthy:
+        assert (found.passed, found.findings) == (True, [])
+        return
+    outlier, underflow = sorted(found.document["changes"][:2], key=lambda change: change["step"])
+    keys = ("name", "role", "metric", "step")
+    assert [outlier[key] for key in keys] == ["blocks.1.down", "input", "amax", 0.4 * steps]
+    assert [underflow[key] for key in keys] == [
+        "blocks.2.up",
+        "output_grad",
+        "underflow_pct",
+        0.6 * steps,
+    ]
+    assert (outlier["hot_channels"][0]["index"], found.passed) == (37, False)
