@@ -22,6 +22,7 @@ import peers
 import synthetic
 from fpq_kernels import fake_quantize, measure, quantize, quantize_both
 from fpq_kernels.backend import select_backend
+from fpq_kernels.searching import search_quantize
 from fpqcli.checkpoints.opening import open_checkpoint
 from fpqcli.measuring.case_finder import Subject
 from fpqcli.measuring.report import Wanted
@@ -78,6 +79,19 @@ def quantizing(x: torch.Tensor) -> None:
             )
 
 
+def searching(x: torch.Tensor) -> None:
+    weights = torch.rand(x.shape[1], generator=torch.Generator().manual_seed(0))
+    for fmt in ("nvfp4", "mxfp4"):
+        jobs = {
+            "plain": partial(quantize, x, fmt),
+            "unweighted": partial(quantize, x, f"{fmt}:search"),
+            "weighted": partial(search_quantize, x, fmt, weights=weights),
+        }
+        t = timed(jobs, 9)
+        for kind in ("unweighted", "weighted"):
+            within(f"{kind} search, {fmt}", t[kind], "`quantize`", t["plain"], 8)
+
+
 def training_calls(x: torch.Tensor) -> None:
     for fmt in MAIN_FORMATS:
         out = quantize_both(x, fmt)
@@ -115,7 +129,7 @@ def every_format(x: torch.Tensor) -> None:
     # Plain NVFP4 has a kernel of its own for bf16. In fp16 it shows what the general kernel costs.
     t = timed(jobs | {"general": partial(measure, x.half(), "nvfp4")}, 7)
     for name in (name for name in names if name != "nvfp4"):
-        costly = {"rht", "sr", "4over6"} & set(name.split(":"))
+        costly = {"rht", "sr", "4over6", "search"} & set(name.split(":"))
         within(f"`measure` {name}", t[name], "nvfp4 in fp16", t["general"], 4 if costly else 2)
 
 
@@ -214,6 +228,7 @@ def whole_process(_: torch.Tensor) -> None:
 SECTIONS = {
     "measure": measuring,
     "quantize": quantizing,
+    "search": searching,
     "training": training_calls,
     "small": small_calls,
     "formats": every_format,

@@ -227,11 +227,12 @@ NB_MODULE(_native, m) {
 
   nb::class_<Plan>(m, "Plan")
       .def("__init__", make_plan, "isa"_a, "element"_a, "scale_element"_a, "rule"_a, "block"_a,
-           "scale_max"_a, "encode_cap"_a, "four_over_six"_a, "hadamard_signs"_a, "rht"_a,
-           "stochastic"_a, "amax_per_row"_a, "dtype"_a, "shape"_a, "value_strides"_a,
+           "scale_max"_a, "encode_cap"_a, "four_over_six"_a, "search"_a, "hadamard_signs"_a,
+           "rht"_a, "stochastic"_a, "amax_per_row"_a, "dtype"_a, "shape"_a, "value_strides"_a,
            "code_strides"_a, "scale_strides"_a, "scale_row_shift"_a, "swizzled"_a,
            "padded_scale_bytes"_a)
       .def("attach", attach)
+      .def("weigh", weigh)
       .def("find_amax", find_amax)
       .def("quantize", quantize)
       .def("dequantize", dequantize)

@@ -33,6 +33,7 @@ struct Format {
   float scale_max;   // two_level: the block scale that the tensor's amax maps to
   float encode_cap;  // fp32 scales: replaces a multiplier that overflows
   FourOverSix four_over_six;
+  bool search;  // FP4 only: try the scales around the usual one
   bool rht, stochastic;
   float hadamard_signs[16];
 };
@@ -90,6 +91,7 @@ struct Job {
   ScalePlane scales;
   float* amax;  // what two_level and whole-row scales are derived from
   bool amax_per_row;
+  const float* column_weights;  // unless null, the search weighs each column's error by these
   u64 random_key;
   i64 first_row, first_col;  // where this matrix lies in a larger one, for stochastic rounding
   Stored stored;
@@ -216,7 +218,7 @@ constexpr int kMxBlock = 32, kNvBlock = 16;
 inline bool is_common_bf16(const Job& job) {
   const Format& f = job.format;
   if (job.dtype != DType::bf16 || job.stored.present || has_free_scales(job) || f.block_rows != 1 ||
-      f.rht || f.stochastic || f.four_over_six != FourOverSix::off)
+      f.rht || f.stochastic || f.search || f.four_over_six != FourOverSix::off)
     return false;
   if (f.rule != ScaleRule::two_level) return f.block_cols == kMxBlock;
   // Within this range, every multiplier of a block that is not flushed is a normal number.

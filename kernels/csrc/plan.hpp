@@ -68,7 +68,7 @@ struct Plan {
 
 void make_plan(Plan* self, const std::string& isa, const ElementFields& element,
                const ElementFields& scale_element, const std::string& rule, Pair block,
-               float scale_max, float encode_cap, const std::string& four_over_six,
+               float scale_max, float encode_cap, const std::string& four_over_six, bool search,
                u32 hadamard_signs, bool rht, bool stochastic, bool amax_per_row,
                const std::string& dtype, Pair shape, Pair value_strides, Pair code_strides,
                Pair scale_strides, int scale_row_shift, bool swizzled, i64 padded_scale_bytes) {
@@ -82,6 +82,7 @@ void make_plan(Plan* self, const std::string& isa, const ElementFields& element,
                 scale_max,
                 encode_cap,
                 named<FourOverSix>(four_over_six, {"", "mae", "mse"}),
+                search,
                 rht,
                 stochastic,
                 {}};
@@ -95,6 +96,9 @@ void make_plan(Plan* self, const std::string& isa, const ElementFields& element,
   job.amax_per_row = amax_per_row;
   new (self) Plan{&kernels_named(isa), job, padded_scale_bytes};
 }
+
+// Gives the scale search a weight for each oriented column.
+void weigh(Plan& plan, Address weights) { plan.job.column_weights = pointer<float>(weights); }
 
 // Makes the plan one for the stored tensor at these addresses.
 void attach(Plan& plan, Address codes, Address scales, Address scale_table, Address column_factors,

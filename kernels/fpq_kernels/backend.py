@@ -74,6 +74,14 @@ class Backend(Protocol[M]):
     ) -> None:
         """Quantizes x into `out`. With `amax_given`, the amax of `out` is an input."""
 
+    def quantize_weighted(
+        self, x: "Tensor", geometry: Geometry, out: Results, amax_given: bool, weights: "Tensor"
+    ) -> None:
+        """Does what `quantize` does for a format that searches, with weights for the errors.
+
+        `weights` holds the result of `column_weights`, on x's device.
+        """
+
     def quantize_both(self, x: "Tensor", targets: Sequence[Target[Geometry]], seed: int) -> None:
         """Fills a rowwise and then a columnwise target, as two calls of `quantize` would."""
 

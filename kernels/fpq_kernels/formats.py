@@ -33,6 +33,8 @@ class Format:
     #: Under the two_level rule, whether each row has a tensor scale of its own.
     row_scaled: bool = False
     four_over_six: Literal["", "mae", "mse"] = ""
+    #: Whether each block tries the scales around its usual one, and keeps that of least error.
+    search: bool = False
     rht: bool = False
     stochastic: bool = False
     #: Bit i is set where the Hadamard transform negates element i. This is Transformer Engine's.
@@ -151,6 +153,13 @@ _NVFP4_OPTIONS = (
     Option("mse", "choose by squared error", "error", {"four_over_six": "mse"}, "4over6"),
     Option("256", "amax maps to scale 256", "range", needs="4over6"),
     Option("448", "amax maps to scale 448, not 256", "range", {"scale_max": 448.0}, "4over6"),
+    Option(
+        "search",
+        "each block's scale has the least error",
+        "search",
+        {"search": True, "scale_max": 256.0},
+        excludes=("4over6", "2d", "1x32", "rowscaled", "rht", "sr"),
+    ),
     Option("1x16", "blocks of 16", "block"),
     _block("2d", "16x16 tiles", 16, 16),
     _block("1x32", "blocks of 32", 1, 32),
@@ -178,7 +187,11 @@ FAMILIES: Mapping[str, Family] = {
     for family in (
         _mx("mxfp8", (E4M3, E5M2), _block("2d", "32x32 tiles", 32, 32)),
         _mx("mxfp6", (E2M3, E3M2)),
-        _mx("mxfp4", (E2M1,)),
+        _mx(
+            "mxfp4",
+            (E2M1,),
+            Option("search", "rceil or half of it, by error", "rule", {"search": True}),
+        ),
         Family(
             Format("nvfp4", E2M1, 1, 16, "two_level"),
             "E2M1, an E4M3 scale per 16, an fp32 tensor scale",
@@ -221,3 +234,8 @@ def parse_format(spelling: str) -> Format:
         if option.changes:
             result = replace(result, name=f"{result.name}:{option.name}", **option.changes)
     return result
+
+
+def with_search(fmt: Format) -> Format:
+    """Returns the format with searched scales. Only FP4 gains from that, so others stay as is."""
+    return parse_format(f"{fmt.name}:search") if fmt.element is E2M1 else fmt

@@ -1,7 +1,8 @@
 """The parts of the kernels that the `fpq` command uses beyond the public API. They may change.
 
 fpqcli works on numpy views of files, a window at a time, so that it need not import torch. Nothing
-here imports it. The other modules that fpqcli may import do: `live`, `transfer` and `selfcheck`.
+here imports it. The other modules that fpqcli may import do: `live`, `searching`, `transfer` and
+`selfcheck`.
 """
 # ruff: noqa: F401
 
@@ -9,9 +10,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fpq_kernels.backend import BACKENDS, Backend, BackendError, select_backend
+from fpq_kernels.column_weights import column_weights
 from fpq_kernels.cpu.threads import default_threads
 from fpq_kernels.elements import E2M1, E4M3, FLOAT32_MAX, INPUT_DTYPES, UE5M3, dtype_name
-from fpq_kernels.formats import FAMILIES, WHOLE, Format, FormatError, parse_format, suggest
+from fpq_kernels.formats import (
+    FAMILIES,
+    WHOLE,
+    Format,
+    FormatError,
+    parse_format,
+    suggest,
+    with_search,
+)
 from fpq_kernels.geometry import (
     SCALE_LAYOUTS,
     Geometry,

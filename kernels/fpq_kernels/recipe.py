@@ -43,6 +43,8 @@ class Recipe:
     stored: StoredMatrix | HostMatrix | None = None
     #: Set if there is no original, so the matrix being measured is the stored one, decoded.
     alone: bool = False
+    #: For a format that searches: the result of `column_weights`, one for each oriented column.
+    weights: NDArray[np.float32] | None = None
 
     @property
     def needs_whole_columns(self) -> bool:
@@ -56,6 +58,15 @@ class Recipe:
             amax = amax[cols if self.columnwise else rows]
         origin = swap_if(self.columnwise, (rows.start, cols.start))
         stored = None if self.source is None else self.source((rows, cols))
+        weights = None if self.weights is None else self.weights[rows if self.columnwise else cols]
         return Recipe(
-            self.format, self.columnwise, self.seed, amax, origin, self.source, stored, self.alone
+            self.format,
+            self.columnwise,
+            self.seed,
+            amax,
+            origin,
+            self.source,
+            stored,
+            self.alone,
+            weights,
         )

@@ -93,7 +93,17 @@ class Scan(Generic[M]):
             for window in patches(self.shape, self.items):
                 amax = np.maximum(amax, self.backend.amax(self.window(window), recipe))
         # This is several times as fast as `replace`.
-        return Recipe(fmt, recipe.columnwise, recipe.seed, amax, recipe.origin, None, recipe.stored)
+        return Recipe(
+            fmt,
+            recipe.columnwise,
+            recipe.seed,
+            amax,
+            recipe.origin,
+            None,
+            recipe.stored,
+            False,
+            recipe.weights,
+        )
 
     def measure(
         self,

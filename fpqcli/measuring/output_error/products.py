@@ -102,7 +102,9 @@ def measure_outputs(
 def input_format(weight: Format) -> Format:
     """The format of a layer's inputs: the weight's, without the options that only weights use."""
     rows = min(weight.block_rows, 1)
-    return replace(weight, block_rows=rows, four_over_six="", scale_max=Format.scale_max)
+    return replace(
+        weight, block_rows=rows, four_over_six="", search=False, scale_max=Format.scale_max
+    )
 
 
 def _chunks(recording: Recording) -> Iterator[Chunk]:

@@ -4,6 +4,7 @@
 #include "hadamard.hpp"
 #include "scale_io.hpp"
 #include "scales.hpp"
+#include "search.hpp"
 #include "tile_io.hpp"
 
 namespace fpq {
@@ -44,7 +45,11 @@ class ScaledTile {
   void choose_scales(const Job& job, const Tile tile) {
     const Format& format = job.format;
     if (format.block_rows > 1) share_amax(tile, format.block_rows / V);
-    if (format.rule == ScaleRule::two_level) {
+    if (format.search && format.rule == ScaleRule::two_level) {
+      search<kNvBlock>(job, tile, TwoLevelScales(format, splat(*job.amax)));
+    } else if (format.search) {
+      search<kMxBlock>(job, tile, PowerOfTwoScales(format));
+    } else if (format.rule == ScaleRule::two_level) {
       if (format.four_over_six != FourOverSix::off) return four_over_six(job, tile);
       TwoLevelScales rule(format, given_amax(job, tile.row));
       for (int g = 0, i = 0; g < tile.groups; ++g) {
@@ -119,6 +124,14 @@ class ScaledTile {
         for (int g = first; g < end; ++g) amax[g * tile.runs + b] = top;
       }
     }
+  }
+
+  template <int Length, class Rule>
+  __attribute__((noinline)) void search(const Job& job, const Tile tile, const Rule rule) {
+    for (int g = 0, i = 0; g < tile.groups; ++g)
+      for (int k = 0; k < tile.runs * Length; k += Length, ++i)
+        scales[i] =
+            search_scale<Length>(job, rule, scaled + g * tile.pitch + k, amax[i], tile.col + k);
   }
 
   // Each block takes the scale that maps its amax to 6 or to 4, whichever has the smaller error.

@@ -69,8 +69,10 @@ class TwoLevelScales {
 
   FPQ_INLINE Scale nearest(vf ideal) const {
     const vf scale = cast_.round(ideal);
-    return {cast_.code(ideal), min(1.0f / (scale * inverse_), splat(kFloatMax)), whole(scale)};
+    return {cast_.code(ideal), encode(scale), whole(scale)};
   }
+  FPQ_INLINE vu usual_code(vf block_amax) const { return cast_.code(block_amax * per_amax_); }
+  FPQ_INLINE vf encode(vf scale) const { return min(1.0f / (scale * inverse_), splat(kFloatMax)); }
   FPQ_INLINE vf round(vf ideal) const { return cast_.round(ideal); }
   FPQ_INLINE vf decode(vu code) const { return whole(cast_.decode(code)); }
 

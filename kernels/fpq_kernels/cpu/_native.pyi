@@ -48,6 +48,7 @@ class Plan:
         scale_max: float,
         encode_cap: float,
         four_over_six: str,
+        search: bool,
         hadamard_signs: int,
         rht: bool,
         stochastic: bool,
@@ -71,6 +72,7 @@ class Plan:
         alone: bool,
         /,
     ) -> None: ...
+    def weigh(self, weights: int, /) -> None: ...
     def find_amax(self, values: int, amax: int, threads: int, /) -> None: ...
     def quantize(
         self,

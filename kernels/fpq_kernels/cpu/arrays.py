@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fpq_kernels.backend import BackendError
 from fpq_kernels.cpu import _native
 from fpq_kernels.cpu._native import address
-from fpq_kernels.cpu.plan import make_plan, stored_plan
+from fpq_kernels.cpu.plan import make_plan, stored_plan, weighted_plan
 from fpq_kernels.cpu.scales import sums_of
 from fpq_kernels.cpu.threads import default_threads
 from fpq_kernels.formats import Format
@@ -162,6 +162,10 @@ class ArrayKernels:
             return Geometry(recipe.format, x.shape, recipe.columnwise), stored_plan(
                 self.isa, x, recipe
             )
+        if recipe.weights is not None:
+            geometry = Geometry(recipe.format, x.shape, recipe.columnwise)
+            plan = weighted_plan(self.isa, geometry, x.dtype, x.array.strides, recipe.weights)
+            return geometry, plan
         return _array_plan(
             self.isa, recipe.format, recipe.columnwise, x.shape, x.dtype, x.array.strides
         )

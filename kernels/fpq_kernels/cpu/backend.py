@@ -9,7 +9,7 @@ from fpq_kernels.backend import Results, Simulation, Target
 from fpq_kernels.composed import ComposedCalls
 from fpq_kernels.cpu import _native
 from fpq_kernels.cpu.arrays import NO_NOISE, ArrayKernels
-from fpq_kernels.cpu.plan import make_plan
+from fpq_kernels.cpu.plan import make_plan, weighted_plan
 from fpq_kernels.cpu.scales import sums_of
 from fpq_kernels.elements import dtype_name
 from fpq_kernels.formats import Format
@@ -53,6 +53,15 @@ class CpuBackend(ArrayKernels, ComposedCalls):
         if not geometry.block_count and geometry.format.scale_dtype == "float32":
             # No element, so no kernel, has written the scale of a whole row or tensor.
             scales.fill_(tensor_scale(geometry.format, amax.numpy()) or 1.0)
+
+    def quantize_weighted(
+        self, x: "Tensor", geometry: Geometry, out: Results, amax_given: bool, weights: "Tensor"
+    ) -> None:
+        x = _as_matrix(x, geometry)
+        strides = x.stride(0) * x.itemsize, x.stride(1) * x.itemsize
+        plan = weighted_plan(self.isa, geometry, dtype_name(x.dtype), strides, weights.numpy())
+        data, scales, amax = map(_address, out)
+        plan.quantize(_address(x), data, scales, amax, amax_given, NO_NOISE, self.threads)
 
     def quantize_both(self, x: "Tensor", targets: Sequence[Target[Geometry]], seed: int) -> None:
         if not x.numel():

@@ -42,6 +42,17 @@ def make_plan(isa: str, geometry: Geometry, dtype: str, strides: Pair) -> _nativ
     )
 
 
+def weighted_plan(
+    isa: str, geometry: Geometry, dtype: str, strides: Pair, weights: NDArray[np.float32]
+) -> _native.Plan:
+    """For a search with a weight for each column. It holds their address: keep them alive."""
+    if not _is_dense(weights, geometry.oriented[1]):
+        raise ValueError("the search needs one contiguous fp32 weight for each column")
+    plan = make_plan(isa, geometry, dtype, strides)
+    plan.weigh(address(weights))
+    return plan
+
+
 def stored_plan(isa: str, x: HostMatrix, recipe: Recipe) -> _native.Plan:
     """For `recipe.stored` beside values x. The plan holds addresses: keep the recipe alive."""
     fmt, stored = recipe.format, recipe.stored
@@ -106,6 +117,7 @@ def _common(isa: str, geometry: Geometry, dtype: str, strides: tuple[int, ...]) 
         "scale_max": fmt.scale_max,
         "encode_cap": fmt.encode_cap(dtype),
         "four_over_six": fmt.four_over_six,
+        "search": fmt.search,
         "hadamard_signs": fmt.hadamard_signs,
         "rht": fmt.rht,
         "stochastic": fmt.stochastic,

@@ -72,6 +72,20 @@ class TritonBackend(ReferenceBackend):
         noise = noise_of(geometry, seed) if geometry.format.stochastic else NO_NOISE
         return launch(values, (data, scales, amax, amax), noise)
 
+    def quantize_weighted(
+        self, x: Tensor, geometry: Geometry, out: Results, amax_given: bool, weights: Tensor
+    ) -> None:
+        arch = _architecture_for(x, geometry.format)
+        if arch is None or not x.numel():
+            return super().quantize_weighted(x, geometry, out, amax_given, weights)
+        x, device = _matrix(x, geometry), x.get_device()
+        data, scales, amax = map(address, out)
+        if not amax_given:
+            out[2].zero_()
+            cached(plans.find_amax, device, geometry, memory_of(x), arch)(address(x), amax)
+        launch = cached(plans.quantize_weighted, device, geometry, memory_of(x, out[0]), arch)
+        return launch(address(x), address(weights), Buffers(data, scales, amax, amax))
+
     def quantize_both(self, x: Tensor, targets: Sequence[Target[Geometry]], seed: int) -> None:
         arch = _architecture_for(x, *(target.geometry.format for target in targets))
         if arch is None or not x.numel():

@@ -131,6 +131,24 @@ def quantize(
 
 
 @triton.jit
+def quantize_weighted(
+    x: tl.tensor,
+    weights: tl.tensor,
+    buffers: Buffers,
+    matrix: Matrix,
+    layout: Layout,
+    S: tl.constexpr,
+) -> None:
+    """Quantizes with searched scales, where each column's errors count by its weight."""
+    place = tiles.locate(tl.program_id(0), matrix, S)
+    y, factors = memory.load_values(x, matrix, place, S), memory.load_per_column(weights, place, S)
+    amax = scales.load_amax(buffers.amax, place, S)
+    code, encode, _ = scales.search(y, tiles.run_amax(y), amax, factors, S)
+    memory.store_data(buffers.data, layout, place, casts.encode(y * encode[:, :, None], S), S)
+    memory.store_scales(buffers.scales, layout, place, code, S)
+
+
+@triton.jit
 def load_quantized(
     buffers: tl.tuple, layout: tl.tuple, place: tl.tuple, S: tl.constexpr
 ) -> tl.tuple:

@@ -38,6 +38,7 @@ _POINTERS = {
     "scratch": "*u8",
     "amax": "*fp32",
     "other_amax": "*fp32",
+    "weights": "*fp32",
     "ends": "*i32",
     "flags": "*i32",
     "bands": "*i64",

@@ -13,7 +13,10 @@ import triton
 import triton.language as tl
 
 from fpq_kernels.gpu import tiles
+from fpq_kernels.gpu.spec import Access
 from fpq_kernels.gpu.tiles import left, per
+
+_ONE_ITEM = tl.constexpr(Access())
 
 
 @triton.jit
@@ -98,6 +101,12 @@ def _store(
         else:
             items = tile.reshape(S.threads, S.depth, RUN // WIDTH, WIDTH).permute(1, 2, 0, 3)
     tl.store(pointers, items.reshape(pointers.shape), mask)
+
+
+@triton.jit
+def load_per_column(values: tl.tensor, place: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """A tile in which each element has its own column's entry of `values`."""
+    return _load((values, 0, 1), place, _ONE_ITEM, S.run, S)
 
 
 @triton.jit

@@ -49,10 +49,10 @@ def noise_of(geometry: Geometry, seed: int, origin: Pair = (0, 0)) -> Noise:
 
 
 def has_kernels_for(recipe: Recipe) -> bool:
-    """Plain values, and codes with factors for their columns, are compared by the reference."""
+    """The reference compares plain values, and anything with factors or weights for its columns."""
     stored = recipe.stored
     if stored is None:
-        return has_kernels(recipe.format)
+        return has_kernels(recipe.format) and recipe.weights is None
     # The scales of a stored matrix are read, not chosen, so their range does not matter.
     known = has_kernels(replace(recipe.format, scale_max=448.0))
     return known and isinstance(stored, StoredMatrix) and stored.column_factors is None

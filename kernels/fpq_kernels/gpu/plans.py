@@ -56,6 +56,14 @@ def quantize(
     return Job(codec.quantize, spec, programs, (int(alone), matrix, layout)), alone
 
 
+def quantize_weighted(geometry: Geometry, memory: Memory, arch: int) -> Job:
+    """The scale search with a weight for each column, for compact scales and a known amax."""
+    spec = tiling.with_data(tiling.spec_of(geometry, memory, arch), geometry, memory)
+    matrix = tiling.matrix_of(spec, geometry, memory)
+    arguments = matrix, tiling.layout_of(geometry)
+    return Job(codec.quantize_weighted, spec, tiling.count_tiles(spec, matrix), arguments)
+
+
 def dequantize(geometry: Geometry, memory: Memory, arch: int, stored: Stored | None = None) -> Job:
     if stored is None:
         geometry, memory = tiling.refolded(geometry, memory)
@@ -229,7 +237,7 @@ def _with_registers(spec: Spec) -> Spec:
 
 def _is_heavy(fmt: Format) -> bool:
     """Whether a thread holds more than one value for each element while it measures."""
-    return fmt.rht or fmt.stochastic or bool(fmt.four_over_six)
+    return fmt.rht or fmt.stochastic or fmt.search or bool(fmt.four_over_six)
 
 
 def _evenly(tile_count: int, most: int) -> int:

@@ -135,12 +135,17 @@ def _error(y: tl.tensor, candidate: tl.tuple, amax: tl.tensor, S: tl.constexpr) 
 
 
 @triton.jit
+def _to_range(amax: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    full_range = tl.full(amax.shape, S.element.max * S.format.scale_max, tl.float32)
+    to_range = tl.minimum(tl.div_rn(full_range, amax), FLOAT32_MAX)
+    return tl.where((amax > 0) & (to_range > 0), to_range, 1.0)
+
+
+@triton.jit
 def _two_level_scale(
     y: tl.tensor, block_amax: tl.tensor, amax: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
-    full_range = tl.full(amax.shape, S.element.max * S.format.scale_max, tl.float32)
-    to_range = tl.minimum(tl.div_rn(full_range, amax), FLOAT32_MAX)
-    to_range = tl.where((amax > 0) & (to_range > 0), to_range, 1.0)
+    to_range = _to_range(amax, S)
     if S.format.four_over_six == "":
         scale, encode = _candidate(block_amax * (to_range * (1 / S.element.max)), to_range)
     else:
@@ -154,9 +159,55 @@ def _two_level_scale(
 
 
 @triton.jit
+def _searched_error(
+    y: tl.tensor, encode: tl.tensor, weights: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """Each block's squared error under one candidate of the search, in units of that scale."""
+    scaled = y * encode[:, :, None]
+    deltas = nearest(scaled, S) - scaled
+    terms = deltas * deltas
+    if weights is not None:
+        terms *= weights
+    return _sum_in_order(terms, tl.zeros_like(encode))
+
+
+@triton.jit
+def search(
+    y: tl.tensor, block_amax: tl.tensor, amax: tl.tensor, weights: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """The nearby scale of least error, as in reference/search.py. `weights` may be None."""
+    if S.format.rule == "two_level":
+        to_range = _to_range(amax, S)
+        ideal = block_amax * (to_range * (1 / S.element.max))
+        least = (block_amax > 0).to(tl.int32)
+        usual = tl.maximum(code_of(round_to(ideal, E4M3), E4M3).to(tl.int32), least)
+        code, best_error = usual, tl.zeros_like(block_amax)
+        for n in range(12):
+            candidate = tl.minimum(tl.maximum(usual + tl.where(n < 4, -n, n - 3), least), 126)
+            size, factor = _candidate(value_of(candidate, E4M3), to_range)
+            error = _searched_error(y, factor, weights, S) * (size * size)
+            better = (error < best_error) | (n == 0)
+            code, best_error = (
+                tl.where(better, candidate, code),
+                tl.where(better, error, best_error),
+            )
+        scale, encode = _candidate(value_of(code, E4M3), to_range)
+        decode = _under_tensor_scale(scale, amax, S)
+    else:
+        code, encode, _ = _power_of_two_scale(block_amax, S)
+        lower = tl.maximum(code - 1, 0)
+        halved = _searched_error(y, _power_of_two(254 - lower), weights, S) * 0.25
+        code = tl.where(halved < _searched_error(y, encode, weights, S), lower, code)
+        encode, decode = _power_of_two(254 - code), _power_of_two(code)
+    return code, encode, decode
+
+
+@triton.jit
 def choose(y: tl.tensor, block_amax: tl.tensor, amax: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """The scale of each run of y, whose blocks have `block_amax`. `amax` is from `load_amax`."""
-    if S.format.rule == "two_level":
+    if S.format.search:
+        scale = search(y, block_amax, amax, None, S)
+    elif S.format.rule == "two_level":
         scale = _two_level_scale(y, block_amax, amax, S)
     elif S.reads_amax:
         scale = _fp32_scale(amax.broadcast_to(block_amax.shape), S)

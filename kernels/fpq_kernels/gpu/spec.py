@@ -121,7 +121,7 @@ class Spec:
     def can_clip(self) -> bool:
         """The other rules put a block's own amax at or below the largest element."""
         fits = self.format.rule in ("rceil", "fp32", "pow2") and not self.format.has_tensor_scale
-        return self.is_stored or not fits
+        return self.is_stored or self.format.search or not fits
 
     @property
     def native_cast(self) -> bool:

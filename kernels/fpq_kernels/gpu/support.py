@@ -36,6 +36,8 @@ _FAMILIES: tuple[_Family, ...] = (
     _FP8,
     {**_NVFP4, "rht": (False, True), "stochastic": (False, True), "hadamard_signs": range(2**16)},
     {**_NVFP4, "four_over_six": ("", "mae", "mse"), "block": ((16, 16),)},
+    {**_NVFP4, "search": (True,), "block": ((1, 16),)},
+    {"rule": ("rceil",), "element": (E2M1,), "block": ((1, 32),), "search": (True,)},
     {
         **_NVFP4,
         "four_over_six": ("", "mae", "mse"),

@@ -45,7 +45,7 @@ def spec_of(
     spec = Spec(arch, dtype_name(memory.dtype), format=fmt, grouped=grouped)
     if fmt.block_rows > spec.tile_rows:
         spec = replace(spec, threads=spec.threads * fmt.block_rows // spec.tile_rows)
-    if fmt.four_over_six and fmt.block_cols > spec.run:
+    if (fmt.four_over_six or fmt.search) and fmt.block_cols > spec.run:
         # Its sums go through a block in order, which takes one thread.
         spec = replace(spec, run=fmt.block_cols, depth=spec.depth * spec.run // fmt.block_cols)
     if spread:

@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fpq_kernels.backend import Results
 from fpq_kernels.composed import ComposedCalls
 from fpq_kernels.elements import dtype_name
 from fpq_kernels.formats import Format
@@ -41,11 +42,27 @@ class ReferenceBackend(ComposedCalls):
         amax_given: bool,
         seed: int,
     ) -> None:
+        self._quantize(x, geometry, out, amax_given, seed, None)
+
+    def quantize_weighted(
+        self, x: Tensor, geometry: Geometry, out: Results, amax_given: bool, weights: Tensor
+    ) -> None:
+        self._quantize(x, geometry, out, amax_given, 0, weights)
+
+    def _quantize(
+        self,
+        x: Tensor,
+        geometry: Geometry,
+        out: Results,
+        amax_given: bool,
+        seed: int,
+        weights: Tensor | None,
+    ) -> None:
         fmt = geometry.format
         data, scale_inv, amax = out
         matrix = _oriented(x.detach().reshape(geometry.matrix), geometry.columnwise)
         result = codec.quantize(
-            matrix, fmt, dtype_name(x.dtype), amax if amax_given else None, seed
+            matrix, fmt, dtype_name(x.dtype), amax if amax_given else None, seed, weights=weights
         )
 
         codes = casts.pack(fmt.element, casts.encode(fmt.element, result.elements))
@@ -156,8 +173,9 @@ class ReferenceBackend(ComposedCalls):
 def _quantized(x: Tensor, recipe: Recipe) -> tuple[Tensor, codec.Quantized]:
     values = finite(_oriented(x, recipe.columnwise))
     amax = None if recipe.amax is None else torch.from_numpy(recipe.amax).to(x.device)
+    weights = None if recipe.weights is None else torch.from_numpy(recipe.weights).to(x.device)
     return values, codec.quantize(
-        values, recipe.format, dtype_name(x.dtype), amax, recipe.seed, recipe.origin
+        values, recipe.format, dtype_name(x.dtype), amax, recipe.seed, recipe.origin, weights
     )
 
 

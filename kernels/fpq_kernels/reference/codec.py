@@ -11,6 +11,7 @@ from fpq_kernels.geometry import Pair
 from fpq_kernels.reference import casts, hadamard, noise
 from fpq_kernels.reference.blocking import by_tile, for_each_row, from_runs, to_runs
 from fpq_kernels.reference.scales import Scales, fp32_scales, power_of_two_scales, two_level_scales
+from fpq_kernels.reference.search import searched_scales
 
 
 class Quantized(NamedTuple):
@@ -40,9 +41,15 @@ def transformed(x: Tensor, fmt: Format) -> Tensor:
 
 
 def quantize(
-    x: Tensor, fmt: Format, dtype: str, amax: Tensor | None, seed: int, origin: Pair = (0, 0)
+    x: Tensor,
+    fmt: Format,
+    dtype: str,
+    amax: Tensor | None,
+    seed: int,
+    origin: Pair = (0, 0),
+    weights: Tensor | None = None,
 ) -> Quantized:
-    """`dtype` is the one that x had before it was widened."""
+    """`dtype` is the one that x had before it was widened. Only the search reads `weights`."""
     rows, cols = x.shape
     x = transformed(x, fmt)
     if amax is None:
@@ -58,6 +65,8 @@ def quantize(
         scales = fp32_scales(fmt, block_amax, dtype)
     else:
         scales = power_of_two_scales(fmt, block_amax)
+    if fmt.search:
+        scales = searched_scales(fmt, scales, runs, amax[:, None], weights)
 
     scaled = from_runs(runs * scales.encode[..., None], cols)
     uniform = noise.uniform(seed, origin, (rows, cols), x.device) if fmt.stochastic else None

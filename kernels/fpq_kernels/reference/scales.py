@@ -35,7 +35,10 @@ def power_of_two_scales(fmt: Format, block_amax: Tensor) -> Scales:
     else:
         carry = {"floor": 0, "ceil": _MANTISSA, "even": 1 << (22 - element.mantissa_bits)}
         byte = ((bits(block_amax) + carry[fmt.rule]) >> 23) - element.emax
-    byte = byte.clamp(0, 254)
+    return _e8m0_scales(byte.clamp(0, 254))
+
+
+def _e8m0_scales(byte: Tensor) -> Scales:
     return Scales(byte.to(torch.uint8), power_of_two(127 - byte), power_of_two(byte - 127))
 
 
@@ -53,14 +56,10 @@ def two_level_scales(fmt: Format, block_amax: Tensor, amax: Tensor, runs: Tensor
     """NVFP4: an E4M3 scale per block, under an fp32 scale from `amax`, which is [1 or rows, 1]."""
     element = fmt.element
     full_range = element.max * fmt.scale_max
-    to_range = divide(full_range, amax).clamp(max=FLOAT32_MAX)
-    to_range = torch.where((amax > 0) & (to_range > 0), to_range, 1.0)
+    to_range = _to_range(fmt, amax)
 
     def nearest(ideal: Tensor) -> Scales:
-        scale = casts.round_to(E4M3, ideal)
-        encode = divide(1.0, scale * divide(1.0, to_range)).clamp(max=FLOAT32_MAX)
-        code = casts.encode(E4M3, scale)
-        return Scales(code, encode, decode_scales(fmt, code, amax))
+        return scales_of_codes(fmt, casts.encode(E4M3, casts.round_to(E4M3, ideal)), amax)
 
     def error(scales: Scales) -> Tensor:
         scale = casts.decode(E4M3, scales.code)[..., None]
@@ -81,6 +80,21 @@ def two_level_scales(fmt: Format, block_amax: Tensor, amax: Tensor, runs: Tensor
     six, four = nearest(ideal), nearest(ideal * 1.5)
     better = error(four) < error(six)
     return Scales(*(torch.where(better, a, b) for a, b in zip(four, six, strict=True)))
+
+
+def _to_range(fmt: Format, amax: Tensor) -> Tensor:
+    """The factor that maps a tensor's amax to the largest element under the largest scale."""
+    to_range = divide(fmt.element.max * fmt.scale_max, amax).clamp(max=FLOAT32_MAX)
+    return torch.where((amax > 0) & (to_range > 0), to_range, 1.0)
+
+
+def scales_of_codes(fmt: Format, code: Tensor, amax: Tensor) -> Scales:
+    """The multipliers that one-byte scale codes stand for. Only NVFP4 reads `amax`."""
+    if not fmt.has_tensor_scale:
+        return _e8m0_scales(code)
+    scale = casts.decode(E4M3, code)
+    encode = divide(1.0, scale * divide(1.0, _to_range(fmt, amax))).clamp(max=FLOAT32_MAX)
+    return Scales(code.to(torch.uint8), encode, decode_scales(fmt, code, amax))
 
 
 def decode_scales(fmt: Format, code: Tensor, amax: Tensor | None) -> Tensor:

@@ -11,9 +11,10 @@ pytest.importorskip("triton", reason="triton is not installed")
 from fpq_kernels import quantize
 from fpq_kernels.formats import parse_format
 from fpq_kernels.geometry import SCALE_LAYOUTS
+from fpq_kernels.searching import search_quantize
 from gpu.agreement import assert_same_bytes, assert_same_decoding, restrided
 from gpu.chips import LISTED, TARGETS, on
-from support.tensors import KINDS, gaussian, hard_tensor
+from support.tensors import KINDS, assert_same_bits, gaussian, hard_tensor
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 MAIN = [(target, fmt) for target in TARGETS for fmt in ("mxfp8", "nvfp4")]
@@ -151,3 +152,18 @@ def test_4over6_may_divide_by_multiplying_in_fp64(full_range):
         x = patterns.astype(np.uint32).view(np.float32)
         product = (x.astype(np.float64) * (1 / full_range)).astype(np.float32)
         assert np.array_equal(product, x / np.float32(full_range))
+
+
+@on(
+    "fmt",
+    [(90, "nvfp4:search")],
+    [(100, "nvfp4:search"), *((t, "mxfp4:search") for t in (80, 120))],
+)
+def test_the_weighted_search_gives_the_bytes_of_the_reference(device, fmt):
+    weights = gaussian(136, seed=5).mul(2).exp()
+    for kind in KINDS:
+        x = hard_tensor(kind, (20, 136), BF16, 1)
+        expected = search_quantize(x, fmt, weights=weights, backend="reference")
+        actual = search_quantize(x.to(device), fmt, weights=weights, backend="triton")
+        for a, b in zip(actual, expected, strict=True):
+            assert_same_bits(a, b, kind)
