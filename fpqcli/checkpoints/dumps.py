@@ -6,12 +6,15 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fpqcli.checkpoints.containers import safetensors
 from fpqcli.checkpoints.containers.archive import Archive, Array, is_count
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.containers.files import LocalFile, parse_json_object
 from fpqcli.checkpoints.names import NameIndex
-from fpqcli.checkpoints.opening import natural_order
+from fpqcli.checkpoints.opening import MEAN_SQUARE, natural_order
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.errors import DamagedError, FileError
 
@@ -31,6 +34,8 @@ class Sample:
     gradients: Array | None
     #: How many tokens the layer saw in that step, kept or not.
     tokens: int
+    #: Each input column's mean square over all those tokens. Release 0.2.0 did not record it.
+    mean_squares: Array | None = None
 
 
 @dataclass(eq=False)
@@ -54,6 +59,18 @@ class Recording:
     def has_gradients(self) -> bool:
         """Whether any step recorded the gradient of the layer's output."""
         return any(sample.gradients for sample in self.samples)
+
+    def mean_squares(self) -> NDArray[np.float64]:
+        """Each input column's mean square, with NaN and Inf as zero.
+
+        It is over all the tokens, or in a step that did not record it over those that were kept.
+        """
+        total = np.zeros(self.in_features)
+        for sample in self.samples:
+            rows = (sample.mean_squares or sample.inputs).floats().reshape(-1, self.in_features)
+            values = np.nan_to_num(rows, nan=0.0, posinf=0.0, neginf=0.0).astype(np.float64)
+            total += sample.tokens * (abs(values) if sample.mean_squares else values**2).mean(0)
+        return total / self.tokens
 
 
 @dataclass
@@ -206,5 +223,10 @@ def _add(dump: Dump, archive: Archive, name: str, fields: object) -> Sample:
     if (layer.in_features, layer.out_features, layer.input_first) != shape:
         raise FileError(file, f"{name} has another shape in other files. Use one model's dump.")
     layer.amax = max(layer.amax, amax)
-    layer.samples.append(Sample(inputs, gradients, tokens))
+    squares = archive.entries.get(member_name(name, MEAN_SQUARE))
+    if squares is not None and not (
+        isinstance(squares, Array) and (squares.dtype, squares.shape) == ("float32", shape[:1])
+    ):
+        raise DamagedError(file, f"the {MEAN_SQUARE} of {name!r} does not fit its inputs")
+    layer.samples.append(Sample(inputs, gradients, tokens, squares))
     return layer.samples[-1]

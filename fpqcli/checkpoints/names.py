@@ -57,6 +57,8 @@ def key_of(name: str) -> Key:
         name = f"{_GGUF_TOP.get(found[1], found[1])}.{found[2]}"
     elif found := re.fullmatch(r"block\.([0-9]+)\.mlp\.mlp([12])_weight", name):
         name = f"layers.{found[1]}.mlp.experts.{'gate_up' if found[2] == '1' else 'down'}_proj"
+    elif found := re.fullmatch(r"(.*moe)\.(in|out)put_linear\.weight", name):  # Granite's stacks
+        name = f"{found[1]}.experts.{'gate_up' if found[2] == 'in' else 'down'}_proj"
     words = [_SYNONYMS.get(word, word) for word in re.split(r"[./]", name) if word not in _WRAPPERS]
     while len(words) > 1 and words[0] in _PREFIXES:
         del words[0]

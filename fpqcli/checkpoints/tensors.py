@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -76,10 +76,26 @@ class Plane:
         return HostMatrix(items, self.dtype)
 
 
+class ByParts:
+    """Loads an array that is worked out a matrix at a time, and so need not fit in memory."""
+
+    def __init__(self, shape: Shape, count: int, work_out: Callable[[int], Items]) -> None:
+        self.shape, self.count = shape, count
+        self._loaders = [costly(partial(work_out, part)) for part in range(count)]
+
+    def matrix(self, part: int) -> Loader:
+        """The loader of one matrix."""
+        return self._loaders[part]
+
+    def __call__(self) -> Items:
+        parts = [load() for load in self._loaders]
+        return (parts[0] if self.count == 1 else np.stack(parts)).reshape(self.shape)
+
+
 def planes_of(array: Array, view: View) -> Callable[[int], Plane]:
     """Returns a function from the number of a part of `view` to that part of the array."""
     if (
-        isinstance(chunked := array.load, Chunked)
+        isinstance(chunked := array.load, Chunked | ByParts)
         and view.parts > 1
         and view.matrix == array.shape[-2:]
     ):

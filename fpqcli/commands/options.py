@@ -57,6 +57,9 @@ SHARED = {
     "reference": Flag("--reference", "ORIGINAL", "The checkpoint that this one is compared with."),
     "dump": Flag("--dump", "DIR", "Layer inputs and gradients, from `fpq capture`."),
     "engines": Flag("--engine", "NAME", "transformers, vllm, sglang or trtllm. Repeatable."),
+    "method": Flag(
+        "--method", "METHOD", "How scales and codes are chosen: nearest, search or gptq."
+    ),
     "weight_only": Flag("--weight-only", None, "Leave the dump's inputs in high precision."),
     "requantize": Flag("--requantize", None, _REQUANTIZE),
     "stored_scale_layout": Flag("--stored-scale-layout", "LAYOUT", _LAYOUTS),

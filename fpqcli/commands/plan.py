@@ -8,7 +8,8 @@ from fpqcli.workflows.plan.workflow import PlanRequest, run_plan
 
 @command(
     PlanRequest,
-    f"path dump bits size formats weight_only tensors exclude rules {REPORTING} threads",
+    f"path dump bits size formats method weight_only engines tensors exclude rules "
+    f"{REPORTING} threads",
     bits=Flag("--bits", "BITS", "The most bits for a weight, as a mean over the layers."),
     size=Flag("--size", "SIZE", "Or the most for the whole checkpoint, such as 40GB."),
     formats=Flag("--format", "FORMAT", "The candidates; bfloat16 is one. Default: nvfp4,mxfp8."),

@@ -8,8 +8,10 @@ from fpqcli.workflows.quantize.workflow import QuantizeRequest, run_quantize
 
 @command(
     QuantizeRequest,
-    "folder path formats dump tensors exclude rules force everything as_json config threads",
+    "folder path formats method dump weight_only engines requantize tensors exclude rules "
+    "force everything as_json config threads",
     formats=Flag("--format", "FORMAT", "nvfp4, mxfp8 or mxfp4. Or a plan, with --config."),
+    requantize=Flag("--requantize", None, "Start from a quantized checkpoint's decoded values."),
 )
 def quantize(request: QuantizeRequest, display: Display) -> None:
     """Write a compressed-tensors checkpoint. Without --dump it is weight-only."""

@@ -18,6 +18,8 @@ class Use(NamedTuple):
     layer: str
     #: Whether other layers of the checkpoint have another scheme.
     is_mixed: bool = False
+    #: The model's values of `model_type`.
+    kinds: tuple[str, ...] = ()
 
 
 class _Refusal(NamedTuple):
@@ -30,10 +32,14 @@ class _Refusal(NamedTuple):
     weight_only: bool | None = None
     layers: tuple[str, ...] = ()
     is_mixed: bool | None = None
+    #: How the `model_type` starts in the only models that it applies to, and in those it spares.
+    models: tuple[str, ...] = ()
+    except_in: tuple[str, ...] = ()
 
 
 _MX = ("mxfp8", "mxfp4")
-#: transformers: quantizers/auto.py, and the decoding of experts in its compressed-tensors loader.
+#: transformers: quantizers/auto.py, quantizers/base.py, conversion_mapping.py, and the decoding of
+#: experts in its compressed-tensors loader.
 #: vLLM and SGLang: compressed_tensors/compressed_tensors.py in their layers/quantization/.
 #: TensorRT-LLM: `update_quant_config_from_compressed_tensors`.
 _REFUSALS = (
@@ -43,6 +49,13 @@ _REFUSALS = (
         "misreads NVFP4 and MXFP8 experts",
         families=("nvfp4", "mxfp8"),
         layers=("experts",),
+        except_in=("llama4",),
+    ),
+    _Refusal(
+        "transformers",
+        "does not stack this model's experts again once they are split",
+        layers=("experts",),
+        models=("granitemoe", "qwen3_vl_moe"),
     ),
     _Refusal("vllm", "runs weight-only MX with quantized inputs", families=_MX, weight_only=True),
     _Refusal("vllm", "refuses a floating-point quantized embedding", layers=("embedding",)),
@@ -63,5 +76,7 @@ def refusals(engine: str, use: Use) -> Iterator[str]:
         lists = (row.methods, use.method), (row.families, use.family), (row.layers, use.layer)
         fits = all(not allowed or value in allowed for allowed, value in lists)
         fits &= row.weight_only in (None, use.weight_only) and row.is_mixed in (None, use.is_mixed)
+        fits &= not row.models or any(kind.startswith(row.models) for kind in use.kinds)
+        fits &= not any(kind.startswith(row.except_in) for kind in use.kinds)
         if row.engine == engine and fits:
             yield f"{ENGINES[engine]} {row.words}"

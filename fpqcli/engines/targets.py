@@ -9,7 +9,7 @@ from fpqcli.engines import roles
 from fpqcli.engines.roles import expert_block, module_of
 
 #: Loaders add, drop and reorder these at the front of a module's name.
-_WRAPPERS = r"(?:(?:model|transformer|language_model|backbone)\.)*"
+_WRAPPERS = r"(?:(?:model|transformer|language_model|backbone|gpt_neox)\.)*"
 #: A whole word of a name that has been escaped.
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?=\\\.|\Z)")
 #: Words of a module's name that transformers may change as it loads, each with what it becomes.

@@ -31,6 +31,8 @@ class Case:
     column_factors: NDArray[np.float32] | None = None
     amax: float | None = None
     seed: int = 0
+    #: For a format that searches its scales: how much each input column's error counts.
+    weights: NDArray[np.float32] | None = None
 
     @property
     def label(self) -> str:
@@ -62,7 +64,10 @@ class Case:
 
     def recipe(self, part: int) -> Recipe:
         """Tells the kernels how to quantize one expert, or where its stored bytes are."""
-        stored, recipe = self.stored, Recipe(self.format, self.columnwise, self.seed)
+        stored, recipe = (
+            self.stored,
+            Recipe(self.format, self.columnwise, self.seed, weights=self.weights),
+        )
         if callable(stored):
             return replace(recipe, source=stored(part).read)
         if stored is None and self.amax is not None:

@@ -14,13 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fpq_kernels.internal import dtype_name
+from fpq_kernels.internal import FLOAT32_MAX, dtype_name
 from fpqcli.checkpoints.dumps import file_metadata, member_name, step_file
+from fpqcli.checkpoints.opening import MEAN_SQUARE
 from fpqcli.checkpoints.writing.header import HeaderEntry, lay_out
 from fpqcli.errors import writing
 from fpqcli.models.local_tensors import dense
 from fpqcli.models.taps import Seen
 from fpqcli.runtime.drafts import drafted
+
+_BAND_ITEMS = 1 << 24
 
 
 class Sampling(NamedTuple):
@@ -44,6 +47,8 @@ class LayerCall:
 
     tokens: int
     inputs: _Piece
+    #: For each input column, the sum of the squares of all the tokens, in fp64 on the CPU.
+    squares: Tensor
     #: One for each backward pass through it. They add up, as a parameter's do.
     gradients: list[_Piece] = field(default_factory=list)
 
@@ -75,7 +80,7 @@ class DumpStep:
         keep = tokens if cap is None else math.ceil(cap * seen.share)
         index = _picked(tokens, keep, (self.rank, self.number, tokens)).to(x.device)
         about = _Layer(seen.weight.shape[0], seen.input_first, _amax(x))
-        unstored = [x[index]]
+        unstored, squares = [x[index]], _column_squares(x)
         calls: list[LayerCall] = []
 
         def store(gradient: Tensor | None) -> None:
@@ -85,7 +90,7 @@ class DumpStep:
                 if self.spool.closed:
                     return
                 if unstored:
-                    calls.append(LayerCall(tokens, self._store(unstored.pop())))
+                    calls.append(LayerCall(tokens, self._store(unstored.pop()), squares))
                     layer = self.layers.setdefault(name, about)
                     layer.amax = max(layer.amax, about.amax)
                     layer.calls += calls
@@ -111,6 +116,7 @@ class DumpStep:
         # For each array: the pieces to add up and the rows to keep, for each call.
         arrays: dict[HeaderEntry, list[tuple[list[_Piece], Tensor]]] = {}
         described: dict[str, dict[str, object]] = {}
+        means: dict[HeaderEntry, Tensor] = {}
         for name, layer in self.layers.items():
             # A call that the loss does not depend on has no gradient to pair its inputs with.
             calls = [call for call in layer.calls if call.gradients] or layer.calls
@@ -125,17 +131,23 @@ class DumpStep:
                     shape = sum(map(len, kept)), pieces[0][0].shape[1]
                     entry = HeaderEntry(member_name(name, role), dtype_name(dtype), shape)
                     arrays[entry] = list(zip(pieces, kept, strict=True))
+            tokens = sum(call.tokens for call in calls)
+            mean = reduce(torch.add, (call.squares for call in calls)) / tokens
+            entry = HeaderEntry(member_name(name, MEAN_SQUARE), "float32", (len(mean),))
+            means[entry] = mean.clamp(max=FLOAT32_MAX).float()
             described[name] = {
-                "tokens": sum(call.tokens for call in calls),
+                "tokens": tokens,
                 "amax": layer.amax,
                 "out_features": layer.out_features,
                 "input_first": layer.input_first,
             }
-        header, offsets = lay_out(arrays, file_metadata(described))
+        header, offsets = lay_out([*arrays, *means], file_metadata(described))
         with path.open("wb") as file:
             file.write(header)
-            for entry in sorted(arrays, key=lambda entry: offsets[entry.name]):
-                for summed, rows in arrays[entry]:
+            for entry in sorted([*arrays, *means], key=lambda entry: offsets[entry.name]):
+                if entry in means:
+                    file.write(_bytes_of(means[entry]))
+                for summed, rows in arrays.get(entry, ()):
                     total = reduce(torch.add, map(self._load, summed))
                     total = total if len(rows) == len(total) else total[rows]
                     file.write(_bytes_of(total.to(getattr(torch, entry.dtype))))
@@ -179,6 +191,17 @@ def _picked(tokens: int, keep: int, seed: tuple[int, ...]) -> Tensor:
         return torch.arange(tokens, device="cpu")
     chosen = np.random.default_rng(seed).choice(tokens, keep, replace=False)
     return torch.from_numpy(np.sort(chosen))
+
+
+def _column_squares(x: Tensor) -> Tensor:
+    """NaN and Inf count as zero. Rows go in bands, so that no copy of a long input is made."""
+    total = torch.zeros(x.shape[1], dtype=torch.float64, device="cpu")
+    for band in x.detach().split(max(1, _BAND_ITEMS // max(1, x.shape[1]))):
+        sums = band.float().square().sum(0).cpu()
+        if not sums.isfinite().all():
+            sums = band.cpu().double().nan_to_num(0.0, 0.0, 0.0).square().sum(0)
+        total += sums
+    return total
 
 
 def _amax(x: Tensor) -> float:

@@ -12,11 +12,22 @@ from fpq_kernels.internal import suggest
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 from fpqcli.runtime.text_files import read_text
+from fpqcli.settings.methods import METHODS
 from fpqcli.settings.parsing import parse_formats, parse_limits, parse_orientations
 from fpqcli.settings.rules import Rule
 
 VERSION = 1
-_KEYS = ("version", "checkpoint", "reference", "baseline", "tolerance_db", "lint", "rule")
+_KEYS = (
+    "version",
+    "checkpoint",
+    "reference",
+    "baseline",
+    "tolerance_db",
+    "method",
+    "weight_only",
+    "lint",
+    "rule",
+)
 _LINT_KEYS = ("tp", "ignore", "engine", "dump")
 _RULE_KEYS = ("match", "format", "orientation", "skip", "min", "max")
 _MISSPELT = ("fpq", "fpqcli", "fpq-cli", "fpq_cli")
@@ -44,6 +55,9 @@ class Config:
     lint: LintConfig = LintConfig()
     rules: tuple[Rule, ...] = ()
     findings: tuple[Finding, ...] = ()
+    #: One of `METHODS`, and whether inputs stay in high precision. Each is None if it is not set.
+    method: str | None = None
+    weight_only: bool | None = None
 
 
 def load_config(path: Path | None) -> Config:
@@ -115,8 +129,14 @@ def _parse(path: Path, table: dict[str, Any]) -> Config:
     tolerance = table.get("tolerance_db", 0)
     if type(tolerance) not in (int, float) or not 0 <= tolerance < math.inf:
         raise FileError(path, "tolerance_db must be a number that is zero or more, such as 0.05.")
+    if (method := table.get("method")) is not None and method not in METHODS:
+        raise FileError(path, f"unknown method {method!r}. {suggest(str(method), METHODS)}")
+    if not isinstance(table.get("weight_only", False), bool):
+        raise FileError(path, "weight_only must be true or false, without quotes.")
     return Config(
         path,
+        method=method,
+        weight_only=table.get("weight_only"),
         checkpoint=_location(path, table, "checkpoint"),
         reference=_location(path, table, "reference"),
         baseline=_location(path, table, "baseline"),

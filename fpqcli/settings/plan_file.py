@@ -6,8 +6,9 @@ from pathlib import Path
 from fpqcli.errors import FileError
 from fpqcli.runtime.text_files import read_text
 
-#: The mode is in a comment, since version 1 of the configuration has no key for it.
-PLAN_HEADING, WEIGHT_ONLY_WORDS = "# From `fpq plan`:", "in high precision"
+PLAN_HEADING = "# From `fpq plan`:"
+#: Release 0.2.0 had no `weight_only` key, and put these words in the heading.
+_WEIGHT_ONLY_WORDS = "in high precision"
 
 
 def is_plan(path: Path) -> bool:
@@ -16,8 +17,8 @@ def is_plan(path: Path) -> bool:
 
 
 def is_weight_only_plan(path: Path) -> bool:
-    """Whether this is a plan that was made for inputs in high precision."""
-    return WEIGHT_ONLY_WORDS in _heading(path)
+    """Whether this is a plan of release 0.2.0 that was made for inputs in high precision."""
+    return _WEIGHT_ONLY_WORDS in _heading(path)
 
 
 def _heading(path: Path) -> str:

@@ -8,7 +8,7 @@ from typing import TextIO
 
 from fpqcli.results.report import CommandReport
 from fpqcli.settings.config import VERSION
-from fpqcli.settings.plan_file import PLAN_HEADING, WEIGHT_ONLY_WORDS
+from fpqcli.settings.plan_file import PLAN_HEADING
 from fpqcli.workflows.plan.workflow import PlanReport
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -18,12 +18,17 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
     """Writes a rule for each planned layer, and rules that keep other matrices as they are."""
     assert isinstance(report, PlanReport)
     bits = next(point["bits_per_element"] for point in report.extra["tradeoff"] if point["chosen"])
-    inputs = WEIGHT_ONLY_WORDS if report.extra["weight_only"] else "quantized too"
-    stream.write(f"{PLAN_HEADING} {bits:.3f} bits for a weight, with inputs {inputs}.\n")
+    stream.write(f"{PLAN_HEADING} {bits:.3f} bits for a weight.\n")
     stream.write(f"version = {VERSION}\n")
+    for key in ("method", "weight_only"):
+        stream.write(f"{key} = {json.dumps(report.extra[key])}\n")
+    rules = {}
     for row in report.rows:
-        _write_rule(stream, _literal(row["name"]), row["format"])
-        if row["orientation"] == "columnwise":
+        own = row["name"], row["orientation"] == "columnwise"
+        rules[report.stack_of.get(row["name"], own)] = row["format"]
+    for (name, columnwise), fmt in rules.items():
+        _write_rule(stream, _literal(name), fmt)
+        if columnwise:
             stream.write('orientation = "columnwise"\n')
     # Without a rule, the other commands would simulate their default formats on the rest.
     for usual, _ in Counter(report.unplanned.values()).most_common(1):

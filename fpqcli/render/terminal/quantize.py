@@ -2,17 +2,22 @@
 
 import shlex
 
+from fpqcli.checkpoints.containers.dtypes import BITS
+from fpqcli.engines import ENGINES
 from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.screen import Screen
 from fpqcli.render.text import byte_size, counted, large_count, metric_text
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import grouped, size_totals
+from fpqcli.settings.methods import DEFAULT_METHOD
 
 
 def show_quantized(screen: Screen, report: CommandReport, everything: bool, reserved: int) -> None:
     """Shows what was written in each format, and the command that lints it."""
     output, size = report.extra["output"], byte_size(report.extra["model_bytes"])
-    screen.title(output, f"{size}, with {counted(len(report.rows), 'layer')} quantized")
+    is_decoded, method = report.rows[0]["format"] in BITS, report.extra["method"]
+    done = "decoded" if is_decoded else "quantized" + f" by {method}" * (method != DEFAULT_METHOD)
+    screen.title(output, f"{size}, with {counted(len(report.rows), 'layer')} {done}")
     screen.line()
     groups = grouped(report.rows, lambda row: (row["format"], row["weight_only"]))
     screen.table(
@@ -37,6 +42,13 @@ def show_quantized(screen: Screen, report: CommandReport, everything: bool, rese
         show_skipped(screen, report.skipped)
     screen.line()
     screen.paragraph(skipped_summary(report.skipped), "dim")
+    if is_decoded:
+        return
     if all(weight_only for _, weight_only in groups):
-        screen.line("It is weight-only. With --dump, inputs are quantized too.", "dim")
+        screen.line("It is weight-only. Quantizing its inputs too takes --dump.", "dim")
+    verdicts = report.extra["engines"]
+    loading = [ENGINES[verdict["engine"]] for verdict in verdicts if verdict["loads"]]
+    screen.paragraph(f"Engines that load it: {', '.join(loading) or 'none'}.")
+    for verdict in (verdict for verdict in verdicts if not verdict["loads"]):
+        screen.paragraph(f"{verdict['reasons'][0]}.", "dim")
     screen.line(f"Next: {shlex.join(['fpq', 'lint', output, '--reference', report.source])}", "dim")

@@ -15,8 +15,17 @@ from fpqcli.workflows.diff.values import FP32_ROUNDING
 
 #: Options that choose other bytes for the same stored format, the most common first.
 _OPTIONS = {
-    "mx": ("", "floor", "even", "ceil", "2d"),
-    "nvfp4": ("", "4over6", "4over6:mse", "4over6:448", "4over6:mse:448", "2d", "2d:4over6"),
+    "mx": ("", "floor", "even", "ceil", "2d", "search"),
+    "nvfp4": (
+        "",
+        "4over6",
+        "4over6:mse",
+        "4over6:448",
+        "4over6:mse:448",
+        "2d",
+        "2d:4over6",
+        "search",
+    ),
     "fp8": ("", "pow2"),
 }
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fpq_kernels.internal import Backend, parse_format
+from fpq_kernels.internal import Backend, Format, column_weights, parse_format
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
 from fpqcli.checkpoints.dumps import Dump
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.stored import Size
-from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, planes_of
-from fpqcli.engines.fusion import FusedLayers, Fusions
+from fpqcli.checkpoints.tensors import TensorInfo, planes_of
+from fpqcli.engines.fusion import FusedLayers
 from fpqcli.engines.roles import expert_block
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
@@ -18,8 +18,9 @@ from fpqcli.measuring.format_sizes import format_size
 from fpqcli.measuring.output_error.products import Trial
 from fpqcli.measuring.output_error.sums import OutputSums
 from fpqcli.results.rows import Row, identity, size_keys
-from fpqcli.settings.rules import Selection
-from fpqcli.workflows.quantize.layers import weight_range
+from fpqcli.settings.methods import DEFAULT_METHOD, format_under
+from fpqcli.workflows.plan.engine_limits import EngineLimits
+from fpqcli.workflows.quantize.layers import LinearLayers, weight_range
 
 DEFAULT_CANDIDATES = ("nvfp4", "mxfp8")
 
@@ -27,9 +28,18 @@ DEFAULT_CANDIDATES = ("nvfp4", "mxfp8")
 class Candidates:
     """Works out which formats each layer may take, and what each would cost."""
 
-    def __init__(self, checkpoint: Checkpoint, selection: Selection, dump: Dump) -> None:
-        self.source, self.selection = checkpoint.label, selection
-        self.recordings, self.fusions = dump.recordings(checkpoint), Fusions.of(checkpoint)
+    def __init__(
+        self,
+        layers: LinearLayers,
+        dump: Dump,
+        method: str,
+        weight_only: bool,
+        engines: Sequence[str],
+    ) -> None:
+        self.source, self.selection = layers.checkpoint.label, layers.selection
+        self.recordings, self.fusions = dump.recordings(layers.checkpoint), layers.fusions
+        self.method, self.weight_only = method, weight_only
+        self.limits = EngineLimits(layers, weight_only, engines)
 
     def obstacle(self, unit: FusedLayers) -> str | None:
         """Says why these fused layers cannot be planned, or None if they can."""
@@ -38,9 +48,15 @@ class Candidates:
         ranges = self.fusions.input_ranges(unit, self.input_amax)
         if not (ranges and self.recordings.keys() >= set(required)):
             return "not in the dump"
-        if all(name in BITS for name in self.names(unit)):
+        fitting = [name for name in self._fitting(unit) if name not in BITS]
+        if not fitting:
             return "no candidate fits: its inputs are not a whole number of blocks"
-        return None
+        reasons = [self.limits.why_not(unit, name) for name in fitting]
+        return "; ".join(filter(None, reasons)) if all(reasons) else None
+
+    def written(self, name: str) -> Format:
+        """The format whose scales the method would write for a candidate."""
+        return format_under(self.method, parse_format(name))
 
     def input_amax(self, tensor: TensorInfo) -> float | None:
         """The largest input magnitude that the dump saw, or None if it lacks the layer."""
@@ -51,6 +67,11 @@ class Candidates:
         return tensor in self.recordings and self.recordings[tensor].input_first
 
     def names(self, unit: FusedLayers) -> list[str]:
+        """The candidates of these layers, without those that a chosen engine does not load."""
+        fitting = self._fitting(unit)
+        return [name for name in fitting if name in BITS or not self.limits.why_not(unit, name)]
+
+    def _fitting(self, unit: FusedLayers) -> list[str]:
         """The formats that the rules offer to all of these layers, and whose blocks fit."""
         asked = [self.selection.settings(t.name).formats or DEFAULT_CANDIDATES for t in unit]
         shared = [name for name in asked[0] if all(name in own for own in asked)]
@@ -81,24 +102,30 @@ class Candidates:
         row = identity(tensor, tensor.dtype, shown, columnwise, "simulated")
         return row | size_keys(self.size(tensor, name), tensor.numel) | {"damage": damage}
 
-    def trials(self, unit: FusedLayers, weight_only: bool, backend: Backend[Any]) -> list[Trial]:
-        """The trials to measure, with the scales that `fpq quantize` would write."""
-        formats = [parse_format(name) for name in self.names(unit) if name not in BITS]
+    def trials(self, unit: FusedLayers, backend: Backend[Any]) -> list[Trial]:
+        """The trials to measure, with the scales that `fpq quantize` would write.
+
+        GPTQ is taken to do the damage of the weighted search, from which it starts.
+        """
+        formats = dict.fromkeys(self.written(name) for name in self.names(unit) if name not in BITS)
+        is_weighted = self.method != DEFAULT_METHOD and any(fmt.search for fmt in formats)
         ranges, trials = self.fusions.input_ranges(unit, self.input_amax), []
         for tensors in self.fusions.scale_sets(unit):
             amax = weight_range(tensors, backend, self.source)
             for tensor in filter(self.recordings.__contains__, tensors):
                 assert tensor.values is not None
                 basis = Original(planes_of(tensor.values, tensor.view), tensor.dtype)
+                recording = self.recordings[tensor]
+                weights = column_weights(recording.mean_squares()) if is_weighted else None
                 cases = [
                     Case(
                         *(tensor, fmt, self.is_input_first(tensor), "simulated", basis),
                         amax=amax if fmt.has_one_amax and not fmt.rht else None,
+                        weights=weights if fmt.search else None,
                     )
                     for fmt in formats
                 ]
-                recording = self.recordings[tensor]
-                trials.append(Trial(cases, recording, None if weight_only else ranges[tensor]))
+                trials.append(Trial(cases, recording, None if self.weight_only else ranges[tensor]))
         return trials
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 from fpq_kernels.internal import parse_format
@@ -17,6 +16,7 @@ from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, format_and_orientation, grouped, size_totals
 from fpqcli.runtime.devices import host_backend
 from fpqcli.runtime.progress import Stages, silently
+from fpqcli.settings.methods import DEFAULT_METHOD
 from fpqcli.workflows.plan import knapsack
 from fpqcli.workflows.plan.budget import Budget, parse_budget
 from fpqcli.workflows.plan.candidates import Candidates, predicted_damages
@@ -24,7 +24,7 @@ from fpqcli.workflows.plan.file_sizes import FileSizes
 from fpqcli.workflows.plan.knapsack import Option
 from fpqcli.workflows.quantize import compressed_tensors
 from fpqcli.workflows.quantize.layers import find_layers
-from fpqcli.workflows.request import Request
+from fpqcli.workflows.quantize.request import WritingRequest
 
 _MAX_POINTS = 256
 
@@ -35,20 +35,21 @@ class PlanReport(CommandReport):
 
     #: The dtypes of the matrices that have no row, by name.
     unplanned: dict[str, str]
+    #: For an expert's layer that the checkpoint stacks: the stack's name, and whether its blocks
+    #: run down its columns.
+    stack_of: dict[str, tuple[str, bool]]
     #: The words of the command that uses the plan, if it is being saved.
     next_command: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlanRequest(Request):
+class PlanRequest(WritingRequest):
     """The options of `fpq plan`."""
 
     suffixes = (".toml", ".json", ".csv", ".html")
 
-    dump: Path | None = None
     bits: float | None = None
     size: str | None = None
-    weight_only: bool = False
 
     @cached_property
     def budget(self) -> Budget:
@@ -71,10 +72,13 @@ def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
     """Predicts each layer's damage in each format, and picks the least that fits the budget."""
     assert request.dump is not None
     request.protect((dump := open_dump(request.dump)).paths)
-    checkpoint, selection, budget = request.open(request.path), request.selection, request.budget
-    layers = find_layers(checkpoint, selection)
+    layers = find_layers(request.open(request.path), request.selection)
+    checkpoint, budget = layers.checkpoint, request.budget
+    weight_only = request.is_weight_only or layers.has_own_mxfp4
     layers.require_any(checkpoint.label)
-    candidates = Candidates(checkpoint, selection, dump)
+    candidates = Candidates(
+        layers, dump, request.chosen_method, weight_only, request.chosen_engines
+    )
     layers.keep_unquantized_if(candidates.obstacle)
     layers.require_any(checkpoint.label)
     units = layers.units
@@ -87,7 +91,7 @@ def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
         pairs = zip(units, offered, strict=True)
         return [[sum(size(t, name) for t in unit) for name in names] for unit, names in pairs]
 
-    files = FileSizes(checkpoint, request.weight_only)
+    files = FileSizes(checkpoint, weight_only)
     padded = table(lambda tensor, name: candidates.size(tensor, name).total_bytes)
     written = table(lambda tensor, name: files.of(tensor, name, candidates.is_input_first(tensor)))
     sizes = written if budget.bits is None else padded
@@ -99,16 +103,20 @@ def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
     budget.require(sum(map(min, sizes)), numel, other)
 
     backend = host_backend(request.compute, layers.findings)
-    trials = [t for unit in units for t in candidates.trials(unit, request.weight_only, backend)]
+    trials = [t for unit in units for t in candidates.trials(unit, backend)]
     with stage("multiplied", "pairs") as progress:
         sums = measure_outputs(
             trials, dump.backward_passes, backend, request.threads, layers.findings, progress
         )
     dump.confirm_unchanged()
     measure, damages = predicted_damages(trials, sums, layers.findings)
+
+    def damage_of(tensor: TensorInfo, name: str) -> float:
+        return 0.0 if name in BITS else damages.get((tensor, candidates.written(name).name), 0.0)
+
     items = [
         [
-            Option(size, sum(damages.get((tensor, name), 0.0) for tensor in unit))
+            Option(size, sum(damage_of(tensor, name) for tensor in unit))
             for name, size in zip(names, own_sizes, strict=True)
         ]
         for unit, names, own_sizes in zip(units, offered, sizes, strict=True)
@@ -116,7 +124,7 @@ def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
     choice = knapsack.choose(items, budget.layer_bytes(numel, other))
     formats = {t: names[n] for u, names, n in zip(units, offered, choice, strict=True) for t in u}
     rows = [
-        candidates.row(tensor, formats[tensor], damages.get((tensor, formats[tensor]), 0.0))
+        candidates.row(tensor, formats[tensor], damage_of(tensor, formats[tensor]))
         for tensor in checkpoint.tensors
         if tensor in formats
     ]
@@ -140,11 +148,13 @@ def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
         columns=list(rows[0]),
         skipped=layers.skipped,
         findings=layers.findings + _unwritable(rows),
-        inputs=[checkpoint],
+        inputs=[layers.stacked],
+        stack_of={t.name: (s.tensor.name, s.input_first) for s in layers.stacks for t in s.layers},
         next_command=_next_command(request, checkpoint.label, not _unwritable(rows)),
         extra={
             "damage_measure": measure,
-            "weight_only": request.weight_only,
+            "method": request.chosen_method,
+            "weight_only": weight_only,
             "tradeoff": _tradeoff(list(points), chosen, numel),
         },
         unplanned={
@@ -158,7 +168,10 @@ def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
 def _next_command(request: PlanRequest, source: str, writable: bool) -> list[str]:
     plans = [str(file) for file in request.output if file.suffix.lower() == ".toml"]
     words = ["fpq", "quantize" if writable else "stats", source, "--config", *plans[-1:]]
-    words += ["--dump", str(request.dump)] * (not request.weight_only)
+    words += ["--dump", str(request.dump)] * (
+        not request.is_weight_only or request.chosen_method != DEFAULT_METHOD
+    )
+    words += [f"--engine={engine}" for engine in request.chosen_engines if writable]
     return words + ["--output", "DIR"] * writable if plans else []
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fpq_kernels.internal import E2M1, E4M3, FLOAT32_MAX, Format, Pair
 from fpqcli.checkpoints.writing.header import HeaderEntry
+from fpqcli.engines.fusion import Fusions
 from fpqcli.engines.roles import expert_block, module_of
 from fpqcli.engines.targets import may_match_loosely, target_patterns
 
@@ -17,6 +18,14 @@ _LAYOUTS = {
     (E2M1, 16, "float8_e4m3fn"): "nvfp4-pack-quantized",
     (E2M1, 32, "float8_e8m0fnu"): "mxfp4-pack-quantized",
     (E4M3, 32, "float8_e8m0fnu"): "mxfp8-quantized",
+}
+#: The `kv_cache_scheme` of an FP8 cache with one stored scale for its keys and one for its values.
+FP8_CACHE = {
+    "num_bits": 8,
+    "type": "float",
+    "symmetric": True,
+    "strategy": "tensor",
+    "dynamic": False,
 }
 
 
@@ -66,7 +75,7 @@ def global_scale(amax: float, scale_max: float = E4M3.max) -> NDArray[np.float32
 
 
 def quantization_config(
-    schemes: Mapping[str, WrittenScheme], left: Sequence[str], every_linear: bool
+    schemes: Mapping[str, WrittenScheme], left: Sequence[str], every_linear: bool, fusions: Fusions
 ) -> dict[str, Any]:
     """`schemes` and `left` have the names of weights.
 
@@ -89,7 +98,9 @@ def quantization_config(
         "config_groups": {
             f"group_{n}": {
                 "format": layout,
-                "targets": ["Linear"] if by_class else target_patterns(names, loose),
+                "targets": ["Linear"]
+                if by_class
+                else target_patterns(_with_fused(names, fusions), loose),
                 "weights": _arguments(schemes[names[0]].format, False),
                 "input_activations": _arguments(schemes[names[0]].format, True) if both else None,
                 "output_activations": None,
@@ -97,8 +108,13 @@ def quantization_config(
             for n, ((layout, both), names) in enumerate(groups.items())
         },
         "ignore": list(dict.fromkeys(ignore + ["lm_head"] * by_class)),
-        "kv_cache_scheme": None,
     }
+
+
+def _with_fused(names: list[str], fusions: Fusions) -> list[str]:
+    """Adds the names of the fused layers, since SGLang looks up only those."""
+    modules = (module_of(name) for name in names if not expert_block(name))
+    return names + [fused for module in modules for fused in fusions.fused_names(module)]
 
 
 def _layout(fmt: Format) -> str | None:

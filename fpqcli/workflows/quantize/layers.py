@@ -1,31 +1,53 @@
 """Finds the linear layers of a checkpoint that can be quantized, for `plan` and `quantize`."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fpq_kernels.internal import Backend, patches
 from fpqcli.checkpoints.containers.dtypes import BITS
-from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, planes_of
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_types, planes_of
 from fpqcli.engines import roles
 from fpqcli.engines.fusion import FusedLayers, Fusions
 from fpqcli.engines.high_precision import is_linear, reserved_layers
+from fpqcli.engines.stacked_experts import StackedModel, stacked_model
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import BAND_ITEMS
 from fpqcli.results.report import Skipped
 from fpqcli.results.rows import grouped
 from fpqcli.settings.rules import Selection
+from fpqcli.workflows.quantize.stacks import Stack, find_stacks, selection_of_layers, with_layers
+
+REQUANTIZE_ADVICE = "Start from the high-precision original, or use `fpq quantize --requantize`."
+_EXPERT_STACK = re.compile(r"expert|moe\.(in|out)put_linear")
 
 
 @dataclass
 class LinearLayers:
     """The layers to quantize, in groups that engines fuse, and those that were left out."""
 
+    #: The input, with stacked experts shown as a layer for each projection of each expert.
+    checkpoint: Checkpoint
+    #: The user's, with patterns that name a stack made to match its layers.
+    selection: Selection
     fusions: Fusions
+    #: The input with its stacks whole, those stacks, and how engines load them.
+    stacked: Checkpoint
+    stacks: list[Stack] = field(default_factory=list)
+    model: StackedModel | None = None
+    #: Whether the result is in gpt-oss's own layout, and not in that of compressed-tensors.
+    has_own_mxfp4: bool = False
     units: list[FusedLayers] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+
+    @classmethod
+    def none_of(cls, checkpoint: Checkpoint, selection: Selection) -> "LinearLayers":
+        """The record of a checkpoint in which no layer is chosen yet."""
+        fusions, findings = Fusions.of(checkpoint), list(checkpoint.findings)
+        return cls(checkpoint, selection, fusions, checkpoint, findings=findings)
 
     def keep_unquantized(self, tensors: Iterable[TensorInfo], reason: str) -> None:
         """Records why these layers stay in high precision, and warns the user."""
@@ -55,8 +77,9 @@ def find_layers(checkpoint: Checkpoint, selection: Selection) -> LinearLayers:
     """Finds the chosen linear layers. A group is taken only if all of its layers are."""
     if quantized := next((t for t in checkpoint.tensors if t.copies), None):
         problem = f"{quantized.name} is already {quantized.copies[0].format}"
-        raise FileError(checkpoint.label, f"{problem}. Start from the high-precision original.")
-    layers = LinearLayers(Fusions.of(checkpoint), findings=list(checkpoint.findings))
+        raise FileError(checkpoint.label, f"{problem}. {REQUANTIZE_ADVICE}")
+    layers = _with_experts_split(checkpoint, selection)
+    checkpoint, selection = layers.checkpoint, layers.selection
     chosen = set(selection.choose(checkpoint, layers.findings))
     matrices = [t for t in checkpoint.tensors if is_linear(t)]
     reserved = reserved_layers(checkpoint, selection, matrices)
@@ -67,10 +90,10 @@ def find_layers(checkpoint: Checkpoint, selection: Selection) -> LinearLayers:
         reason = selection.why_not(tensor, settings)
         if not reason and settings.formats and all(name in BITS for name in settings.formats):
             reason = f"left in high precision: a rule gives it {settings.formats[0]}"
-        if not reason and tensor.view.parts > 1 and "expert" in tensor.name:
-            layers.keep_unquantized(
-                [tensor], "stack of experts: compressed-tensors needs a layer for each"
-            )
+        if not reason and tensor.view.parts > 1 and _EXPERT_STACK.search(tensor.name):
+            layers.keep_unquantized([tensor], _why_stacked(layers.model))
+        elif not reason and layers.has_own_mxfp4 and not roles.expert_block(tensor.name):
+            layers.skipped.append(Skipped(tensor, "no expert: gpt-oss's MXFP4 is only for those"))
         elif reason := reason or reserved.get(tensor.name):
             layers.skipped.append(Skipped(tensor, reason))
         elif is_linear(tensor):
@@ -86,6 +109,29 @@ def find_layers(checkpoint: Checkpoint, selection: Selection) -> LinearLayers:
         else:
             layers.units.append(unit)
     return layers
+
+
+def _with_experts_split(checkpoint: Checkpoint, selection: Selection) -> LinearLayers:
+    """gpt-oss's experts are split only if they are offered MXFP4, the one format that they take."""
+    model = stacked_model(model_types(checkpoint.archives[0][1]))
+    stacks = find_stacks(checkpoint, model) if model else []
+    split = with_layers(checkpoint, stacks)
+    widened = selection_of_layers(selection, stacks, split.tensors)
+    has_own_mxfp4 = bool(model and model.has_own_mxfp4)
+    if has_own_mxfp4:
+        names = (stack.experts[0][0].name for stack in stacks)
+        offers = (widened.settings(name) for name in names if widened.takes(name))
+        offered = [fmt for offer in offers if not offer.skip for fmt in offer.formats or ()]
+        if not any(fmt.startswith("mxfp4") for fmt in offered):
+            return replace(LinearLayers.none_of(checkpoint, selection), model=model)
+    layers = replace(LinearLayers.none_of(split, widened), stacked=checkpoint, stacks=stacks)
+    return replace(layers, model=model, has_own_mxfp4=has_own_mxfp4)
+
+
+def _why_stacked(model: StackedModel | None) -> str:
+    if model and model.has_own_mxfp4:
+        return "stack of experts: engines load gpt-oss's only as mxfp4"
+    return "stack of experts: fpq does not know how engines load this model's by expert"
 
 
 def weight_range(tensors: Sequence[TensorInfo], backend: Backend[Any], source: str) -> float:

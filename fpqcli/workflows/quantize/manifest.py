@@ -1,29 +1,28 @@
 """Decides every array, shard and setting of the new checkpoint, before any byte is written."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fpq_kernels.internal import Format, parse_format
+import numpy as np
+
 from fpqcli.checkpoints.containers.archive import Array
-from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
-from fpqcli.checkpoints.dumps import Dump
+from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.stored import Size
-from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, conv1d_weights, model_config
-from fpqcli.checkpoints.writing.header import CODES, HeaderEntry
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_config, plain_tensor
+from fpqcli.checkpoints.writing.header import HeaderEntry
 from fpqcli.engines import roles
-from fpqcli.engines.fusion import FusedLayers
-from fpqcli.engines.loading import loading_notes
 from fpqcli.engines.targets import knows_all_unquantized
-from fpqcli.errors import FileError, FpqError
-from fpqcli.findings import Finding
-from fpqcli.results.report import CommandReport
+from fpqcli.errors import FileError
+from fpqcli.results.report import CommandReport, Skipped
 from fpqcli.results.rows import Row, grouped, identity, size_keys, size_totals
-from fpqcli.settings.rules import Selection
-from fpqcli.workflows.quantize import compressed_tensors
-from fpqcli.workflows.quantize.compressed_tensors import Arrays, WrittenScheme
-from fpqcli.workflows.quantize.layers import LinearLayers, find_layers
+from fpqcli.workflows.quantize import compressed_tensors, gpt_oss
+from fpqcli.workflows.quantize.assignment import Assignment, ScaleGroup
+from fpqcli.workflows.quantize.compressed_tensors import Arrays
+from fpqcli.workflows.quantize.decoding import is_decoded
+from fpqcli.workflows.quantize.ready import CacheScales
+from fpqcli.workflows.quantize.stacks import Stack, with_layers
 
 #: A shard's header, which readers hold whole, grows with its tensors.
 _SHARD_BYTES, _SHARD_TENSORS = 5 * 10**9, 10_000
@@ -31,22 +30,20 @@ _SHARD_BYTES, _SHARD_TENSORS = 5 * 10**9, 10_000
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """Weights that share a tensor scale, or without a scheme one tensor that is copied."""
+    """What is written in one go: a group of weights, or without a group one copied tensor."""
 
     tensors: list[TensorInfo]
-    scheme: WrittenScheme | None = None
-    input_amax: float = 0.0
-
-    def arrays(self, tensor: TensorInfo) -> Arrays:
-        """The arrays that one of the weights is written as."""
-        assert self.scheme is not None
-        return compressed_tensors.arrays_of(tensor.name, tensor.view.matrix, self.scheme)
+    group: ScaleGroup | None = None
+    #: Set if the one tensor is a stack that is written in gpt-oss's own layout.
+    stack: Stack | None = None
 
     def entries(self) -> Iterator[HeaderEntry]:
         """Every array that the item adds to its shard."""
         for tensor in self.tensors:
-            if self.scheme:
-                yield from filter(None, self.arrays(tensor))
+            if self.stack:
+                yield from gpt_oss.arrays_of(self.stack)
+            elif self.group:
+                yield from filter(None, arrays_in(self.group, tensor))
             else:
                 yield HeaderEntry(tensor.name, array_of(tensor).dtype, array_of(tensor).shape)
 
@@ -55,8 +52,11 @@ class Item:
 class Manifest:
     """Everything that will be written: the items of each shard, and the configuration."""
 
+    #: The input, with the tensors as they are written: decoded, and split by expert.
     checkpoint: Checkpoint
-    layers: LinearLayers
+    assignment: Assignment
+    #: The group of each weight that is quantized.
+    groups: dict[TensorInfo, ScaleGroup]
     shards: list[list[Item]]
     #: The whole of config.json.
     config: dict[str, Any]
@@ -64,13 +64,14 @@ class Manifest:
     total_bytes: int
 
     def report(self) -> CommandReport:
-        """A report with a row for each quantized layer."""
-        items = {
-            t: item for shard in self.shards for item in shard if item.scheme for t in item.tensors
-        }
-        rows = [
-            _row(tensor, items[tensor]) for tensor in self.checkpoint.tensors if tensor in items
-        ]
+        """A report with a row for each layer that is quantized, or else that is decoded."""
+        layers, groups = self.assignment.layers, self.groups
+        rows = [_row(t, groups[t]) for t in layers.checkpoint.tensors if t in groups]
+        rows = rows or [_decoded_row(t) for t in self.checkpoint.tensors if is_decoded(t)]
+        # Experts that stay stacked are listed under the stack's name.
+        written = set(self.checkpoint.tensors)
+        stack_of = {t: s.tensor for s in layers.stacks if s.tensor in written for t in s.layers}
+        reasons = {stack_of.get(item.tensor, item.tensor): item.reason for item in layers.skipped}
         return CommandReport(
             command="quantize",
             source=self.checkpoint.label,
@@ -78,45 +79,44 @@ class Manifest:
             rows=rows,
             totals=size_totals(rows),
             columns=list(rows[0]),
-            skipped=self.layers.skipped,
-            findings=self.layers.findings,
+            skipped=[Skipped(tensor, reason) for tensor, reason in reasons.items()],
+            findings=layers.findings,
         )
 
 
-def manifest_of(checkpoint: Checkpoint, selection: Selection, dump: Dump | None) -> Manifest:
-    """Gives each layer its scheme, and divides all the tensors into shards."""
-    if not any(rule.formats for rule in selection.rules):
-        raise FpqError("name a format with --format nvfp4, or pass a plan with --config plan.toml.")
-    _require_one_plain_model(checkpoint)
-    layers = find_layers(checkpoint, selection)
-    recordings = dump.recordings(checkpoint) if dump else {}
-    format_of = partial(_format_of, selection, checkpoint.label)
-    transposed = {tensor for tensor, found in recordings.items() if found.input_first}
-    layers.keep_unquantized_if(
-        partial(_obstacle, format_of, transposed | conv1d_weights(checkpoint.tensors))
-    )
-    layers.require_any(checkpoint.label)
+def manifest_of(
+    assignment: Assignment, cache_scales: Mapping[str, CacheScales] | None = None
+) -> Manifest:
+    """Divides all the tensors into shards, and writes the configuration.
 
-    items: dict[TensorInfo, Item] = {}
-    for unit in layers.units:
-        ranges = layers.fusions.input_ranges(
-            unit, lambda t: recordings[t].amax if t in recordings else None
-        )
-        for tensor in unit if dump and not ranges else ():
-            message = "it is not in the dump, so its inputs stay in high precision."
-            layers.findings.append(Finding("not-in-dump", "warning", tensor.name, message))
-        fmt = format_of(unit)
-        assert fmt is not None
-        scheme = WrittenScheme(fmt, bool(ranges))
-        for tensors in layers.fusions.scale_sets(unit):
-            items |= dict.fromkeys(tensors, Item(tensors, scheme, ranges.get(tensors[0], 0.0)))
-    _require_free_names(checkpoint, items)
-    formats = {tensor: item.scheme.format for tensor, item in items.items() if item.scheme}
-    layers.findings += loading_notes(checkpoint, formats)
-    ordered = (items.get(tensor) or Item([tensor]) for tensor in checkpoint.tensors)
+    `cache_scales` declares an FP8 KV cache. Its keys are the attention modules, as the checkpoint
+    names them, such as `model.layers.0.self_attn`.
+    """
+    layers = assignment.layers
+    groups = {tensor: group for group in assignment.groups for tensor in group.tensors}
+    quantized = [stack for stack in layers.stacks if stack.experts[0][0] in groups]
+    config = dict(model_config(layers.checkpoint))
+    if layers.has_own_mxfp4:
+        _require_own_mxfp4(layers.checkpoint, layers.stacks, quantized, bool(cache_scales))
+        checkpoint = layers.stacked
+        items = {stack.tensor: Item([stack.tensor], stack=stack) for stack in quantized}
+        config["quantization_config"] = gpt_oss.quantization_config()
+    else:
+        is_always_split = layers.model is not None and layers.model.is_always_split
+        checkpoint = with_layers(layers.stacked, layers.stacks if is_always_split else quantized)
+        items = {t: i for g in assignment.groups for i in [Item(g.tensors, g)] for t in g.tensors}
+        _require_free_names(checkpoint, groups)
+        if groups:
+            config["quantization_config"] = _described(checkpoint, assignment, bool(cache_scales))
+    tensors = [*checkpoint.tensors, *_cache_tensors(cache_scales or {})]
+    ordered = (items.get(tensor) or Item([tensor]) for tensor in tensors)
     shards, total_bytes = _shards(list({id(item): item for item in ordered}.values()))
-    config = model_config(checkpoint) | {"quantization_config": _described(checkpoint, items)}
-    return Manifest(checkpoint, layers, shards, config, total_bytes)
+    return Manifest(checkpoint, assignment, groups, shards, config, total_bytes)
+
+
+def arrays_in(group: ScaleGroup, tensor: TensorInfo) -> Arrays:
+    """The arrays that compressed-tensors has for one weight of a group."""
+    return compressed_tensors.arrays_of(tensor.name, tensor.view.matrix, group.scheme)
 
 
 def array_of(tensor: TensorInfo) -> Array:
@@ -124,54 +124,27 @@ def array_of(tensor: TensorInfo) -> Array:
     return tensor.values or tensor.arrays[0]
 
 
-def _require_one_plain_model(checkpoint: Checkpoint) -> None:
-    label = checkpoint.label
-    if prefix := checkpoint.archives[0][0]:
-        problem = f"it is a folder of checkpoints, such as {prefix.rstrip('/')}"
-        raise FileError(label, f"{problem}. Pass one model's folder or file.")
-    if model_config(checkpoint).get("quantization_config"):
-        raise FileError(label, "it is already quantized. Start from the high-precision original.")
-    for tensor in checkpoint.tensors:
-        writable = tensor.dtype in CODES and BITS[tensor.dtype] >= 8
-        if tensor.kind == "unsupported" or not (writable or tensor.copies):
-            problem = f"{tensor.name} cannot be copied ({tensor.reason or tensor.dtype})"
-            raise FileError(label, f"{problem}. Start from a high-precision original.")
+def _cache_tensors(cache_scales: Mapping[str, CacheScales]) -> Iterator[TensorInfo]:
+    for module, scales in cache_scales.items():
+        for name, scale in zip(("k_scale", "v_scale"), scales, strict=True):
+            array = Array("float32", (1,), partial(np.full, 1, scale, np.float32))
+            yield plain_tensor(f"{module}.{name}", array)
 
 
-def _format_of(selection: Selection, source: str, unit: FusedLayers) -> Format | None:
-    asked = grouped(unit, lambda tensor: selection.settings(tensor.name).formats)
-    (names, (first, *_)), *others = asked.items()
-    if others:
-        problem = f"{first.name} and {others[0][1][0].name} have different formats"
-        raise FileError(source, f"{problem}, but engines fuse them. Give them the same rule.")
-    if names is None:
-        return None
-    if len(names) > 1:
-        problem = f"{first.name} is given {' and '.join(names)}, and can have only one"
-        raise FileError(source, f"{problem}. `fpq plan` chooses between formats.")
-    if not compressed_tensors.can_hold(fmt := parse_format(names[0])):
-        problem = f"compressed-tensors cannot hold {first.name} as {fmt}"
-        raise FileError(source, f"{problem}. Use nvfp4, mxfp8 or mxfp4.")
-    return fmt
+def _require_own_mxfp4(
+    checkpoint: Checkpoint, stacks: list[Stack], quantized: list[Stack], has_cache_scales: bool
+) -> None:
+    if left := next((stack for stack in stacks if stack not in quantized), None):
+        problem = f"{left.tensor.name} would stay as it is, but gpt-oss's MXFP4 is for all experts"
+        raise FileError(checkpoint.label, f"{problem}. Give mxfp4 to those of every block.")
+    if has_cache_scales:
+        raise FileError(checkpoint.label, "gpt-oss's MXFP4 layout cannot hold KV-cache scales.")
 
 
-def _obstacle(
-    format_of: "partial[Format | None]", transposed: set[TensorInfo], unit: FusedLayers
-) -> str | None:
-    if (fmt := format_of(unit)) is None:
-        return "no rule gives it a format"
-    if not transposed.isdisjoint(unit):
-        return "a Conv1D layer: compressed-tensors loads only nn.Linear"
-    for tensor in unit:
-        if (width := tensor.view.matrix[1]) % fmt.block_cols:
-            return f"ragged blocks: {width} inputs are no multiple of {fmt}'s {fmt.block_cols}"
-    return None
-
-
-def _require_free_names(checkpoint: Checkpoint, items: dict[TensorInfo, Item]) -> None:
+def _require_free_names(checkpoint: Checkpoint, groups: dict[TensorInfo, ScaleGroup]) -> None:
     scales = {t.name for t in checkpoint.tensors if t.name.endswith(("_scale", "_packed"))}
-    for tensor, item in items.items() if scales else ():
-        for name in scales.intersection(entry.name for entry in filter(None, item.arrays(tensor))):
+    for tensor, group in groups.items() if scales else ():
+        for name in scales.intersection(e.name for e in filter(None, arrays_in(group, tensor))):
             problem = f"quantizing {tensor.name} would replace {name}"
             raise FileError(checkpoint.label, f"{problem}. Leave it as it is with --exclude.")
 
@@ -191,7 +164,12 @@ def _shards(items: list[Item]) -> tuple[list[list[Item]], int]:
     """Those of the input, cut further where they are too large. Also counts the bytes."""
     shards: list[list[Item]] = []
     total = 0
-    for group in grouped(items, lambda item: _source(item.tensors[0])).values():
+    sources, last = {}, None
+    for item in items:
+        # What has no place in a file of its own, such as one expert, goes with its neighbour.
+        sources[id(item)] = last = _source(item.tensors[0]) or last
+    first = next(filter(None, sources.values()), None)
+    for group in grouped(items, lambda item: sources[id(item)] or first).values():
         room = places = 0
         for item in group:
             size = sum(entry.nbytes for entry in item.entries())
@@ -203,24 +181,33 @@ def _shards(items: list[Item]) -> tuple[list[list[Item]], int]:
     return shards, total
 
 
-def _described(checkpoint: Checkpoint, items: dict[TensorInfo, Item]) -> dict[str, Any]:
-    schemes = {tensor.name: item.scheme for tensor, item in items.items() if item.scheme}
+def _described(checkpoint: Checkpoint, assignment: Assignment, fp8_cache: bool) -> dict[str, Any]:
+    layers = assignment.layers
+    schemes = {t.name: group.scheme for group in assignment.groups for t in group.tensors}
     left = [
         t.name
         for t in checkpoint.tensors
-        if t not in items
+        if t.name not in schemes
         and t.dtype in HIGH_PRECISION
         and ((len(t.shape or ()) == 2 and t.name.endswith(".weight")) or t.view.parts > 1)
     ]
+    # Engines ask about a stack by the names of its first expert, whatever the file calls it.
+    asked = {stack.tensor.name: stack.experts[0][0].name for stack in layers.stacks}
+    left += [asked[name] for name in left if name in asked and not roles.expert_block(name)]
     every_linear = knows_all_unquantized(checkpoint, left) and not any(
         roles.is_head(name) or roles.is_embedding(name) for name in schemes
     )
-    return compressed_tensors.quantization_config(schemes, left, every_linear)
+    config = compressed_tensors.quantization_config(schemes, left, every_linear, layers.fusions)
+    return config | {"kv_cache_scheme": compressed_tensors.FP8_CACHE if fp8_cache else None}
 
 
-def _row(tensor: TensorInfo, item: Item) -> Row:
-    assert item.scheme is not None
-    fmt, (codes, scales, tensor_scale, _) = item.scheme.format, item.arrays(tensor)
+def _row(tensor: TensorInfo, group: ScaleGroup) -> Row:
+    fmt, (codes, scales, tensor_scale, _) = group.named, arrays_in(group, tensor)
     size = Size(codes.nbytes, scales.nbytes + (tensor_scale.nbytes if tensor_scale else 0))
     row = identity(tensor, fmt.element.dtype, fmt.name, False, "stored")
-    return row | size_keys(size, tensor.numel) | {"weight_only": not item.scheme.activations}
+    return row | size_keys(size, tensor.numel) | {"weight_only": not group.scheme.activations}
+
+
+def _decoded_row(tensor: TensorInfo) -> Row:
+    row = identity(tensor, tensor.dtype, tensor.dtype, False, "stored")
+    return row | size_keys(Size(tensor.nbytes), tensor.numel) | {"weight_only": True}

@@ -6,54 +6,87 @@ from functools import partial
 from pathlib import Path
 
 from fpqcli.checkpoints.containers.folders import LocalFolder
-from fpqcli.checkpoints.dumps import open_dump
+from fpqcli.checkpoints.dumps import Dump, open_dump
 from fpqcli.checkpoints.opening import find_folder
 from fpqcli.checkpoints.tensors import Checkpoint, model_config
 from fpqcli.checkpoints.writing.model_folder import Companions, find_companions, why_not_replaceable
-from fpqcli.errors import FileError
+from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
 from fpqcli.results.report import CommandReport
 from fpqcli.runtime.drafts import Destination
 from fpqcli.runtime.progress import Stages, silently
 from fpqcli.settings.plan_file import is_weight_only_plan
-from fpqcli.workflows.quantize.manifest import manifest_of
+from fpqcli.workflows.quantize.assignment import assign
+from fpqcli.workflows.quantize.decoding import OLD_FILES
+from fpqcli.workflows.quantize.loadable import engine_verdicts
+from fpqcli.workflows.quantize.manifest import Manifest, manifest_of
+from fpqcli.workflows.quantize.ready import Provider
+from fpqcli.workflows.quantize.request import WritingRequest
 from fpqcli.workflows.quantize.writer import needed_bytes, write_checkpoint
-from fpqcli.workflows.request import Request
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeRequest(Request):
+class QuantizeRequest(WritingRequest):
     """The options of `fpq quantize`. `folder` is its `--output`."""
 
     folder: Path
-    dump: Path | None = None
+    requantize: bool = False
     force: bool = False
 
 
 def run_quantize(request: QuantizeRequest, stage: Stages = silently) -> CommandReport:
     """Writes the quantized checkpoint, and reports on the layers that it holds."""
-    checkpoint, output = request.open(request.path), request.folder
+    if request.chosen_method == "gptq":
+        raise FpqError("the method gptq needs a calibration. Use --method search.")
+    checkpoint = request.open(request.path)
     dump = None if request.dump is None else open_dump(request.dump)
-    manifest = manifest_of(checkpoint, request.selection, dump)
-    if dump and (plan := request.configuration.path) and is_weight_only_plan(plan):
+    assignment = assign(
+        checkpoint,
+        request.selection,
+        dump,
+        method=request.chosen_method,
+        weight_only=request.is_weight_only,
+        requantize=request.requantize,
+    )
+    plan = request.configuration.path
+    if dump and not request.is_weight_only and plan and is_weight_only_plan(plan):
         message = (
-            "the plan is for inputs in high precision, but --dump quantizes them. Leave out "
-            "--dump, or plan without --weight-only."
+            "the plan is for inputs in high precision, but --dump quantizes them. Pass "
+            "--weight-only, or plan without it."
         )
-        manifest.layers.findings.append(Finding("weight-only-plan", "warning", None, message))
-    companions = _companions(checkpoint, output, manifest.layers.findings)
+        assignment.layers.findings.append(Finding("weight-only-plan", "warning", None, message))
+    return write_result(request, manifest_of(assignment), dump, stage)
+
+
+def write_result(
+    request: QuantizeRequest,
+    manifest: Manifest,
+    dump: Dump | None,
+    stage: Stages,
+    provider: Provider | None = None,
+) -> CommandReport:
+    """Holds a manifest to the engines and the destination that were asked for, and writes it."""
+    checkpoint, output = manifest.checkpoint, request.folder
+    findings = manifest.assignment.layers.findings
+    engines = engine_verdicts(manifest, request.chosen_engines, findings)
+    companions = _companions(checkpoint, output, findings)
+    for name in OLD_FILES if request.requantize else ():
+        companions.files.pop(name, None)
     destination = Destination(output, request.force, partial(why_not_replaceable, companions.files))
     destination.check([*checkpoint.inputs, *(dump.paths if dump else ())])
     destination.require_space(needed_bytes(manifest, companions))
     with destination.staged() as draft, stage("wrote", "elements") as progress:
         try:
-            write_checkpoint(manifest, companions, draft, request.threads, progress)
+            write_checkpoint(manifest, companions, draft, request.threads, progress, provider)
         finally:
             # A file that shrank would explain any other error.
             checkpoint.confirm_unchanged()
+            if dump:
+                dump.confirm_unchanged()
         written = sum(file.stat().st_size for file in draft.glob("*.safetensors"))
     report = manifest.report()
     report.extra |= {"output": str(output), "model_bytes": written}
+    report.extra |= {"method": manifest.assignment.method, "engines": engines}
     return report
 
 

@@ -1,25 +1,30 @@
 """Quantizes each weight a window at a time, and streams the arrays into their shards."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from fpq_kernels.internal import Recipe, Window, patches, select_backend
+from fpq_kernels.internal import Recipe, Window, column_weights, patches, select_backend
 from fpqcli.checkpoints.containers.archive import Items
-from fpqcli.checkpoints.tensors import TensorInfo, planes_of
+from fpqcli.checkpoints.tensors import ByParts, TensorInfo, planes_of
 from fpqcli.checkpoints.writing import model_folder
 from fpqcli.checkpoints.writing.header import HeaderEntry, empty_bytes, entry_bytes
 from fpqcli.checkpoints.writing.model_folder import Companions
 from fpqcli.checkpoints.writing.shard import Shard
 from fpqcli.measuring.cases import BAND_ITEMS
-from fpqcli.runtime.progress import Progress
+from fpqcli.runtime.progress import Advance, Progress
 from fpqcli.runtime.read_ahead import reading_ahead
+from fpqcli.settings.methods import DEFAULT_METHOD
+from fpqcli.workflows.quantize import gpt_oss
+from fpqcli.workflows.quantize.assignment import ScaleGroup
 from fpqcli.workflows.quantize.compressed_tensors import global_scale
 from fpqcli.workflows.quantize.layers import weight_range
-from fpqcli.workflows.quantize.manifest import Item, Manifest, array_of
+from fpqcli.workflows.quantize.manifest import Item, Manifest, array_of, arrays_in
+from fpqcli.workflows.quantize.ready import Encoded, Provider
+from fpqcli.workflows.quantize.stacks import Stack
 
 if TYPE_CHECKING:
     from fpq_kernels.internal import CpuBackend
@@ -42,9 +47,9 @@ def write_checkpoint(
     folder: Path,
     threads: int | None,
     progress: Progress,
+    provider: Provider | None = None,
 ) -> None:
     """Writes the shards, their index, the configuration and the model's other files."""
-    backend = cast("CpuBackend", select_backend("cpu", threads=threads))
     checkpoint, count = manifest.checkpoint, len(manifest.shards)
     total = sum(tensor.numel for tensor in checkpoint.tensors)
     names = [model_folder.shard_name(n, count) for n in range(count)]
@@ -52,6 +57,7 @@ def write_checkpoint(
     def advance(done: int) -> None:
         progress(done, total)
 
+    encoder = _Encoder(manifest, provider, threads, advance)
     for name, file in companions.files.items():
         model_folder.copy_file(file, folder / name)
     for name, items in zip(names, manifest.shards, strict=True):
@@ -60,10 +66,10 @@ def write_checkpoint(
         shard = Shard(folder / name, entries, model_folder.METADATA)
         with shard, reading_ahead(extents) as step:
             for item in items:
-                if item.scheme:
-                    amax = weight_range(item.tensors, backend, checkpoint.label)
-                    for tensor in item.tensors:
-                        _quantize(tensor, item, amax, backend, shard, advance)
+                if item.stack:
+                    encoder.write_stack(item.stack, shard)
+                elif item.group:
+                    encoder.write_group(item.group, shard)
                 else:
                     _copy(item, shard, advance)
                 step()
@@ -82,28 +88,77 @@ def _config_text(manifest: Manifest) -> str:
     return json.dumps(manifest.config, indent=2) + "\n"
 
 
-def _quantize(
-    tensor: TensorInfo,
-    item: Item,
-    amax: float,
-    backend: "CpuBackend",
-    shard: Shard,
-    advance: Callable[[int], None],
-) -> None:
-    assert item.scheme is not None
-    fmt, arrays, shape = item.scheme.format, item.arrays(tensor), tensor.view.matrix
-    recipe = Recipe(fmt, amax=np.array([amax], np.float32) if fmt.has_tensor_scale else None)
-    plane = planes_of(array_of(tensor), tensor.view)(0)
-    for window in patches(shape, BAND_ITEMS):
-        x = plane.read(window)
-        codes, scales, _ = backend.encode(x, recipe.for_window(*window))
-        _put_window(shard, arrays.codes, window, shape[1], codes)
-        _put_window(shard, arrays.scales, window, shape[1], scales)
-        advance(x.array.size)
-    if arrays.tensor_scale:
-        shard.put(arrays.tensor_scale, 0, global_scale(amax, fmt.scale_max))
-    if arrays.input_scale:
-        shard.put(arrays.input_scale, 0, global_scale(item.input_amax))
+class _Encoder:
+    """Gives each weight its codes and scales: the provider's, or else those of its format."""
+
+    def __init__(
+        self, manifest: Manifest, provider: Provider | None, threads: int | None, advance: Advance
+    ) -> None:
+        self.manifest, self.provider, self.advance = manifest, provider, advance
+        self.backend = cast("CpuBackend", select_backend("cpu", threads=threads))
+
+    def write_group(self, group: ScaleGroup, shard: Shard) -> None:
+        ready, amax = self._prepared(group)
+        for tensor in group.tensors:
+            arrays, width = arrays_in(group, tensor), tensor.view.matrix[1]
+            for window, codes, scales in self._pieces(tensor, ready.get(tensor), amax):
+                _put_window(shard, arrays.codes, window, width, codes)
+                _put_window(shard, arrays.scales, window, width, scales)
+            if arrays.tensor_scale:
+                shard.put(arrays.tensor_scale, 0, global_scale(amax, group.scheme.format.scale_max))
+            if arrays.input_scale:
+                shard.put(arrays.input_scale, 0, global_scale(group.input_amax))
+
+    def write_stack(self, stack: Stack, shard: Shard) -> None:
+        entries = gpt_oss.arrays_of(stack)
+        for expert, layers in enumerate(stack.experts):
+            ready, amax = self._prepared(self.manifest.groups[layers[0]])
+            rows = layers[0].view.matrix[0]
+            wholes = [np.empty((rows, len(layers), *e.shape[2:]), np.uint8) for e in entries]
+            for n, layer in enumerate(layers):
+                for (down, along), *parts in self._pieces(layer, ready.get(layer), amax):
+                    span = slice(along.start // gpt_oss.BLOCK, along.stop // gpt_oss.BLOCK)
+                    for whole, part in zip(wholes, parts, strict=True):
+                        whole[down, n, span] = part.reshape(whole[down, n, span].shape)
+            for entry, whole in zip(entries, wholes, strict=True):
+                shard.put(entry, expert * whole.nbytes, whole)
+
+    def _prepared(self, group: ScaleGroup) -> tuple[dict[TensorInfo, Encoded], float]:
+        """The weights that the provider has, and the amax that the group's tensor scale is for."""
+        provider = self.provider
+        ready = {t: own for t in group.tensors if provider and (own := provider(t.name))}
+        others = [tensor for tensor in group.tensors if tensor not in ready]
+        amax = weight_range(others, self.backend, self.manifest.checkpoint.label)
+        for tensor, own in ready.items():
+            arrays = arrays_in(group, tensor)
+            sizes = (own.codes.shape, own.scales.shape), (own.codes.itemsize, own.scales.itemsize)
+            if sizes != ((arrays.codes.shape, arrays.scales.shape), (1, 1)):
+                raise ValueError(f"the bytes given for {tensor.name} are not its {group.named}")
+        given = {own.amax for own in ready.values()}
+        if len(given) > 1 and group.scheme.format.has_tensor_scale:
+            raise ValueError(f"the layers fused with {group.tensors[0].name} differ in their amax")
+        return ready, max(given, default=amax)
+
+    def _pieces(
+        self, tensor: TensorInfo, ready: Encoded | None, amax: float
+    ) -> Iterator[tuple[Window, Items, Items]]:
+        """Yields windows that cover a weight, each with its codes and its scales."""
+        rows, cols = shape = tensor.view.matrix
+        if ready:
+            yield (slice(0, rows), slice(0, cols)), ready.codes, ready.scales
+            self.advance(tensor.numel)
+            return
+        assignment, fmt = self.manifest.assignment, self.manifest.groups[tensor].scheme.format
+        recording, weights = assignment.recordings.get(tensor), None
+        if recording and fmt.search and assignment.method != DEFAULT_METHOD:
+            weights = column_weights(recording.mean_squares())
+        fixed = np.array([amax], np.float32) if fmt.has_tensor_scale else None
+        recipe = Recipe(fmt, amax=fixed, weights=weights)
+        plane = planes_of(array_of(tensor), tensor.view)(0)
+        for window in patches(shape, BAND_ITEMS):
+            x = plane.read(window)
+            yield window, *self.backend.encode(x, recipe.for_window(*window))[:2]
+            self.advance(x.array.size)
 
 
 def _put_window(shard: Shard, entry: HeaderEntry, window: Window, width: int, data: Items) -> None:
@@ -115,9 +170,14 @@ def _put_window(shard: Shard, entry: HeaderEntry, window: Window, width: int, da
         shard.put(entry, start + n * row_bytes, part)
 
 
-def _copy(item: Item, shard: Shard, advance: Callable[[int], None]) -> None:
+def _copy(item: Item, shard: Shard, advance: Advance) -> None:
     (entry,), array = item.entries(), array_of(item.tensors[0])
     if not array.numel:
+        return
+    if isinstance(parts := array.load, ByParts):
+        for n in range(parts.count):
+            shard.put(entry, n * array.nbytes // parts.count, parts.matrix(n)())
+            advance(array.numel // parts.count)
         return
     itemsize = array.nbytes // array.numel
     for start in range(0, array.numel, _COPY_BYTES // itemsize):

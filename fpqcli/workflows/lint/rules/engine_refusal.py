@@ -26,7 +26,14 @@ def engine_refusals(modules: Modules, engines: Sequence[str]) -> Iterator[Findin
     def use_of(name: str, family: str) -> Use:
         scheme = matcher.scheme(module_of(name).removeprefix(modules.prefix))
         weight_only = bool(scheme and scheme.weight_only)
-        return Use(declared.method, family, weight_only, layer_kind(name), is_mixed)
+        return Use(
+            declared.method,
+            family,
+            weight_only,
+            layer_kind(name),
+            is_mixed,
+            tuple(modules.model_types),
+        )
 
     uses = grouped(modules.quantized, lambda t: use_of(t.name, t.copies[0].format.family))
     reasons: dict[str, str] = {}

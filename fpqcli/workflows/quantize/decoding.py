@@ -1,0 +1,88 @@
+"""Shows a quantized checkpoint as the high-precision one that it decodes to, for `--requantize`."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.internal import patches, select_backend
+from fpqcli.checkpoints.containers.archive import Array, Items
+from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION, item_type
+from fpqcli.checkpoints.tensors import ByParts, Checkpoint, TensorInfo, model_config, plain_tensor
+from fpqcli.errors import FileError
+from fpqcli.measuring.cases import BAND_ITEMS, decode
+from fpqcli.settings.rules import Selection
+
+#: The keys of config.json, and the files beside it, that describe an earlier quantization.
+_OLD_KEYS = ("quantization_config", "compression_config", "quantization")
+OLD_FILES = ("hf_quant_config.json", "quantize_config.json", "recipe.yaml")
+
+
+def decoded_checkpoint(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
+    """Replaces each quantized tensor with its values, and drops its scales and configuration.
+
+    A matrix is decoded when it is read, to the plain dtype that a rule gives it or else to the
+    model's own.
+    """
+    config = model_config(checkpoint)
+    own = config.get("dtype") or config.get("torch_dtype")
+    usual = own if isinstance(own, str) and own in HIGH_PRECISION else "bfloat16"
+    tensors = []
+    for tensor in checkpoint.tensors:
+        if tensor.copies:
+            named = (selection.settings(tensor.name).formats or ("",))[0]
+            dtype = named if named in HIGH_PRECISION else usual
+            tensors.append(_decoded(tensor, dtype, checkpoint.label))
+        elif tensor.kind != "auxiliary":
+            tensors.append(tensor)
+    (prefix, archive), *others = checkpoint.archives
+    configs = {"config.json": _without_quantization(config)} if config else {}
+    archives = [(prefix, replace(archive, configs=configs)), *others]
+    return replace(checkpoint, tensors=tensors, archives=archives)
+
+
+def is_decoded(tensor: TensorInfo) -> bool:
+    """Whether a tensor's values are worked out from a quantized one's."""
+    return tensor.values is not None and isinstance(tensor.values.load, ByParts)
+
+
+def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_quantization(v) if key.endswith("_config") and isinstance(v, dict) else v
+        for key, v in config.items()
+        if key not in _OLD_KEYS
+    }
+
+
+def _decoded(tensor: TensorInfo, dtype: str, source: str) -> TensorInfo:
+    change, advice = tensor.rescaling, "Start from the high-precision original."
+    if change and not (change.factors or change.norm):
+        raise FileError(source, f"{tensor.name} has {change.what}, which fpq cannot undo. {advice}")
+    if tensor.padded_to > 1:
+        raise FileError(source, f"{tensor.name} is padded, and its shape is not stored. {advice}")
+    shape = tensor.shape or ()
+    load = ByParts(shape, tensor.view.parts, partial(_matrix, tensor, dtype))
+    plain = plain_tensor(tensor.name, Array(dtype, shape, load))
+    return replace(plain, view=tensor.view)
+
+
+def _matrix(tensor: TensorInfo, dtype: str, part: int) -> Items:
+    backend, out = select_backend("cpu"), np.empty(tensor.view.matrix, item_type(dtype))
+    factors = tensor.rescaling.factors if tensor.rescaling else None
+    for window in patches(tensor.view.matrix, BAND_ITEMS):
+        values = decode(backend, tensor.copies[0], part, window).array
+        with np.errstate(all="ignore"):
+            if factors:
+                values *= factors.floats().ravel()[window[1]]
+            out[window] = _bfloat16_bits(values).view(out.dtype) if dtype == "bfloat16" else values
+    return out
+
+
+def _bfloat16_bits(values: NDArray[np.float32]) -> NDArray[np.uint16]:
+    """Rounds to nearest, with ties to even."""
+    bits = values.view(np.uint32)
+    rounded = ((bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype(np.uint16)
+    rounded[np.isnan(values)] = 0x7FC0
+    return rounded
