@@ -4,7 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fpqcli.api import Report, check, diff, inspect, lint, plan, quantize, size, stats, watch
+    from fpqcli.api import (
+        Report,
+        check,
+        diff,
+        evaluate,
+        inspect,
+        lint,
+        plan,
+        quantize,
+        size,
+        stats,
+        watch,
+    )
     from fpqcli.errors import FpqError
     from fpqcli.findings import Finding
     from fpqcli.models import capture
@@ -12,7 +24,7 @@ if TYPE_CHECKING:
     from fpqcli.trainer import WatchCallback as WatchCallback
 
 __all__ = ["Failure", "Finding", "FpqError", "Report", "capture", "check", "inspect", "lint"]
-__all__ += ["diff", "plan", "quantize", "size", "stats", "watch"]
+__all__ += ["diff", "evaluate", "plan", "quantize", "size", "stats", "watch"]
 
 _MODULES = {
     **dict.fromkeys(__all__, "api"),

@@ -9,6 +9,7 @@ from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 from fpqcli.keywords import (
     Choosing,
+    Evaluating,
     Formatting,
     Linting,
     Listing,
@@ -27,6 +28,8 @@ from fpqcli.results.json_text import as_plain
 from fpqcli.results.report import SCHEMA_VERSION, CommandReport
 from fpqcli.workflows.check.workflow import CheckRequest, run_check
 from fpqcli.workflows.diff.workflow import DiffRequest, run_diff
+from fpqcli.workflows.evaluate.request import EvalRequest
+from fpqcli.workflows.evaluate.workflow import run_eval
 from fpqcli.workflows.inspect import run_inspect
 from fpqcli.workflows.lint.workflow import LintRequest, run_lint
 from fpqcli.workflows.plan.workflow import PlanRequest, run_plan
@@ -55,6 +58,11 @@ class Report:
     #: All that `--json` prints.
     document: dict[str, Any]
     _summary: str = field(default="", compare=False)
+
+    @property
+    def models(self) -> list[dict[str, Any]]:
+        """The rows of `evaluate`, one for each variant. Other functions have none."""
+        return list(self.document.get("models", ()))
 
     def __bool__(self) -> bool:
         return self.passed
@@ -162,6 +170,9 @@ def quantize(
     method: str | None = None,
     weight_only: bool = False,
     engines: OneOrMore = (),
+    calibrate: StrPath | None = None,
+    kv_cache: str | None = None,
+    device: str | None = None,
     requantize: bool = False,
     force: bool = False,
     threads: int | None = None,
@@ -172,6 +183,22 @@ def quantize(
     if len(folders := fields.pop("output", ())) != 1:
         raise FpqError(f"quantize: output must be one folder, not {output!r}.")
     return _run(run_quantize, QuantizeRequest, fields | {"folder": folders[0]})
+
+
+def evaluate(
+    path: StrPath | None = None,
+    *,
+    text: StrPath | Sequence[StrPath] = (),
+    tokens: StrPath | None = None,
+    reference: StrPath | None = None,
+    min: Mapping[str, float] | None = None,
+    max: Mapping[str, float] | None = None,
+    **options: Unpack[Evaluating],
+) -> Report:
+    """Says how much worse a language model's quantized variants are, as `fpq eval` does."""
+    fields = converted("evaluate", Evaluating, locals())
+    texts = fields.pop("text", ())
+    return _run(run_eval, EvalRequest, fields | {"texts": texts})
 
 
 def watch(

@@ -54,6 +54,26 @@ class Measuring(Listing, Linting, total=False):
     device: str
 
 
+class Evaluating(Formatting, total=False):
+    """The keywords of `evaluate`."""
+
+    steps: int | None
+    length: int | None
+    weight_only: bool
+    dump: StrPath | None
+    method: str | None
+    calibrate: StrPath | None
+    kv_cache: str | None
+    baseline: StrPath | None
+    tolerance_pct: float | None
+    update_baseline: bool
+    dtype: Any
+    seed: int
+    stored_scale_layout: str | None
+    output: StrPath | Sequence[StrPath]
+    device: str
+
+
 class Watching(TypedDict, total=False):
     """The keywords of `watch` and `WatchCallback`."""
 
@@ -120,13 +140,14 @@ _KINDS: dict[str, tuple[Callable[[Any], object], str]] = {
             "a string or a list of them",
         ),
         ("rules min max", _assignments, "a dict"),
-        ("path reference baseline a b", _text, "a path"),
-        ("config dump", lambda value: Path(_text(value)), "a path"),
-        ("output", lambda value: list(map(Path, _texts(value))), "a path or a list of them"),
-        ("seed threads tp world_size", _integer, "an integer"),
-        ("amax tolerance_db bits", _number, "a number"),
+        ("path reference baseline calibrate a b", _text, "a path"),
+        ("config dump tokens", lambda value: Path(_text(value)), "a path"),
+        ("output text", lambda value: list(map(Path, _texts(value))), "a path or a list of them"),
+        ("seed threads tp world_size steps length", _integer, "an integer"),
+        ("amax tolerance_db tolerance_pct bits", _number, "a number"),
         ("requantize weight_only update_baseline force", bool, "true or false"),
         ("device size time", str, "a string"),
+        ("dtype", lambda value: str(value).removeprefix("torch."), "a dtype"),
         ("every start_step blocks log log_each_layer layers", lambda value: value, "checked later"),
     )
     for key in keys.split()

@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 #: Each is a function in the module of its name.
 _COMMANDS = (
     *("inspect", "stats", "size", "check", "lint", "diff"),
-    *("capture", "plan", "quantize", "formats", "selftest"),
+    *("eval", "capture", "plan", "quantize", "formats", "selftest"),
 )
 
 

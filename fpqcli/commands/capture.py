@@ -12,11 +12,12 @@ from fpqcli.workflows.capture import CaptureRequest, run_capture
 
 @command(
     CaptureRequest,
-    "model texts folder steps length max_tokens tensors exclude force device",
+    "model texts folder steps length max_tokens tensors exclude no_gradients force device",
     model=Flag("", "MODEL", "A causal language model: its folder, or its name on the hub."),
     texts=Flag("--text", "FILE", "Text like what the model will see. Repeatable."),
     steps=Flag("--steps", "N", "The most sequences to run. Default: 16.", min=1),
     length=Flag("--length", "N", "Tokens in a sequence. Default: 512.", min=2),
+    no_gradients=Flag("--no-gradients", None, "Record only inputs, a block at a time."),
     max_tokens=Flag("--max-tokens", "N", "Tokens kept of each one. Default: 64.", min=1),
 )
 def capture(request: CaptureRequest, display: Display) -> None:

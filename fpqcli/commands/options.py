@@ -56,6 +56,8 @@ SHARED = {
     "orientation": Flag("--orientation", "WAY", "rowwise (default), columnwise or both."),
     "reference": Flag("--reference", "ORIGINAL", "The checkpoint that this one is compared with."),
     "dump": Flag("--dump", "DIR", "Layer inputs and gradients, from `fpq capture`."),
+    "calibrate": Flag("--calibrate", "FILE", "Get the inputs by running this text, or `self`."),
+    "kv_cache": Flag("--kv-cache", "FORMAT", "fp8: calibrate scales for the KV cache."),
     "engines": Flag("--engine", "NAME", "transformers, vllm, sglang or trtllm. Repeatable."),
     "method": Flag(
         "--method", "METHOD", "How scales and codes are chosen: nearest, search or gptq."

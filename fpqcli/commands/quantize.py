@@ -8,11 +8,11 @@ from fpqcli.workflows.quantize.workflow import QuantizeRequest, run_quantize
 
 @command(
     QuantizeRequest,
-    "folder path formats method dump weight_only engines requantize tensors exclude rules "
-    "force everything as_json config threads",
+    "folder path formats method dump calibrate kv_cache weight_only engines requantize "
+    "tensors exclude rules force everything as_json config device threads",
     formats=Flag("--format", "FORMAT", "nvfp4, mxfp8 or mxfp4. Or a plan, with --config."),
     requantize=Flag("--requantize", None, "Start from a quantized checkpoint's decoded values."),
 )
 def quantize(request: QuantizeRequest, display: Display) -> None:
-    """Write a compressed-tensors checkpoint. Without --dump it is weight-only."""
+    """Write a compressed-tensors checkpoint. With no --dump or --calibrate it is weight-only."""
     run_and_show(run_quantize, request, show_quantized, display)

@@ -10,6 +10,7 @@ from fpq_kernels.internal import WHOLE, Pair
 from fpqcli.checkpoints.containers.archive import Archive, Array
 from fpqcli.checkpoints.layouts.pool import metadata_table, table
 from fpqcli.checkpoints.layouts.scaled_weights import as_tile
+from fpqcli.engines import input_formats
 from fpqcli.engines.patterns import INTENDED, Patterns, Syntax
 from fpqcli.results.rows import grouped
 
@@ -37,6 +38,8 @@ class DeclaredScheme:
     tile: Pair | None = None
     #: Whether it says that inputs stay in high precision.
     weight_only: bool = False
+    #: The format in which engines quantize the inputs. It is empty if they do not.
+    inputs: str = ""
 
 
 @dataclass
@@ -113,6 +116,7 @@ def _compressed_tensors(source: str, settings: Table) -> Declaration:
             bool(inputs) and inputs.get("dynamic", False) in (False, "local"),
             _TILES.get(str(weights.get("strategy")), as_tile(weights.get("block_structure"))),
             not inputs,
+            input_formats.of_compressed_tensors(inputs),
         )
         targets = [str(target) for target in _items(group, "targets")]
         found.by_class = dict.fromkeys(filter(CLASS.fullmatch, targets), scheme) | found.by_class
@@ -130,8 +134,9 @@ def _modelopt(source: str, settings: Table) -> Declaration | None:
         family = next((f for f in ("nvfp4", "mxfp4", "mxfp8", "fp8") if f in words.lower()), None)
         static = algorithm == "FP8" or algorithm.startswith(("NVFP4", "W4A8"))
         block = int(size) if family == "nvfp4" and size.isdecimal() else 0
+        tile, inputs = _TILES.get(algorithm), input_formats.of_modelopt(algorithm)
         return DeclaredScheme(
-            algorithm, (family,) if family else (), block, static, _TILES.get(algorithm)
+            algorithm, (family,) if family else (), block, static, tile, inputs=inputs
         )
 
     def words(layer: Table) -> str:
@@ -159,7 +164,8 @@ def _quark(source: str, settings: Table) -> Declaration:
         families = ("fp8", "mxfp8") if dtype.startswith("fp8") else ()
         fp4 = ("nvfp4" if len(weight) > 1 else "mxfp4",) * (dtype == "fp4")
         static = any(stage.get("is_dynamic") is False for stage in stages(config, "input_tensors"))
-        return DeclaredScheme(fp4[0] if fp4 else dtype, fp4 or families, 0, static)
+        inputs = input_formats.of_quark(stages(config, "input_tensors"))
+        return DeclaredScheme(fp4[0] if fp4 else dtype, fp4 or families, 0, static, inputs=inputs)
 
     layers = table(settings.get("layer_quant_config"))
     alike = grouped(layers, lambda name: scheme(layers[name]))
@@ -181,7 +187,9 @@ def _fp8(source: str, settings: Table) -> Declaration:
     # FP4 experts are kept under this method too.
     families = ("fp8", "mxfp8", "mxfp4", *["nvfp4"] * ("nvfp4" in str(settings).lower()))
     static = settings.get("activation_scheme") == "static"
-    scheme = DeclaredScheme("fp8", families, 0, static, as_tile(settings.get("weight_block_size")))
+    tile = as_tile(settings.get("weight_block_size"))
+    inputs = input_formats.of_fp8(static, tile, settings.get("scale_fmt"))
+    scheme = DeclaredScheme("fp8", families, 0, static, tile, inputs=inputs)
     excluded = [text for key in keys for text in _list(settings, key)]
     return Declaration(source, "fp8", [], scheme, excluded, keys[0], packed=False)
 

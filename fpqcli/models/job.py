@@ -18,6 +18,11 @@ def rank_and_size() -> tuple[int, int]:
     return int(settings["RANK"]), int(settings["WORLD_SIZE"])
 
 
+def chosen_device(device: str) -> str:
+    """Resolves "auto". Running a model is enough work for any GPU to pay."""
+    return device if device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def require_count(name: str, value: object, least: int) -> None:
     """Raises unless an argument is a whole number of at least `least`."""
     if type(value) is not int or value < least:

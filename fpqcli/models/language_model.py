@@ -13,15 +13,16 @@ from torch import Tensor
 
 from fpqcli.engines.roles import is_head
 from fpqcli.errors import FileError, FpqError
+from fpqcli.models.job import chosen_device
 from fpqcli.models.linear_layers import find_layers
 from fpqcli.models.recorder import recording
 from fpqcli.models.steps import Sampling
 
 try:
-    import transformers
+    import transformers as transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as _CAUSAL
 except ImportError:
-    raise FpqError("capture needs transformers. Run: pip install transformers") from None
+    raise FpqError("running a model needs transformers. Run: pip install transformers") from None
 
 #: More than any ordinary text has. Of a longer text, only this much is tokenized.
 _CHARACTERS_PER_TOKEN = 32
@@ -47,9 +48,8 @@ def capture_model(
     progress: Callable[[int, int], None] = lambda *_: None,
 ) -> tuple[int, int]:
     """Records a dump in `folder`. Returns how many sequences ran, and the tokens in each."""
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    with _loading(location) as load:
+    device = chosen_device(device)
+    with loading(location) as load:
         kind = load(transformers.PreTrainedConfig, "get_config_dict")[0].get("model_type")
         if kind is None or (kind in transformers.CONFIG_MAPPING and kind not in _CAUSAL):
             advice = "Record any other torch model in Python, with fpqcli.capture(model, DIR)."
@@ -116,7 +116,8 @@ def _has_fast_bfloat16(device: str) -> bool:
 
 
 @contextmanager
-def _loading(location: str) -> Iterator[Callable[..., Any]]:
+def loading(location: str) -> Iterator[Callable[..., Any]]:
+    """Yields a function that loads one of transformers' classes from a folder or a hub name."""
     path, revision = Path(location).expanduser(), None
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for long names)
         raise FileError(location, "this is a file. Pass the model's folder, with its config.json.")
@@ -128,17 +129,13 @@ def _loading(location: str) -> Iterator[Callable[..., Any]]:
         name, revision = found.groups()
     else:
         raise FileError(location, "this is neither a folder nor a name such as org/model.")
-    logging: Any = transformers.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    if not os.isatty(2):
-        logging.disable_progress_bar()
 
     def load(kind: Any, method: str = "from_pretrained", **options: Any) -> Any:
         return getattr(kind, method)(name, revision=revision, trust_remote_code=False, **options)
 
     try:
-        yield load
+        with quietly():
+            yield load
     except (FpqError, MemoryError):
         raise
     except Exception as error:  # each loader and each file format has errors of its own
@@ -147,6 +144,18 @@ def _loading(location: str) -> Iterator[Callable[..., Any]]:
             raise FileError(location, f"{problem}. Load it yourself for fpqcli.capture.") from error
         advice = "Pass the folder or the hub name of a causal language model."
         raise FileError(location, f"cannot load it ({_reason(error)}). {advice}") from error
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Keeps transformers' warnings off the screen, and its progress bars out of a log."""
+    logging: Any = transformers.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    if not os.isatty(2):
+        logging.disable_progress_bar()
+    try:
+        yield
     finally:
         logging.set_verbosity(verbosity)
         if bars:

@@ -57,6 +57,19 @@ def find_layers(
     if not isinstance(model, nn.Module):
         raise FpqError(f"the model must be a torch.nn.Module, not {type(model).__name__}.")
 
+    modules = list(named_modules(model))
+    taps = list(_taps(modules, own or {}))
+    if not (layers := [layer for tap in taps for layer in tap.layers]):
+        advice = "Name the modules that multiply by a matrix with layers=."
+        raise FpqError(f"{type(model).__name__} has no linear layer that fpq knows. {advice}")
+    takes = name_filter(layers, include, exclude)
+    loose = (n for n in _unattached(modules, taps) if takes(n.removesuffix(".weight")))
+    return Layers([tap for tap in taps if any(map(takes, tap.layers))], takes, list(loose))
+
+
+def name_filter(layers: Sequence[str], include: Sequence[str], exclude: Sequence[str]) -> Callable[[str], bool]:
+    """Returns a test of a layer's name. Raises if the patterns take none of these layers."""
+
     def named(pattern: str, layer: str) -> bool:
         return matches(pattern, layer) or matches(pattern, member_name(layer, "weight"))
 
@@ -65,19 +78,13 @@ def find_layers(
         included = not include or any(named(pattern, layer) for pattern in include)
         return included and not any(named(pattern, layer) for pattern in exclude)
 
-    modules = list(named_modules(model))
-    taps = list(_taps(modules, own or {}))
-    if not (layers := [layer for tap in taps for layer in tap.layers]):
-        advice = "Name the modules that multiply by a matrix with layers=."
-        raise FpqError(f"{type(model).__name__} has no linear layer that fpq knows. {advice}")
     for pattern in include:
         if not any(named(pattern, layer) for layer in layers):
             hint = f"A pattern must match a whole name, such as {layers[0]!r}."
             raise FpqError(f"the pattern {pattern!r} matches no linear layer. {hint}")
     if not any(map(takes, layers)):
         raise FpqError("the patterns to exclude leave no linear layer.")
-    loose = (n for n in _unattached(modules, taps) if takes(n.removesuffix(".weight")))
-    return Layers([tap for tap in taps if any(map(takes, tap.layers))], takes, list(loose))
+    return takes
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

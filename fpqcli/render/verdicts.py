@@ -17,13 +17,14 @@ def verdict_text(report: CommandReport) -> str:
             if recipes
             else "PASSED: they are the same."
         )
+    noun = "variant" if report.command == "eval" else "tensor"
     if not errors:
         unlimited = any(finding.code == "no-limits" for finding in report.findings)
-        return f"PASSED: {counted(len(names), 'tensor')}.{' NaN and Inf only.' * unlimited}"
+        return f"PASSED: {counted(len(names), noun)}.{' NaN and Inf only.' * unlimited}"
     if report.command == "lint":
         return f"FAILED: {counted(len(errors), 'error')}."
     failing = {finding.name for finding in errors}
-    return f"FAILED: {len(failing):,} of {counted(len(names | failing), 'tensor')}."
+    return f"FAILED: {len(failing):,} of {counted(len(names | failing), noun)}."
 
 
 def baseline_advice(report: CommandReport) -> str:

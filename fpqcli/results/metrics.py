@@ -96,6 +96,23 @@ SIZES = (
     Metric("bits_per_element", "bits", "bits", "8 total_bytes / numel", "lower"),
 )
 
+#: These are of a whole model, in `fpq eval`. KL is from the original's next-token distribution.
+QUALITY = (
+    Metric("kl_mean", "KL", "value", "Mean KL divergence over the positions, in nats", "lower"),
+    Metric("kl_stderr", "+-", "value", "Its standard error, with each sequence as one sample"),
+    Metric("kl_median", "median", "value", "Median KL divergence", "lower"),
+    Metric("kl_p99", "p99", "value", "99th percentile of the KL divergence", "lower"),
+    Metric("kl_max", "max", "value", "Largest KL divergence", "lower"),
+    Metric(
+        "top1_agreement_pct", "top-1 %", "percent", "Positions with the same top token", "higher"
+    ),
+    Metric("perplexity", "perplexity", "value", "Perplexity on the text", "lower"),
+    Metric("reference_perplexity", "original", "value", "The original's perplexity", "lower"),
+    Metric("perplexity_ratio", "ratio", "ratio", "The first over the second", "lower"),
+    Metric("bits_per_element", "bits", "bits", "Mean over the linear layers' weights", "lower"),
+    Metric("tokens", "tokens", "count", "Positions that were run"),
+)
+
 GROUPS = {"Values": VALUES, "Scales": SCALES, "Error": ERRORS, "Output": OUTPUTS, "Size": SIZES}
 METRICS = {metric.name: metric for group in GROUPS.values() for metric in group}
 NEEDS_ORIGINAL = frozenset(metric.name for metric in ERRORS)

@@ -44,6 +44,8 @@ class CommandReport:
     skipped: list[Skipped]
     findings: list[Finding]
     backend: str | None = None
+    #: The key of `rows` in the JSON document.
+    rows_key: str = "tensors"
     #: Further keys of the JSON document.
     extra: dict[str, Any] = field(default_factory=dict)
     #: Reads the chosen blocks afresh each time, so that they need not fit in memory.

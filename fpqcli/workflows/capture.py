@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fpqcli.checkpoints.dumps import Dump, open_dump, why_not_a_dump
+from fpqcli.checkpoints.opening import open_checkpoint
 from fpqcli.errors import FileError
 from fpqcli.runtime.devices import Compute, require_gpu
 from fpqcli.runtime.drafts import Destination
@@ -26,6 +27,7 @@ class CaptureRequest:
     max_tokens: int = 64
     tensors: Texts = ()
     exclude: Texts = ()
+    no_gradients: bool = False
     force: bool = False
     device: str = "auto"
 
@@ -43,9 +45,14 @@ def run_capture(request: CaptureRequest, stage: Stages = silently) -> Captured:
     compute = Compute(request.device.lower())
     if compute.required_gpu:
         require_gpu(compute.required_gpu)
-    text = "\n\n".join(map(_read_text, request.texts))
+    text = read_texts(request.texts)
     destination = Destination(request.folder, request.force, why_not_a_dump)
     destination.check(request.texts)
+
+    if request.no_gradients:
+        with destination.staged() as draft:
+            counts = _capture_inputs(request, text, draft, compute.device, stage)
+        return Captured(open_dump(request.folder), *counts)
 
     from fpqcli.models.language_model import Calibration, capture_model
 
@@ -54,6 +61,30 @@ def run_capture(request: CaptureRequest, stage: Stages = silently) -> Captured:
     with destination.staged() as draft, stage("ran", "sequences") as progress:
         counts = capture_model(request.model, draft, wanted, compute.device, progress)
     return Captured(open_dump(request.folder), *counts)
+
+
+def _capture_inputs(request: CaptureRequest, text: str, draft: Path, device: str, stage: Stages) -> tuple[int, int]:
+    """Runs the model a block at a time, as `fpq eval` does."""
+    checkpoint = open_checkpoint(request.model)
+
+    from fpqcli.models.linear_layers import name_filter
+    from fpqcli.models.streaming.capturing import capture_inputs
+    from fpqcli.models.streaming.model import plain_model
+    from fpqcli.models.streaming.tokens import tokens_of_text
+
+    model = plain_model(checkpoint, device)
+    tokens = tokens_of_text(text, model, request.steps, request.length)
+    names = [layer.name for layer in model.linears if layer.block is not None]
+    takes = name_filter(names, request.tensors, request.exclude)
+    with stage("ran", "blocks") as progress:
+        capture_inputs(model, tokens, draft, takes, request.max_tokens, progress)
+    checkpoint.confirm_unchanged()
+    return tokens.shape[0], tokens.shape[1]
+
+
+def read_texts(paths: Sequence[Path]) -> str:
+    """Joins the files that `--text` names."""
+    return "\n\n".join(map(_read_text, paths))
 
 
 def _read_text(path: Path) -> str:

@@ -19,7 +19,8 @@ def document_of(report: CommandReport) -> dict[str, Any]:
     """The keys of the document after `schema_version` and `command`. Lists are iterators."""
     document: dict[str, Any] = {
         "backend": report.backend,
-        "tensors": map(_with_histogram, report.rows),
+        "tensors": [],
+        report.rows_key: map(_with_histogram, report.rows),
         "totals": map(_with_histogram, report.totals),
         "skipped": ({"name": item.name, "reason": item.reason} for item in report.skipped),
         "findings": map(asdict, report.findings),

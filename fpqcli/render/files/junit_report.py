@@ -38,7 +38,7 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
         return case
 
     for row in report.rows:
-        key = row["format"], row["orientation"]
+        key = row.get("format"), row.get("orientation")
         own = [
             failure
             for failure in by_name.get(tensor_name(row), ())

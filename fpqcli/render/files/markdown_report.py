@@ -7,6 +7,7 @@ from typing import TextIO
 
 from fpqcli.measuring.report import StatsReport
 from fpqcli.render.notes import finding_groups, group_text, skipped_summary
+from fpqcli.render.quality import noise_text, quality_table
 from fpqcli.render.text import case_label, heading, metric_text, printable, wrapped
 from fpqcli.render.verdicts import baseline_advice, gate_metrics, verdict_text
 from fpqcli.results.failures import Failure, failures_of
@@ -20,7 +21,8 @@ _WIDTH = 100
 
 def write_report(stream: TextIO, report: CommandReport) -> None:
     """Writes the verdict of `check` or `lint`, short enough for a comment on GitHub."""
-    title = f"## fpq {report.command}: {verdict_text(report).removesuffix('.')}"
+    verdict = verdict_text(report).removesuffix(".") if "passed" in report.extra else "no limit"
+    title = f"## fpq {report.command}: {verdict}"
     sections = [[title], [_code(report.source)], *_sections(report)]
     stream.write("\n\n".join("\n".join(lines) for lines in sections if lines) + "\n")
 
@@ -28,7 +30,14 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
 def _sections(report: CommandReport) -> Iterator[list[str]]:
     figured = [failure for failure in failures_of(report) if failure.metric]
     if shown := figured[:_MAX_FAILURES]:
-        headings = ["Tensor", "Format", "Metric", "Baseline", "Limit", "Now"]
+        headings = [
+            "Variant" if report.command == "eval" else "Tensor",
+            "Format",
+            "Metric",
+            "Baseline",
+            "Limit",
+            "Now",
+        ]
         yield _table(headings, map(_failure_cells, shown), 3)
         yield _more(len(figured) - len(shown))
     tabled = {failure.finding for failure in figured}
@@ -47,6 +56,10 @@ def _sections(report: CommandReport) -> Iterator[list[str]]:
         keys = ["tensor_count", *usual]
         rows = ([_cell(case_label(r)), *(metric_text(k, r) for k in keys)] for r in report.totals)
         yield _table(["Total", "tensors", *map(heading, usual)], rows, 1)
+    if report.command == "eval":
+        headings, *lines = quality_table(report.rows)
+        yield _table(headings, ([_cell(name), *figures] for name, *figures in lines), 1)
+        yield [noise_text(report)]
     if report.skipped:
         yield [skipped_summary(report.skipped)]
 

@@ -21,7 +21,7 @@ def announce(stream: TextIO, report: CommandReport) -> None:
         level: [(g[0].code, group_text(g)) for g in groups if g[0].severity == level]
         for level in ("error", "warning")
     }
-    if report.command == "check":
+    if "failures" in report.extra:
         notes["error"] = [
             (f.code, "\n".join(map(printable, filter(None, (str(f), f.command)))))
             for f in failures_of(report)

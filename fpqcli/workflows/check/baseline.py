@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,14 +62,10 @@ def baseline_of(results: Iterable[CaseResult]) -> Baseline:
 
 
 def update_baseline(path: Path, gone: Collection[RowKey], new: Baseline) -> None:
-    """Removes and sets rows of the file as it is now, since another run may have updated it.
-
-    Each row has a line, so that a change is easy to review.
-    """
+    """Removes and sets rows of the file as it is now, since another run may have updated it."""
     with locked_folder(path):
         kept = {key: row for key, row in load_baseline(path, True).items() if key not in gone}
-        with drafted(path) as draft, new_text_file(draft, path) as stream:
-            write_document(stream, "check", {"baseline": _as_rows(kept | new)}, VERSION)
+        write_rows(path, "check", _as_rows(kept | new))
 
 
 def _as_rows(baseline: Baseline) -> Iterator[Row]:
@@ -86,26 +82,41 @@ def _as_rows(baseline: Baseline) -> Iterator[Row]:
 
 def load_baseline(path: Path, updating: bool) -> Baseline:
     """Reads a baseline. Only one that is about to be updated may be absent or empty."""
-    if not path.exists():
-        if updating:
-            return {}
-        raise FileError(path, "there is no such baseline. Write it with --update-baseline.")
-    text = read_text(path, "the baseline")
     baseline: Baseline = {}
-    for n, row in enumerate(_rows(path, text) if text.strip() else (), 1):
-        for field, is_valid in _FIELDS.items():
-            if not (isinstance(row, dict) and field in row and is_valid(row[field])):
-                raise FileError(path, f"row {n} of the baseline has no valid {field}. {_REWRITE}")
-        decibels = tuple(_SPECIAL.get(row[metric], row[metric]) for metric in BASELINE_METRICS)
+    for row in read_rows(path, "check", _FIELDS, updating):
+        decibels = tuple(_SPECIAL.get(row[key]) or float(row[key]) for key in BASELINE_METRICS)
         entry = BaselineRow(row["origin"], tuple(row["shape"]), decibels)
         if baseline.setdefault(key_of(row), entry) != entry:
             raise FileError(path, f"it has two different rows for {row['name']}. {_REWRITE}")
-    if not baseline and not updating:
-        raise FileError(path, "the baseline has no rows. Write it with --update-baseline.")
     return baseline
 
 
-def _rows(path: Path, text: str) -> list[Any]:
+def read_rows(
+    path: Path, command: str, fields: Mapping[str, Callable[[Any], bool]], updating: bool
+) -> list[Row]:
+    """The rows of a command's baseline, each of which has a valid value for all the `fields`."""
+    if not path.exists():
+        if updating:
+            return []
+        raise FileError(path, "there is no such baseline. Write it with --update-baseline.")
+    text = read_text(path, "the baseline")
+    rows = _rows(path, text, command) if text.strip() else []
+    for n, row in enumerate(rows, 1):
+        for field, is_valid in fields.items():
+            if not (isinstance(row, dict) and field in row and is_valid(row[field])):
+                raise FileError(path, f"row {n} of the baseline has no valid {field}. {_REWRITE}")
+    if not rows and not updating:
+        raise FileError(path, "the baseline has no rows. Write it with --update-baseline.")
+    return rows
+
+
+def write_rows(path: Path, command: str, rows: Iterator[Row]) -> None:
+    """Replaces a baseline. Each row has a line, so that a change is easy to review."""
+    with drafted(path) as draft, new_text_file(draft, path) as stream:
+        write_document(stream, command, {"baseline": rows}, VERSION)
+
+
+def _rows(path: Path, text: str, command: str) -> list[Any]:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -116,9 +127,11 @@ def _rows(path: Path, text: str) -> list[Any]:
         case {"schema_version": int(version)} if version > VERSION:
             problem = f"its schema_version is {version}, and this fpq reads {VERSION}"
             raise FileError(path, f"{problem}. Upgrade fpq.")
+        case {"command": "check" | "eval" as other, "baseline": _} if other != command:
+            what = f"a baseline of `fpq {other}`"
         case {"schema_version": version, "baseline": list(rows)} if version == VERSION:
             return rows
-        case {"schema_version": _, "tensors": _}:
+        case {"schema_version": _, "findings": _} | {"schema_version": _, "tensors": _}:
             what = "a report, not a baseline"
         case _:
             what = "not a baseline"

@@ -32,7 +32,7 @@ def broken_limits(report: StatsReport, selection: Selection, rerun: Rerun) -> li
         for key, bound in {_NONFINITE: 0.0, **limits}.items():
             side, metric, _ = key
             value = figure(result, metric)
-            if value is None or (value >= bound if side == "min" else value <= bound):
+            if value is None or is_within(side, value, bound):
                 continue
             row["passed"] = False
             failure = (
@@ -50,15 +50,24 @@ def all_zeros(name: str) -> Finding:
     return Finding("all-zeros", "warning", name, "it is all zeros, which any format holds exactly.")
 
 
+def is_within(side: str, value: float, bound: float) -> bool:
+    """Whether a value keeps to a "min" or a "max"."""
+    return value >= bound if side == "min" else value <= bound
+
+
+def past_limit_text(side: str, value: float, bound: float) -> str:
+    """Says how a value breaks a limit, with enough digits to show that it does."""
+    texts = (f"{value:.{digits}g}" for digits in range(5, 18))
+    shown = next(text for text in texts if not is_within(side, float(text), bound))
+    where = "below the minimum" if side == "min" else "above the maximum"
+    return f"is {shown}, {where} of {bound:.15g}"
+
+
 def _past_limit(
     result: CaseResult, key: LimitKey, value: float, bound: float, rerun: Rerun
 ) -> Failure:
     side, metric, _ = key
-    # Enough digits to show that the value is on the wrong side.
-    texts = (f"{value:.{digits}g}" for digits in range(5, 18))
-    shown = next(t for t in texts if (float(t) < bound if side == "min" else float(t) > bound))
-    where = "below the minimum" if side == "min" else "above the maximum"
-    how = f"is {shown}, {where} of {bound:.15g}"
+    how = past_limit_text(side, value, bound)
     return row_failure(result, rerun, "limit", metric, value, how, limit=bound)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from fpq_kernels.internal import Format, parse_format
+from fpq_kernels.internal import Format
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
 from fpqcli.checkpoints.dumps import Dump, Recording, member_name
 from fpqcli.checkpoints.names import NameIndex
@@ -15,6 +15,7 @@ from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
 from fpqcli.results.rows import grouped
 from fpqcli.settings.methods import DEFAULT_METHOD, format_under
+from fpqcli.settings.parsing import scaled_format
 from fpqcli.settings.rules import Selection
 from fpqcli.workflows.quantize import compressed_tensors
 from fpqcli.workflows.quantize.compressed_tensors import WrittenScheme
@@ -64,11 +65,13 @@ def assign(
     method: str = DEFAULT_METHOD,
     weight_only: bool = False,
     requantize: bool = False,
+    simulated: bool = False,
 ) -> Assignment:
     """Gives each linear layer its scheme, from headers alone.
 
     `inputs` is a dump, or the largest input magnitude of each layer by its name in the live model.
-    Inputs are quantized wherever it knows their range, unless `weight_only` is set.
+    Inputs are quantized wherever it knows their range, unless `weight_only` is set. A model that is
+    only `simulated` may have formats and Conv1D layers that no checkpoint could hold.
     """
     named = [name for rule in selection.rules for name in rule.formats or ()]
     if not named:
@@ -90,10 +93,10 @@ def assign(
     else:
         found = result.weights_of(inputs).items() if inputs else ()
         amaxes = {tensor: inputs[name] for name, tensor in found} if inputs else {}
-    format_of = partial(_format_of, layers.selection, checkpoint.label)
+    format_of = partial(_format_of, layers.selection, checkpoint.label, simulated)
     transposed = {tensor for tensor, own in result.recordings.items() if own.input_first}
     layers.keep_unquantized_if(
-        partial(_obstacle, format_of, transposed | conv1d_weights(checkpoint.tensors))
+        partial(_obstacle, format_of, transposed | conv1d_weights(checkpoint.tensors), simulated)
     )
     layers.require_any(checkpoint.label)
 
@@ -132,7 +135,9 @@ def _require_plain(checkpoint: Checkpoint) -> None:
         raise FileError(label, f"it is already quantized. {REQUANTIZE_ADVICE}")
 
 
-def _format_of(selection: Selection, source: str, unit: FusedLayers) -> Format | None:
+def _format_of(
+    selection: Selection, source: str, simulated: bool, unit: FusedLayers
+) -> Format | None:
     asked = grouped(unit, lambda tensor: selection.settings(tensor.name).formats)
     (names, (first, *_)), *others = asked.items()
     if others:
@@ -143,20 +148,23 @@ def _format_of(selection: Selection, source: str, unit: FusedLayers) -> Format |
     if len(names) > 1:
         problem = f"{first.name} is given {' and '.join(names)}, and can have only one"
         raise FileError(source, f"{problem}. `fpq plan` chooses between formats.")
-    if not compressed_tensors.can_hold(fmt := parse_format(names[0])):
+    if not compressed_tensors.can_hold(fmt := scaled_format(names[0])) and not simulated:
         problem = f"compressed-tensors cannot hold {first.name} as {fmt}"
         raise FileError(source, f"{problem}. Use nvfp4, mxfp8 or mxfp4.")
     return fmt
 
 
 def _obstacle(
-    format_of: "partial[Format | None]", transposed: set[TensorInfo], unit: FusedLayers
+    format_of: "partial[Format | None]",
+    transposed: set[TensorInfo],
+    simulated: bool,
+    unit: FusedLayers,
 ) -> str | None:
     if (fmt := format_of(unit)) is None:
         return "no rule gives it a format"
-    if not transposed.isdisjoint(unit):
+    if not (simulated or transposed.isdisjoint(unit)):
         return "a Conv1D layer: compressed-tensors loads only nn.Linear"
     for tensor in unit:
-        if (width := tensor.view.matrix[1]) % fmt.block_cols:
+        if (width := tensor.view.matrix[tensor not in transposed]) % (fmt.block_cols or 1):
             return f"ragged blocks: {width} inputs are no multiple of {fmt}'s {fmt.block_cols}"
     return None

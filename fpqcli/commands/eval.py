@@ -1,0 +1,32 @@
+"""The options of `fpq eval`. Its logic is in `workflows/evaluate`."""
+
+from fpqcli.commands.options import REPORTING, Flag
+from fpqcli.commands.running import Display, command, run_and_show
+from fpqcli.render.terminal.evaluate import show_eval
+from fpqcli.workflows.evaluate.request import EvalRequest
+from fpqcli.workflows.evaluate.workflow import run_eval
+
+
+@command(
+    EvalRequest,
+    "path texts tokens steps length formats rules tensors exclude weight_only reference dump "
+    "method calibrate kv_cache min max baseline tolerance_pct update_baseline dtype seed "
+    f"stored_scale_layout {REPORTING} device",
+    path=Flag("", "MODEL", "A language model's folder, or hf://org/model. It may be quantized."),
+    texts=Flag("--text", "FILE", "The text to run. Repeatable. Default: sampled from the model."),
+    tokens=Flag("--tokens", "FILE", "Or token ids, [sequences, length], in a .npy file."),
+    steps=Flag("--steps", "N", "The most sequences to run. Default: 16.", min=1),
+    length=Flag("--length", "N", "Tokens in a sequence. Default: 512.", min=2),
+    weight_only=Flag("--weight-only", None, "Leave the inputs in high precision."),
+    reference=Flag("--reference", "ORIGINAL", "Run MODEL as it is stored, against this."),
+    min=Flag("--min", "KEY=VALUE", "Fail a variant below this. Repeatable."),
+    max=Flag("--max", "KEY=VALUE", "Fail a variant above this, as in kl_mean=0.1. Repeatable."),
+    baseline=Flag("--baseline", "FILE", "Fail a variant that is gone, or worse than it was."),
+    tolerance_pct=Flag("--tolerance-pct", "PERCENT", "How far kl_mean may rise. Default: 5."),
+    update_baseline=Flag("--update-baseline", None, "Write the baseline from this run."),
+    dtype=Flag("--dtype", "DTYPE", "The arithmetic: float32 (default), bfloat16 or float16."),
+    seed=Flag("--seed", "N", "For sampling the text. Default: 0."),
+)
+def eval(request: EvalRequest, display: Display) -> None:
+    """Run a language model and its quantized variants, and say how much worse they are."""
+    run_and_show(run_eval, request, show_eval, display)

@@ -1,0 +1,182 @@
+"""Linear layers, experts and embeddings that read their weights as they are called."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpq_kernels import fake_quantize, measure
+from fpq_kernels.internal import parse_format
+from fpqcli.models.experts import Stack
+from fpqcli.models.sources import Source
+from fpqcli.models.streaming.variants import Scheme
+
+#: Called with a layer, its inputs as a matrix, and how many of those rows each sequence has.
+Observer = Callable[["StreamedLinear", Tensor, Sequence[int]], None]
+
+
+class WeightCache:
+    """Keeps the weights that are read first, up to a budget. Later ones are read at each use."""
+
+    def __init__(self, budget_bytes: int) -> None:
+        self.budget_bytes, self.used_bytes = budget_bytes, 0
+        self.weights: dict[object, Tensor] = {}
+
+    def get(self, key: object, read: Callable[[], Tensor]) -> Tensor:
+        """Returns the weight with this key, reading it if need be."""
+        if (weight := self.weights.get(key)) is None:
+            weight = read()
+            if self.used_bytes + weight.nbytes <= self.budget_bytes:
+                self.weights[key], self.used_bytes = weight, self.used_bytes + weight.nbytes
+        return weight
+
+    def clear(self) -> None:
+        """Frees every weight."""
+        self.weights, self.used_bytes = {}, 0
+
+
+@dataclass
+class Context:
+    """What the layers of one model share."""
+
+    dtype: torch.dtype
+    device: str
+    cache: WeightCache
+    #: How many sequences the current call has.
+    sequences: int = 1
+    observer: Observer | None = None
+    #: The latest input that was quantized, its scheme, and the results. q, k and v share one.
+    latest: tuple[Tensor, object, Tensor, Counter[str]] | None = None
+
+    @property
+    def gemm_dtype(self) -> torch.dtype:
+        """Most CPUs multiply bf16 very slowly. Rounding a product in fp32 gives the same."""
+        return torch.float32 if self.device == "cpu" else self.dtype
+
+
+@dataclass(eq=False)
+class StreamedLinear:
+    """One linear layer under its scheme."""
+
+    #: The name of its module, and the number of its block if it is in one.
+    name: str
+    block: int | None
+    source: Source
+    scheme: Scheme
+    context: Context
+    bias: Callable[[], Tensor | None] = lambda: None
+    #: How many quantized inputs it has had, and how many of them clipped or flushed.
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def __call__(self, x: Tensor, lengths: Sequence[int] | None = None) -> Tensor:
+        dtype, bands = self.context.gemm_dtype, self.source.bands
+        x, bias = self.inputs(x, lengths).to(dtype), self.bias()
+        biases = [None if bias is None else bias[band].to(dtype) for band in bands]
+        if len(bands) == 1:
+            return nn.functional.linear(x, self.weight(bands[0]), biases[0]).to(self.context.dtype)
+        y = x.new_empty(*x.shape[:-1], self.source.shape[0], dtype=self.context.dtype)
+        for band, own in zip(bands, biases, strict=True):
+            y[..., band] = nn.functional.linear(x, self.weight(band), own)
+        return y
+
+    def weight(self, band: slice) -> Tensor:
+        """Some rows of the weight, as the GEMM takes them."""
+        context, scheme, source = self.context, self.scheme, self.source
+
+        def read() -> Tensor:
+            values = source.read(band).to(context.device)
+            if scheme.round_weight:
+                values = scheme.round_weight(band, values.float())
+            values = values if scheme.gain == 1 else values * scheme.gain
+            return values.to(context.dtype).to(context.gemm_dtype)
+
+        # A head is shared with its embedding, and with the other variants that leave it plain.
+        return context.cache.get(
+            (source.tensor, source.name, band.start, scheme, context.dtype), read
+        )
+
+    def inputs(self, x: Tensor, lengths: Sequence[int] | None = None) -> Tensor:
+        """The inputs as the GEMM gets them. `lengths` says how many rows each sequence has."""
+        context, scheme, rows = self.context, self.scheme, x.reshape(-1, x.shape[-1])
+        lengths = lengths or [len(rows) // context.sequences] * context.sequences
+        if context.observer:
+            context.observer(self, rows, lengths)
+        if scheme.input_factors is not None:
+            x = x * torch.from_numpy(scheme.input_factors).to(x)
+        if scheme.input_format is None:
+            return x
+        how = scheme.input_format, scheme.input_amax
+        if not (context.latest and context.latest[0] is x and context.latest[1] == how):
+            context.latest = None
+            context.latest = x, how, *_quantized(x, *how, lengths)
+        self.counts += context.latest[3]
+        return context.latest[2]
+
+
+def _quantized(
+    x: Tensor, fmt: str, amax: float | None, lengths: Sequence[int]
+) -> tuple[Tensor, Counter[str]]:
+    rows, counts = x.reshape(-1, x.shape[-1]).float(), Counter[str]()
+    is_dynamic = amax is None and parse_format(fmt).has_one_amax
+    parts = (
+        [part for part in torch.split(rows, list(lengths)) if len(part)] if is_dynamic else [rows]
+    )
+    for found in (measure(part, fmt, amax=amax) for part in parts):
+        # FP4 has no code for NaN, which would otherwise vanish here.
+        counts.update(inputs=found.numel, nonfinite=found.nonfinite)
+        counts.update(overflow=round((found.overflow_pct or 0) * found.numel / 100))
+        counts.update(underflow=round((found.underflow_pct or 0) * found.numel / 100))
+    values = [fake_quantize(part, fmt, amax=amax) for part in parts]
+    return (values[0] if len(values) == 1 else torch.cat(values)).view(x.shape).to(x.dtype), counts
+
+
+def run_experts(
+    stack: Stack,
+    experts: Sequence[dict[str, StreamedLinear]],
+    hidden_states: Tensor,
+    *args: Tensor,
+    **kwargs: Tensor,
+) -> Tensor:
+    """Takes the place of a stack's `forward`. Only the experts that get a token are read."""
+    x, context = hidden_states.reshape(-1, hidden_states.shape[-1]), experts[0]["down_proj"].context
+    tokens = len(x) // len(experts) if stack.is_dense else len(x)
+    y = torch.zeros_like(x)
+    for number, rows, shares in stack.routes(x, [*args, *kwargs.values()], len(experts)):
+        layers, own = experts[number], x[rows]
+        owners = rows % tokens // (tokens // context.sequences)
+        lengths = torch.bincount(owners, minlength=context.sequences).tolist()
+        width = sum(layers[role].source.shape[0] for role in layers if role != "down_proj")
+        hidden = own.new_empty(len(own), width)
+        for role, channels in stack.projections(width):
+            hidden[:, channels] = layers[role](own, lengths)
+        found = layers["down_proj"](stack.activate(hidden), lengths)
+        y[rows] += (found if shares is None else found * shares).to(y.dtype)
+    return y.view(hidden_states.shape)
+
+
+def run_embedding(module: Any, table: StreamedLinear, ids: Tensor) -> Tensor:
+    """Runs the module's own `forward`, which may scale its result, on only the rows it needs."""
+    wanted, places = torch.unique(ids, return_inverse=True)
+    picks = (
+        (b, wanted[(wanted >= b.start) & (wanted < b.stop)] - b.start) for b in table.source.bands
+    )
+    rows = torch.cat([table.weight(band)[own] for band, own in picks if len(own)])
+    embedded: Tensor = _with_weight(module, rows.to(table.context.dtype), places)
+    return embedded
+
+
+def run_subclass(module: Any, layer: StreamedLinear, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Runs a linear layer that has a `forward` of its own."""
+    weight = torch.cat([layer.weight(band) for band in layer.source.bands]).to(layer.context.dtype)
+    return _with_weight(module, weight, layer.inputs(x), *args, **kwargs)
+
+
+def _with_weight(module: Any, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+    empty, module._parameters["weight"] = module._parameters["weight"], weight
+    try:
+        return type(module).forward(module, *args, **kwargs)
+    finally:
+        module._parameters["weight"] = empty

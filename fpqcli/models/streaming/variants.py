@@ -1,0 +1,46 @@
+"""Describes one way to run a model: its checkpoint, and how each layer is quantized."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from fpq_kernels.internal import Format
+from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.models.sources import Source
+
+
+@dataclass(frozen=True, eq=False)
+class Scheme:
+    """What is done to one linear layer. The default leaves it as its checkpoint has it."""
+
+    #: The format that its weight is simulated in.
+    format: Format | None = None
+    #: Gives a band of that weight, decoded, from the band's rows and their original values.
+    round_weight: Callable[[slice, Tensor], Tensor] | None = None
+    #: Multiplies a stored weight, where an engine would decode it by another layer's tensor scale.
+    gain: float = 1.0
+    #: The format of its inputs, and their calibrated range. None is each sequence's own.
+    input_format: str | None = None
+    input_amax: float | None = None
+    #: Multiplies each input channel first, as AWQ does.
+    input_factors: NDArray[np.float32] | None = None
+
+
+PLAIN = Scheme()
+
+
+@dataclass(eq=False)
+class Variant:
+    """A model to run."""
+
+    name: str
+    checkpoint: Checkpoint
+    #: The contents of a config.json.
+    config: dict[str, Any]
+    scheme_of: Callable[[Source], Scheme] = lambda _: PLAIN
+    #: If its KV cache is FP8: by the number of a block, the scales of keys and of values.
+    kv_scales: Mapping[int, tuple[ArrayLike, ArrayLike]] | None = None

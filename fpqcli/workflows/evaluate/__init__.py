@@ -1,0 +1,1 @@
+"""`fpq eval` runs a model and its quantized variants, and says how much worse they are."""

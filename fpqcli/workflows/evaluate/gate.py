@@ -1,0 +1,140 @@
+"""Holds each variant's figures to limits and to a baseline, as `fpq check` holds a tensor's."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fpqcli.errors import FileError, FpqError
+from fpqcli.findings import Finding
+from fpqcli.results.failures import Failure
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import Row
+from fpqcli.runtime.drafts import locked_folder
+from fpqcli.settings.rules import LimitKey, Rule
+from fpqcli.workflows.check.baseline import read_rows, write_rows
+from fpqcli.workflows.check.limits import is_within, past_limit_text
+
+DEFAULT_TOLERANCE_PCT = 5.0
+#: A KL divergence this small is the rounding of fp32, which differs between machines.
+_ROUNDING_KL = 1e-6
+_FIELDS: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(("variant", "tokens_sha256"), lambda value: isinstance(value, str)),
+    "weight_only": lambda value: isinstance(value, bool),
+    "tokens": lambda value: type(value) is int,
+    "kl_mean": lambda value: type(value) in (int, float) and 0 <= value < math.inf,
+}
+#: By a variant's name, and whether it is weight-only.
+QualityBaseline = dict[tuple[str, bool], Row]
+
+
+@dataclass(frozen=True)
+class QualityGate:
+    """What the variants are judged by."""
+
+    limits: Mapping[LimitKey, float]
+    path: Path | None = None
+    baseline: QualityBaseline = field(default_factory=dict)
+    tolerance_pct: float = DEFAULT_TOLERANCE_PCT
+    updating: bool = False
+
+    def require_fit(self, variants: Sequence[str], digest: str) -> None:
+        """Raises, before any model runs, if a limit or the baseline could not be applied."""
+        for key in self.limits:
+            if not any(key.format in ("", name, name.partition(":")[0]) for name in variants):
+                problem = f"the limit {key} applies to none of the variants"
+                raise FpqError(f"{problem}, which are {', '.join(variants)}.")
+        for row in () if self.updating else self.baseline.values():
+            if row["tokens_sha256"] != digest:
+                problem = f"it was made on other tokens ({row['tokens']:,} of them)"
+                advice = "Pass the same text, --steps and --length, or run with --update-baseline."
+                raise FileError(self.path, f"{problem}. {advice}")
+
+
+def load_quality_baseline(path: Path, updating: bool) -> QualityBaseline:
+    """Reads the baseline of `fpq eval`."""
+    return {_key(row): row for row in read_rows(path, "eval", _FIELDS, updating)}
+
+
+def apply_gate(report: CommandReport, gate: QualityGate) -> None:
+    """Adds a verdict if there is a limit or a baseline, or a variant has no figures."""
+    is_gate, digest = bool(gate.limits or gate.path), report.extra["text"]["sha256"]
+    fatal = ("nonfinite", "input-range") if is_gate else ("nonfinite",)
+    faults = [finding for finding in report.findings if finding.code in fatal]
+    failures = [Failure(code=f.code, name=f.name, message=f.message) for f in faults]
+    failures += [failure for row in report.rows for failure in _broken_limits(row, gate)]
+    if gate.path and not gate.updating:
+        failures += _drift(report, gate)
+    elif gate.path:
+        if not failures:
+            _update(gate.path, report.rows, digest)
+        outcome = "was not written, since the gate failed" if failures else "was written"
+        note = Finding(
+            "baseline-update", "warning" if failures else "info", None, f"{gate.path} {outcome}."
+        )
+        report.findings.append(note)
+    if is_gate or failures:
+        for row in report.rows:
+            row["passed"] = all(failure.name != row["variant"] for failure in failures)
+        others = (finding for finding in report.findings if finding not in faults)
+        report.findings = [*(failure.finding for failure in failures), *others]
+        report.columns = [*report.columns, "passed"]
+        report.extra |= {"passed": not failures, "failures": list(map(asdict, failures))}
+
+
+def _key(row: Row) -> tuple[str, bool]:
+    return row["variant"], row["weight_only"]
+
+
+def _broken_limits(row: Row, gate: QualityGate) -> Iterator[Failure]:
+    name = row["variant"]
+    for (side, metric, _), bound in Rule(limits=gate.limits).limits_for(name).items():
+        if (value := row[metric]) is None and row["kl_mean"] is not None:
+            raise FpqError(
+                f"{name} has no {metric}, so its limit cannot be checked. Run more sequences."
+            )
+        if value is not None and not is_within(side, value, bound):
+            message = f"{metric} {past_limit_text(side, value, bound)}."
+            yield Failure(
+                code="limit", name=name, metric=metric, limit=bound, value=value, message=message
+            )
+
+
+def _drift(report: CommandReport, gate: QualityGate) -> Iterator[Failure]:
+    rows = {_key(row): row for row in report.rows}
+    for name, weight_only in (key for key in gate.baseline if key not in rows):
+        how = "weight-only" if weight_only else "with quantized inputs"
+        yield Failure(
+            code="baseline-missing",
+            name=name,
+            message=f"the baseline has it {how}, but that was not run.",
+        )
+    for key, row in rows.items():
+        was, now = gate.baseline.get(key, {}).get("kl_mean"), row["kl_mean"]
+        row["baseline_kl_mean"] = was
+        if was is None:
+            message = "it is not in the baseline. --update-baseline adds it."
+            report.findings.append(Finding("baseline-new", "warning", key[0], message))
+        elif now is not None and now > (
+            most := was * (1 + gate.tolerance_pct / 100) + _ROUNDING_KL
+        ):
+            message = (
+                f"kl_mean rose from {was:.5g} to {now:.5g}, by more than {gate.tolerance_pct:g}%."
+            )
+            figures = {"limit": most, "baseline": was, "value": now}
+            yield Failure(
+                code="baseline-fell", name=key[0], metric="kl_mean", message=message, **figures
+            )
+
+
+def _update(path: Path, rows: Sequence[Row], digest: str) -> None:
+    """The new baseline has just the variants that were run, since it fails any that is missing."""
+    kept = (
+        {key: row[key] for key in ("variant", "weight_only", "tokens")}
+        | {"tokens_sha256": digest, "kl_mean": float(f"{row['kl_mean']:.7g}")}
+        for row in rows
+    )
+    with locked_folder(path):
+        load_quality_baseline(path, True)  # Nothing but a baseline is ever replaced.
+        write_rows(path, "eval", kept)

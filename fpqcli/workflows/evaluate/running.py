@@ -1,0 +1,125 @@
+"""The part of `fpq eval` that needs torch: it builds the variants, runs them and reports."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from fpqcli.checkpoints.dumps import Dump
+from fpqcli.checkpoints.tensors import Checkpoint, model_config
+from fpqcli.findings import Finding
+from fpqcli.models.streaming import tokens as token_sources
+from fpqcli.models.streaming.comparing import compare
+from fpqcli.models.streaming.model import StreamedModel, streamed_models
+from fpqcli.models.streaming.variants import Variant
+from fpqcli.results.report import CommandReport
+from fpqcli.runtime.progress import Stages
+from fpqcli.settings.rules import Selection
+from fpqcli.workflows.evaluate import figures
+from fpqcli.workflows.evaluate.request import EvalRequest
+from fpqcli.workflows.evaluate.simulated import Simulation, selections_of
+from fpqcli.workflows.evaluate.stored import stored_variant
+from fpqcli.workflows.quantize.calibration import calibrated
+
+_SAMPLED = "no text was given, so it was sampled from the original model. Pass yours with --text."
+
+
+def evaluation(
+    request: EvalRequest,
+    original: Checkpoint,
+    stored: Checkpoint | None,
+    dump: Dump | None,
+    stage: Stages,
+) -> CommandReport:
+    """Everything that can be refused is, before the first block runs."""
+    findings = [*original.findings, *(stored.findings if stored else ())]
+    plain = Variant("original", original, model_config(original))
+    # The noise floor is the original in bf16 against itself in fp32.
+    other = "bfloat16" if request.arithmetic == "float32" else "float32"
+    wanted = [(plain, request.arithmetic), (plain, other)]
+    if stored:
+        wanted.append(
+            (stored_variant(stored, original, request.weight_only, findings), request.arithmetic)
+        )
+    reference, twin, *variants = streamed_models(wanted, request.compute.device)
+    selections = selections_of(request.selection, stored is not None)
+    tokens, source = _tokens(request, reference, stage)
+    digest = hashlib.sha256(
+        str(list(tokens.shape)).encode() + tokens.numpy().astype("<i8").tobytes()
+    ).hexdigest()
+    request.gate.require_fit([*(model.variant.name for model in variants), *selections], digest)
+    with ExitStack() as scratch:
+        variants += _simulated(request, reference, selections, dump, stage, scratch, findings)
+        with stage("ran", "blocks") as progress:
+            (exact, *outcomes), floor = compare([reference, *variants], twin, tokens, progress)
+
+    rows = [
+        figures.model_row(model, own, exact) for model, own in zip(variants, outcomes, strict=True)
+    ]
+    layers = [
+        row for pair in zip(variants, outcomes, strict=True) for row in figures.layer_rows(*pair)
+    ]
+    sound = {
+        r["variant"]: own for r, own in zip(rows, outcomes, strict=True) if r["kl_mean"] is not None
+    }
+    pairs, decode = list(figures.comparisons(sound)), token_sources.decoder_of(original.label)
+    worst = [
+        r
+        for n, own in sound.items()
+        for r in figures.worst_tokens(n, own, exact, tokens.numpy(), decode)
+    ]
+    findings += figures.findings_of(rows, layers, pairs)
+    findings += [Finding("sampled-text", "info", None, _SAMPLED)] * (source == "sampled")
+    text = {
+        "source": source,
+        "sequences": tokens.shape[0],
+        "length": tokens.shape[1],
+        "sha256": digest,
+    }
+    return CommandReport(
+        command="eval",
+        source=(stored or original).label,
+        backend="cpu" if reference.context.device == "cpu" else "triton",
+        rows=rows,
+        rows_key="models",
+        totals=[],
+        columns=list(rows[0]),
+        skipped=[],
+        findings=list(dict.fromkeys(findings)),
+        extra={"reference": original.label, "text": text, "dtype": request.arithmetic}
+        | {"method": request.chosen_method, "noise_floor_kl": floor, "comparisons": pairs}
+        | {"layers": layers, "worst_tokens": worst},
+        inputs=[original, *filter(None, [stored])],
+    )
+
+
+def _tokens(request: EvalRequest, model: StreamedModel, stage: Stages) -> tuple[Any, str]:
+    sizes = request.steps, request.length
+    if request.text is not None:
+        return token_sources.tokens_of_text(request.text, model, *sizes), "text"
+    if request.tokens is not None:
+        return token_sources.tokens_of_file(request.tokens, model, *sizes), "tokens"
+    with stage("sampled", "tokens") as progress:
+        return token_sources.sampled_tokens(model, *sizes, request.seed, progress), "sampled"
+
+
+def _simulated(
+    request: EvalRequest,
+    reference: StreamedModel,
+    selections: dict[str, Selection],
+    dump: Dump | None,
+    stage: Stages,
+    scratch: ExitStack,
+    findings: list[Finding],
+) -> Iterator[StreamedModel]:
+    checkpoint, context = reference.variant.checkpoint, reference.context
+    for name, selection in selections.items():
+        found = scratch.enter_context(calibrated(request, checkpoint, selection, dump, stage, None))
+        is_dynamic = not (request.is_weight_only or dump or request.calibrate)
+        simulation = Simulation(found.assignment, is_dynamic, found.provider)
+        scales = found.cache and {n: own for n, (_, own) in found.cache.items()}
+        variant = replace(simulation.variant(name), kv_scales=scales)
+        yield StreamedModel(variant, context.dtype, context.device, context.cache)
+        simulation.require_all_used()
+        findings += found.assignment.layers.findings

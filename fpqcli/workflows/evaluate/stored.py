@@ -1,0 +1,164 @@
+"""Works out how engines would run a quantized checkpoint: its inputs, fused scales and KV cache."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpq_kernels.internal import FormatError, parse_format
+from fpqcli.checkpoints.containers.archive import Archive
+from fpqcli.checkpoints.input_scales import input_scales
+from fpqcli.checkpoints.layouts.pool import table
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_config
+from fpqcli.engines import input_formats
+from fpqcli.engines.declarations import Declaration, declarations
+from fpqcli.engines.fusion import NEVER_FUSED, SELDOM_FUSED, Fusions
+from fpqcli.engines.matching import Matcher
+from fpqcli.engines.roles import expert_block, module_of
+from fpqcli.errors import FileError
+from fpqcli.findings import Finding
+from fpqcli.models.sources import Source
+from fpqcli.models.streaming.variants import PLAIN, Scheme, Variant
+from fpqcli.results.rows import grouped
+
+_KV_SCALE = re.compile(r"\.([0-9]{1,9})\..*[._](?:(k|v|kv)_scale|([kv])_proj\.output_scale)$")
+_Scales = NDArray[np.float32]
+
+
+def stored_variant(
+    checkpoint: Checkpoint, original: Checkpoint, weight_only: bool, findings: list[Finding]
+) -> Variant:
+    """With `weight_only`, the inputs and the KV cache stay in high precision."""
+    own = model_config(checkpoint)
+    config = own if "model_type" in own else model_config(original)
+    served = _Served(checkpoint, weight_only)
+    if not (served.matchers or weight_only) and any(
+        t.producer in SELDOM_FUSED for t in checkpoint.tensors
+    ):
+        message = "nothing says how its inputs are quantized, so only stored input scales are used."
+        findings.append(Finding("inputs-unknown", "warning", None, message))
+    has_cache = not weight_only and _cache_settings(checkpoint.archives[0][1])
+    scales = _kv_scales(checkpoint, findings) if has_cache else None
+    return Variant("stored", checkpoint, config, served.scheme_of, scales)
+
+
+class _Served:
+    """Gives each stored weight its scheme."""
+
+    def __init__(self, checkpoint: Checkpoint, weight_only: bool) -> None:
+        self.label, self.weight_only = checkpoint.label, weight_only
+        self.inputs, fusions = input_scales(checkpoint), Fusions.of(checkpoint)
+        found = declarations(checkpoint.archives[0][1])
+        self.matchers = [Matcher(own, fusions) for own in found if isinstance(own, Declaration)]
+        fused = [
+            t
+            for t in checkpoint.tensors
+            if t.copies and t.producer not in (*NEVER_FUSED, *SELDOM_FUSED)
+        ]
+        self.gains: dict[TensorInfo, float] = {}
+        for group in grouped(fused, fusions.key).values():
+            self.gains |= _fused_gains(group)
+        #: Fused layers have one input scale, and so have a block's experts for each projection.
+        self.amaxes = {tensor: scale.amax for tensor, scale in self.inputs.items()}
+
+        def sharing(tensor: TensorInfo) -> object:
+            block, key = expert_block(tensor.name), fusions.key(tensor)
+            return (block, key.rpartition(".")[2]) if block else key
+
+        for group in grouped((t for t in fused if t in self.inputs), sharing).values():
+            # Engines keep the largest stored value, which for a divisor is the narrowest range.
+            is_narrowest = self.inputs[group[0]].is_divisor and not expert_block(group[0].name)
+            self.amaxes |= dict.fromkeys(
+                group, (min if is_narrowest else max)(map(self.amaxes.__getitem__, group))
+            )
+
+    def scheme_of(self, source: Source) -> Scheme:
+        tensor = source.tensor
+        if not tensor.copies:
+            return PLAIN
+        rescaling = tensor.rescaling
+        if rescaling and "AWQ" not in rescaling.what:
+            raise FileError(
+                self.label,
+                f"{tensor.name} needs {rescaling.what} at run time, which fpq cannot apply.",
+            )
+        factors = rescaling.factors.floats().ravel() if rescaling and rescaling.factors else None
+        fmt = None if self.weight_only else self._input_format(tensor)
+        amax = self.amaxes.get(tensor) if fmt and parse_format(fmt).has_one_amax else None
+        return Scheme(None, None, self.gains.get(tensor, 1.0), fmt, amax, factors)
+
+    def _input_format(self, tensor: TensorInfo) -> str | None:
+        weight, stored, module = (
+            tensor.copies[0].format,
+            self.inputs.get(tensor),
+            module_of(tensor.name),
+        )
+        covering = (m.scheme(module) for m in self.matchers if not m.exclusion(module).engines)
+        declared = next(
+            (s for s in covering if s and (weight.family in s.families or not s.families)), None
+        )
+        if declared is None:
+            if any(m.declared.beside_fp8 for m in self.matchers) and weight.family == "fp8":
+                return input_formats.beside(weight)
+            if any(matcher.declared.exhaustive for matcher in self.matchers):
+                problem = f"{tensor.name} is {weight}, which is not what its configuration says"
+                raise FileError(
+                    self.label, f"{problem}, so no engine would load it. Run `fpq lint` on it."
+                )
+            return stored.format.name if stored else None
+        if declared.needs_input_scale and stored is None:
+            problem = f"{tensor.name} needs an input scale, and has none that can be used"
+            raise FileError(self.label, f"{problem}. Run `fpq lint` on it, or pass --weight-only.")
+        try:
+            return parse_format(declared.inputs).name if declared.inputs else None
+        except FormatError:
+            problem = f"fpq cannot simulate the {declared.inputs} inputs of {tensor.name}"
+            raise FileError(self.label, f"{problem}. Pass --weight-only.") from None
+
+
+def _fused_gains(group: list[TensorInfo]) -> dict[TensorInfo, float]:
+    """Engines decode fused NVFP4 by its largest stored tensor scale, or an expert's first."""
+    seconds = {t: t.copies[0].tensor_scale for t in group if t.copies[0].format.rule == "two_level"}
+    values = {
+        t: float(s.array.floats().ravel()[0])
+        for t, s in seconds.items()
+        if s and s.array.numel == 1
+    }
+    if len(set(values.values())) < 2 or not all(0 < value < np.inf for value in values.values()):
+        return {}
+    kept = next(iter(values.values())) if expert_block(group[0].name) else max(values.values())
+    is_divisor = any(second and second.meaning == "divisor" for second in seconds.values())
+    return {t: value / kept if is_divisor else kept / value for t, value in values.items()}
+
+
+def _cache_settings(archive: Archive) -> Mapping[str, Any]:
+    own = table(archive.configs.get("config.json", {}).get("quantization_config"))
+    settings = {**table(archive.configs.get("hf_quant_config.json", {}).get("quantization")), **own}
+    return {key: value for key, value in settings.items() if key.startswith("kv_cache") and value}
+
+
+def _kv_scales(
+    checkpoint: Checkpoint, findings: list[Finding]
+) -> dict[int, tuple[_Scales, _Scales]]:
+    words = str(_cache_settings(checkpoint.archives[0][1])).lower()
+    if re.search("fp4|'int|'num_bits': [^8]|e5m2|'dynamic': true", words):
+        problem = "fpq simulates only a KV cache of E4M3 with stored scales"
+        raise FileError(
+            checkpoint.label, f"{problem}, and it declares another. Pass --weight-only."
+        )
+    found: dict[int, dict[str, _Scales]] = defaultdict(dict)
+    for tensor in checkpoint.tensors:
+        if tensor.arrays and not tensor.copies and (match := _KV_SCALE.search(tensor.name)):
+            found[int(match[1])] |= dict.fromkeys(match[2] or match[3], tensor.arrays[0].floats())
+    if not found:
+        message = (
+            "it declares an FP8 KV cache but has no scales for it, so they are 1, as in engines."
+        )
+        findings.append(Finding("missing-scale", "warning", None, message))
+    one = np.ones(1, np.float32)
+    return {
+        block: (own.get("k", one), own.get("v", own.get("k", one))) for block, own in found.items()
+    }

@@ -1,0 +1,34 @@
+"""`fpq eval` opens the model and its original, has them run, and judges the result."""
+
+from fpqcli.checkpoints.dumps import open_dump
+from fpqcli.errors import FileError
+from fpqcli.results.report import CommandReport
+from fpqcli.runtime.progress import Stages, silently
+from fpqcli.workflows.evaluate.gate import apply_gate
+from fpqcli.workflows.evaluate.request import EvalRequest
+
+
+def run_eval(request: EvalRequest, stage: Stages = silently) -> CommandReport:
+    """A model with a reference is run as it is stored. Formats are simulated on the original."""
+    checkpoint = request.open(request.path, request.stored_scale_layout)
+    is_quantized = any(
+        tensor.copies or tensor.kind == "unsupported" for tensor in checkpoint.tensors
+    )
+    original = None
+    if is_quantized or request.reference is not None:
+        original = request.open_reference(request.reference, checkpoint)
+        if original is None:
+            raise FileError(
+                checkpoint.label, "it is quantized. Pass its original with --reference MODEL."
+            )
+    if dump := None if request.dump is None else open_dump(request.dump):
+        request.protect(dump.paths)
+
+    from fpqcli.workflows.evaluate.running import evaluation
+
+    report = evaluation(
+        request, original or checkpoint, checkpoint if original else None, dump, stage
+    )
+    report.confirm_unchanged()
+    apply_gate(report, request.gate)
+    return report

@@ -1,0 +1,97 @@
+"""The part of a calibration that needs torch. Inputs come from running the model, or from a dump."""
+
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from fpqcli.checkpoints.dumps import Dump
+from fpqcli.checkpoints.names import key_of
+from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.engines.roles import module_of
+from fpqcli.errors import FileError
+from fpqcli.findings import Finding
+from fpqcli.models.moments import Chosen, chosen_from_dump
+from fpqcli.runtime.progress import Stages
+from fpqcli.workflows.quantize.assignment import Assignment
+from fpqcli.workflows.quantize.ready import Encoded
+from fpqcli.workflows.quantize.request import WritingRequest
+from fpqcli.workflows.quantize.saved_work import SavedWork
+
+#: The sequences and the length of a model's own text. Its seed is not that of `eval`'s own text.
+_SAMPLED_SHAPE, _SEED = (32, 256), 2**31
+
+
+def run_calibration(
+    request: WritingRequest, checkpoint: Checkpoint, assignment: Assignment, dump: Dump | None, root: Path, stage: Stages
+) -> SavedWork:
+    """Calibrates what an earlier run with the same inputs has not, and saves each block as it ends."""
+    paths = [*checkpoint.inputs, *(dump.paths if dump else ())]
+    files = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in paths]
+    layers = [([t.name for t in g.tensors], g.scheme.format.name) for g in assignment.groups]
+    how = assignment.method, request.calibration_text, request.calibration_shape, request.kv_cache
+    work = SavedWork(root, (version("fpqcli"), checkpoint.label, files, layers, how))
+    if work.records:
+        message = "it went on from the work that an interrupted run had saved."
+        assignment.layers.findings.append(Finding("resumed", "info", None, message))
+    if dump:
+        _from_dump(assignment, work, request.compute.device, stage)
+    else:
+        _from_model(request, checkpoint, assignment, work, stage)
+    return work
+
+
+def _from_dump(assignment: Assignment, work: SavedWork, device: str, stage: Stages) -> None:
+    with stage("calibrated", "layers") as progress:
+        for number, group in enumerate(assignment.groups):
+            if number not in work.records:
+                recording = assignment.recordings.get(group.tensors[0])
+                try:
+                    chosen, rows = chosen_from_dump(group.tensors, recording, group.scheme.format, device)
+                except ValueError as error:
+                    raise FileError(assignment.layers.checkpoint.label, f"{group.tensors[0].name}: {error}.") from None
+                _save(work, number, [([t.name for t in group.tensors], rows, chosen)], {}, None)
+            progress(1, len(assignment.groups))
+
+
+def _from_model(request: WritingRequest, checkpoint: Checkpoint, assignment: Assignment, work: SavedWork, stage: Stages) -> None:
+    from fpqcli.models.streaming import tokens as token_sources
+    from fpqcli.models.streaming.calibrating import Fused, calibrate_blocks
+    from fpqcli.models.streaming.model import plain_model
+
+    model = plain_model(checkpoint, request.compute.device)
+    by_key, groups = {key_of(layer.source.name): layer for layer in model.linears}, []
+    for group in assignment.groups:
+        names = [tensor.name for tensor in group.tensors]
+        if missing := [name for name in names if key_of(name) not in by_key]:
+            problem = f"{missing[0]} is no linear layer of its text model, so text cannot calibrate it"
+            raise FileError(checkpoint.label, f"{problem}. Leave it out with --exclude.")
+        groups.append(Fused([by_key[key_of(name)] for name in names], group.scheme.format, names))
+    steps, length = request.calibration_shape
+    if request.calibration_text is not None:
+        tokens = token_sources.tokens_of_text(request.calibration_text, model, steps, length)
+    else:
+        with stage("sampled", "tokens") as progress:
+            shape = steps or _SAMPLED_SHAPE[0], length or _SAMPLED_SHAPE[1]
+            tokens = token_sources.sampled_tokens(model, *shape, _SEED, progress)
+    how = assignment.method, request.kv_cache is not None, set(work.records)
+    with stage("calibrated", "blocks") as progress:
+        for block in calibrate_blocks(model, tokens, groups, *how, progress):
+            amaxes = {module_of(name): amax for group, amax in block.amaxes for name in group.names}
+            chosen = ((g.names, [own.source.shape[0] for own in g.layers], c) for g, c in block.chosen)
+            cache = block.cache and [model.attention_name(block.number), *block.cache]
+            _save(work, block.number, chosen, amaxes, cache)
+    model.require_cache_reached()
+
+
+def _save(
+    work: SavedWork, number: int, groups: Iterable[tuple[Sequence[str], Sequence[int], Chosen]], amaxes: dict[str, float], cache: Any
+) -> None:
+    """Each group comes as its weights' names, their numbers of rows, and all their bytes."""
+    weights, fallbacks = {}, dict[str, str]()
+    for names, heights, (codes, scales, amax, fallback) in groups:
+        for name, height, stop in zip(names, heights, accumulate(heights), strict=True):
+            weights[name] = Encoded(codes[stop - height : stop], scales[stop - height : stop], amax)
+            fallbacks |= {name: fallback} if fallback else {}
+    work.save(number, {"amaxes": amaxes, "fallbacks": fallbacks, "cache": cache}, weights)
