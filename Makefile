@@ -5,6 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 unexport PYTHONDONTWRITEBYTECODE
 CSRC := $(wildcard kernels/csrc/*.?pp kernels/csrc/vector/*.?pp)
 OLD_TRITON := .venv/triton-3.6
+VLLM := .venv/vllm
 # Each test process runs torch on one thread, since there is a process for each core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 # Of the GPU tests, `make test` runs only this one on the oldest Triton too.
@@ -34,7 +35,7 @@ test: .venv/.tools .venv/.installed .venv/.triton
 	@$(MAKE) --no-print-directory --jobs 2 suite lint gate
 
 # `make test` must stay under ten minutes on two cores. This also runs what is too slow for it.
-test-all: lint gate
+test-all: lint gate .venv/.vllm
 	$(PYTEST)
 ifeq ($(shell uname),Linux)
 	$(GPU_STATIC) --all --target 90 --target 100
@@ -95,5 +96,16 @@ samples: .venv/.installed
 ifeq ($(shell uname),Linux)
 	$(PIP) triton
 	$(PIP) --no-deps --upgrade --target $(OLD_TRITON) triton==3.6.0
+endif
+	@touch $@
+
+# vLLM pins other versions of transformers and torch, so its loader has an environment of its own,
+# which borrows whatever it lacks from .venv. Its wheels are for Linux.
+.venv/.vllm: .venv/.tools tests/engines/vllm-requirements.txt
+ifeq ($(shell uname),Linux)
+	$(BIN)/python -m venv --clear $(VLLM)
+	echo $(CURDIR)/.venv/lib/python*/site-packages > "$$(echo $(VLLM)/lib/python*/site-packages)/shared.pth"
+	$(VLLM)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --requirement tests/engines/vllm-requirements.txt
+	$(VLLM)/bin/python -m pip install --quiet --no-compile --no-deps vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11
 endif
 	@touch $@

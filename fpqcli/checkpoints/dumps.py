@@ -1,5 +1,6 @@
 """A dump: the inputs and output gradients of linear layers. docs/planning.md gives the format."""
 
+import base64
 import json
 import math
 import re
@@ -14,7 +15,7 @@ from fpqcli.checkpoints.containers.archive import Archive, Array, is_count
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.containers.files import LocalFile, parse_json_object
 from fpqcli.checkpoints.names import NameIndex
-from fpqcli.checkpoints.opening import MEAN_SQUARE, natural_order
+from fpqcli.checkpoints.opening import MEAN_SQUARES, natural_order
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.errors import DamagedError, FileError
 
@@ -23,6 +24,8 @@ HOW_TO_CAPTURE = (
     "Make one with `fpq capture MODEL --text FILE --output DIR`, or in Python with "
     "`fpqcli.capture(model, DIR)`."
 )
+#: In one step's header, of which they then take 45 MB. safetensors refuses one over 100 MB.
+_MOST_MEAN_SQUARES = 1 << 23
 _MEMBER = re.compile(r"rank_[0-9]+(/step_[0-9]+\.safetensors)?")
 
 
@@ -34,8 +37,8 @@ class Sample:
     gradients: Array | None
     #: How many tokens the layer saw in that step, kept or not.
     tokens: int
-    #: Each input column's mean square over all those tokens. Release 0.2.0 did not record it.
-    mean_squares: Array | None = None
+    #: Whether the step recorded the mean squares of all those tokens. Release 0.2.0 did not.
+    is_summed: bool = False
 
 
 @dataclass(eq=False)
@@ -49,6 +52,8 @@ class Recording:
     #: The largest finite magnitude among all of its inputs, kept or not.
     amax: float = 0.0
     samples: list[Sample] = field(default_factory=list)
+    #: Each input column's sum of squares, over the tokens of the samples that are summed.
+    squares: NDArray[np.float64] | float = 0.0
 
     @property
     def tokens(self) -> int:
@@ -65,11 +70,10 @@ class Recording:
 
         It is over all the tokens, or in a step that did not record it over those that were kept.
         """
-        total = np.zeros(self.in_features)
-        for sample in self.samples:
-            rows = (sample.mean_squares or sample.inputs).floats().reshape(-1, self.in_features)
-            values = np.nan_to_num(rows, nan=0.0, posinf=0.0, neginf=0.0).astype(np.float64)
-            total += sample.tokens * (abs(values) if sample.mean_squares else values**2).mean(0)
+        total = np.zeros(self.in_features) + self.squares
+        for sample in (sample for sample in self.samples if not sample.is_summed):
+            kept = np.nan_to_num(sample.inputs.floats(), nan=0.0, posinf=0.0, neginf=0.0)
+            total += sample.tokens * np.square(kept, dtype=np.float64).mean(0)
         return total / self.tokens
 
 
@@ -137,9 +141,22 @@ def member_name(layer: str, role: str) -> str:
     return f"{layer}.{role}" if layer else role
 
 
-def file_metadata(layers: dict[str, dict[str, object]]) -> dict[str, str]:
-    """Returns the safetensors metadata that marks a dump's file and describes its layers."""
-    return {"fpq_dump": str(VERSION), "layers": json.dumps(layers, separators=(",", ":"))}
+def file_metadata(
+    layers: dict[str, dict[str, object]], mean_squares: dict[str, NDArray[np.float32]]
+) -> dict[str, str]:
+    """Returns the safetensors metadata that marks a dump's file and describes its layers.
+
+    `mean_squares` has the layers that most need them first, since the header may not hold all.
+    """
+    room, encoded = _MOST_MEAN_SQUARES, {}
+    for name, values in mean_squares.items():
+        if (room := room - len(values)) >= 0:
+            encoded[name] = base64.b64encode(values.astype("<f4").tobytes()).decode()
+    return {
+        "fpq_dump": str(VERSION),
+        "layers": json.dumps(layers, separators=(",", ":")),
+        MEAN_SQUARES: json.dumps(encoded, separators=(",", ":")),
+    }
 
 
 def why_not_a_dump(folder: Path) -> str | None:
@@ -187,10 +204,22 @@ def input_amaxes(archive: Archive) -> dict[str, float] | None:
 def _add_layers(dump: Dump, archive: Archive) -> list[Sample]:
     text = archive.metadata.get("layers", "")
     layers = parse_json_object(archive.files[0], text, "its list of layers")
-    return [_add(dump, archive, name, fields) for name, fields in layers.items()]
+    text = archive.metadata.get(MEAN_SQUARES, "{}")
+    means = parse_json_object(archive.files[0], text, "its list of mean squares")
+    return [_add(dump, archive, name, fields, means.get(name)) for name, fields in layers.items()]
 
 
-def _add(dump: Dump, archive: Archive, name: str, fields: object) -> Sample:
+def _decoded(text: object, width: int) -> NDArray[np.float64] | None:
+    """A layer's mean squares, or None unless they are sound and fit its inputs."""
+    try:
+        values = np.frombuffer(base64.b64decode(str(text), validate=True), "<f4")
+    except ValueError:
+        return None
+    is_sound = len(values) == width and (np.isfinite(values) & (values >= 0)).all()
+    return values.astype(np.float64) if is_sound else None
+
+
+def _add(dump: Dump, archive: Archive, name: str, fields: object, mean: object) -> Sample:
     file = archive.files[0]
 
     def matrix(role: str) -> Array | None:
@@ -223,10 +252,8 @@ def _add(dump: Dump, archive: Archive, name: str, fields: object) -> Sample:
     if (layer.in_features, layer.out_features, layer.input_first) != shape:
         raise FileError(file, f"{name} has another shape in other files. Use one model's dump.")
     layer.amax = max(layer.amax, amax)
-    squares = archive.entries.get(member_name(name, MEAN_SQUARE))
-    if squares is not None and not (
-        isinstance(squares, Array) and (squares.dtype, squares.shape) == ("float32", shape[:1])
-    ):
-        raise DamagedError(file, f"the {MEAN_SQUARE} of {name!r} does not fit its inputs")
-    layer.samples.append(Sample(inputs, gradients, tokens, squares))
+    # Where they are absent or do not fit, the rows that were kept stand in for them.
+    if (squares := _decoded(mean, layer.in_features) if mean else None) is not None:
+        layer.squares = layer.squares + tokens * squares
+    layer.samples.append(Sample(inputs, gradients, tokens, squares is not None))
     return layer.samples[-1]

@@ -16,8 +16,8 @@ from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 
-#: The array in which a dump sums up a layer's inputs. It is no tensor of the model or of its run.
-MEAN_SQUARE = "input_mean_square"
+#: A key of a dump's metadata. It can take megabytes for each file, and only `open_dump` reads it.
+MEAN_SQUARES = "input_mean_squares"
 _STEP = re.compile(r"(?<![a-z])(?:iter(?:ation)?|step|checkpoint)[_=-]?([0-9]{1,18})", re.I)
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(@.+)?")
 _DIGITS = re.compile(r"([0-9]{1,18})")
@@ -50,8 +50,7 @@ def open_checkpoint(
             dtensors.keep_local_parts(archive)
         findings += archive.findings
         found = read_tensors(archive, scale_layout, findings)
-        if "fpq_dump" in archive.metadata:
-            found = [t for t in found if t.name.rpartition(".")[2] != MEAN_SQUARE]
+        archive.metadata.pop(MEAN_SQUARES, None)
         for unread in archive.unread:
             message = f"{unread} is not part of the model's index or main file, and was not read."
             findings.append(Finding("unread-file", "warning", None, message))

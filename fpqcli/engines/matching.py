@@ -11,6 +11,10 @@ from fpqcli.engines.roles import expert_block, is_embedding
 
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)[0-9]+")
 _NAMES_AN_EXPERT = re.compile(r"experts[\\.]+[0-9(\[?]")
+_GRANITE_STACK = re.compile(r"(?<=moe\.)(in|out)put_linear$")
+#: vLLM runs GPT-NeoX through transformers, as `model` (model_executor/models/transformers/base.py).
+#: It renames plain targets to suit, but not regular expressions.
+_NEOX_ROOT = "gpt_neox."
 
 
 class Exclusion(NamedTuple):
@@ -42,11 +46,13 @@ class Matcher:
         module = self._standing_for(module)
         if module not in self._exclusions:
             names = [module, *self._other_names(module)]
+            # vLLM and SGLang have no module of the name that Granite's files give a stack.
+            known = names[1:] if _GRANITE_STACK.search(module) else names
             engines = tuple(
                 engine
                 for engine, patterns in self.readers.items()
                 if _matching(
-                    patterns, names if Syntax.ENGINE_NAMES in patterns.syntax else names[:1]
+                    patterns, known if Syntax.ENGINE_NAMES in patterns.syntax else names[:1]
                 )
             )
             meant = _matching(self.intended, names)
@@ -73,6 +79,9 @@ class Matcher:
         if engine == "sglang" and declared.method == "compressed-tensors" and fused:
             # Most of its models do not say what their fused layers are made of.
             names = fused
+        if engine == "vllm" and module.startswith(_NEOX_ROOT):
+            yield from (scheme for own, scheme in declared.named if module in own.texts)
+            names = [f"model.{module.removeprefix(_NEOX_ROOT)}"]
         for name in names:
             yield from (scheme for own, scheme in declared.named if own.matching(name))
         if "Embedding" in declared.by_class and is_embedding(module):
@@ -82,7 +91,7 @@ class Matcher:
 
     def _other_names(self, module: str) -> Iterator[str]:
         yield from self.fusions.engine_names(module)
-        if block := expert_block(module):
+        if block := expert_block(_GRANITE_STACK.sub("experts.", module)):
             yield block  # A layer's experts are one module in an engine.
             if not _EXPERT_NUMBER.search(module):  # A stack is looked up by its first expert.
                 yield from (f"{block}.0.{role}_proj" for role in ("gate", "up", "down"))

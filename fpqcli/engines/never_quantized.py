@@ -1,7 +1,8 @@
 """The layers that engines build in high precision, whatever a configuration says of them.
 
 Such a layer needs no exclusion, and does not load if it is quantized. The rows come from the
-layers that get no `quant_config` in vLLM's model_executor/models/ and models/.
+layers that get no `quant_config` in vLLM's model_executor/models/ and models/, and from
+`init_indexer_wk_weights_proj` in its layers/sparse_attn_indexer.py.
 """
 
 import re
@@ -16,6 +17,8 @@ class _Row(NamedTuple):
     name: re.Pattern[str]
     #: How the `model_type` starts in the models that quantize it after all.
     except_in: tuple[str, ...] = ()
+    #: Whether engines read it from FP8, which they decode as they load it.
+    takes_fp8: bool = False
 
 
 _ROWS = (
@@ -26,6 +29,7 @@ _ROWS = (
         ("bailing", "dots3", "hy_v4", "longcat", "minimax_m3", "nemotron"),
     ),
     _Row("part of the attention's indexer", re.compile(r"\.indexer\.weights_proj$")),
+    _Row("part of the attention's indexer", re.compile(r"\.indexer\.wk$"), takes_fp8=True),
     _Row("part of the attention's compressor", re.compile(r"\.compressor\.(wkv|wgate)$")),
     _Row("the head of a draft layer", re.compile(r"\.shared_head\.head$")),
 )
@@ -47,11 +51,11 @@ _PLAIN_TOWERS_BY_METHOD = {"compressed-tensors": ("kimi_k25", "kimi_k3")}
 ROUTER_MAY_BE_QUANTIZED = ("qwen3_moe", "lfm2_moe", "k2_horizon")
 
 
-def never_quantized(module: str, kinds: Sequence[str]) -> str | None:
+def never_quantized(module: str, kinds: Sequence[str], is_fp8: bool = False) -> str | None:
     """Says what a module is if it is such a layer. `kinds` are the values of `model_type`."""
     for row in _ROWS:
         if row.name.search(module) and not any(kind.startswith(row.except_in) for kind in kinds):
-            return row.what
+            return None if is_fp8 and row.takes_fp8 else row.what
     return None
 
 

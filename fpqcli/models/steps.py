@@ -16,7 +16,6 @@ from torch import Tensor
 
 from fpq_kernels.internal import FLOAT32_MAX, dtype_name
 from fpqcli.checkpoints.dumps import file_metadata, member_name, step_file
-from fpqcli.checkpoints.opening import MEAN_SQUARE
 from fpqcli.checkpoints.writing.header import HeaderEntry, lay_out
 from fpqcli.errors import writing
 from fpqcli.models.local_tensors import dense
@@ -116,7 +115,7 @@ class DumpStep:
         # For each array: the pieces to add up and the rows to keep, for each call.
         arrays: dict[HeaderEntry, list[tuple[list[_Piece], Tensor]]] = {}
         described: dict[str, dict[str, object]] = {}
-        means: dict[HeaderEntry, Tensor] = {}
+        busiest: list[tuple[int, str, Tensor]] = []
         for name, layer in self.layers.items():
             # A call that the loss does not depend on has no gradient to pair its inputs with.
             calls = [call for call in layer.calls if call.gradients] or layer.calls
@@ -132,22 +131,19 @@ class DumpStep:
                     entry = HeaderEntry(member_name(name, role), dtype_name(dtype), shape)
                     arrays[entry] = list(zip(pieces, kept, strict=True))
             tokens = sum(call.tokens for call in calls)
-            mean = reduce(torch.add, (call.squares for call in calls)) / tokens
-            entry = HeaderEntry(member_name(name, MEAN_SQUARE), "float32", (len(mean),))
-            means[entry] = mean.clamp(max=FLOAT32_MAX).float()
+            busiest.append((-tokens, name, reduce(torch.add, (c.squares for c in calls)) / tokens))
             described[name] = {
                 "tokens": tokens,
                 "amax": layer.amax,
                 "out_features": layer.out_features,
                 "input_first": layer.input_first,
             }
-        header, offsets = lay_out([*arrays, *means], file_metadata(described))
+        means = {name: m.clamp(max=FLOAT32_MAX).float().numpy() for _, name, m in sorted(busiest)}
+        header, offsets = lay_out(arrays, file_metadata(described, means))
         with path.open("wb") as file:
             file.write(header)
-            for entry in sorted([*arrays, *means], key=lambda entry: offsets[entry.name]):
-                if entry in means:
-                    file.write(_bytes_of(means[entry]))
-                for summed, rows in arrays.get(entry, ()):
+            for entry in sorted(arrays, key=lambda entry: offsets[entry.name]):
+                for summed, rows in arrays[entry]:
                     total = reduce(torch.add, map(self._load, summed))
                     total = total if len(rows) == len(total) else total[rows]
                     file.write(_bytes_of(total.to(getattr(torch, entry.dtype))))
@@ -196,7 +192,7 @@ def _picked(tokens: int, keep: int, seed: tuple[int, ...]) -> Tensor:
 def _column_squares(x: Tensor) -> Tensor:
     """NaN and Inf count as zero. Rows go in bands, so that no copy of a long input is made."""
     total = torch.zeros(x.shape[1], dtype=torch.float64, device="cpu")
-    for band in x.detach().split(max(1, _BAND_ITEMS // max(1, x.shape[1]))):
+    for band in torch.split(x.detach(), max(1, _BAND_ITEMS // max(1, x.shape[1]))):
         sums = band.float().square().sum(0).cpu()
         if not sums.isfinite().all():
             sums = band.cpu().double().nan_to_num(0.0, 0.0, 0.0).square().sum(0)

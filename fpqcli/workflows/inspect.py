@@ -21,6 +21,7 @@ from fpqcli.runtime.progress import Stages, silently
 from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection
 from fpqcli.workflows.request import Request
 from fpqcli.workflows.size.workflow import size_report, whole_model
+from fpqcli.workflows.size.written import written_sizes
 
 _NO_RULE = Rule()
 
@@ -47,6 +48,7 @@ def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | Non
 
     counts = {group[0]: len(group) for group in grouped(tensors, kind).values()}
     sized = size_report(replace(checkpoint, tensors=list(counts)), what_if)
+    overall = whole_model(counts, sized.rows)
     return CommandReport(
         command="inspect",
         source=checkpoint.label,
@@ -58,7 +60,8 @@ def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | Non
         inputs=[checkpoint],
         extra={
             "summary": _summary(checkpoint, counts),
-            "overall": whole_model(counts, sized.rows),
+            "overall": overall,
+            "written": written_sizes(checkpoint, selection, overall),
         },
     )
 

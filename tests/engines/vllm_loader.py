@@ -33,6 +33,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 QUANTIZATION = "vllm.model_executor.layers.quantization"
 SCHEMES = f"{QUANTIZATION}.compressed_tensors.schemes.compressed_tensors_"
@@ -62,6 +63,8 @@ def do_without_kernels():
         vllm.triton_utils.HAS_TRITON = found
 
     current_platform.check_and_update_config = update_without_triton
+    attention = AttentionBackendEnum.CPU_ATTN.get_path()  # It could not run with an FP8 cache.
+    current_platform.get_attn_backend_cls = lambda *_, **__: attention
     # Otherwise vLLM starts a process for each architecture, only to import it.
     registry._run_in_subprocess = lambda inspect: inspect()
 

@@ -118,3 +118,33 @@ def write_text(path, count):
     tokens = torch.randint(64, (count,), generator=torch.Generator().manual_seed(count))
     Path(path).write_text(" ".join(f"w{n}" for n in tokens.tolist()))
     return tokens
+
+
+#: Settings for small models of each kind, whose sizes are whole numbers of any block.
+_FOUR_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+ARCHITECTURES = {
+    "llama": {},
+    "gpt_neox": {},
+    "mixtral": _FOUR_EXPERTS,
+    "granitemoe": _FOUR_EXPERTS,
+    "gpt_oss": _FOUR_EXPERTS | {"head_dim": 64},
+    "llama4_text": _FOUR_EXPERTS
+    | {"intermediate_size_mlp": 128, "head_dim": 64, "pad_token_id": 0},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "olmo_hybrid": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_allow_neg_eigval": False,
+        "num_key_value_heads": 2,
+        "pad_token_id": 0,
+    },
+}
+
+
+def saved_architecture(kind, folder="model", **changes):
+    """Saves a small model. Qwen3 and OLMo keep transformers' own names, and so Qwen3 its stacks."""
+    sizes = {"hidden_size": 128, "intermediate_size": 192}
+    model = language_model(kind, **sizes | ARCHITECTURES[kind] | changes)
+    save_language_model(
+        model, folder, save_original_format=kind not in ("qwen3_moe", "olmo_hybrid")
+    )
+    return model

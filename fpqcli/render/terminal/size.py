@@ -53,10 +53,11 @@ def show_inspect(screen: Screen, report: CommandReport, everything: bool, reserv
             for row in report.totals
         ],
     )
-    overall = report.extra["overall"]
-    _show_tensors(screen, report.rows, everything, reserved + 1 + len(overall))
+    overall, written = report.extra["overall"], _written_note(report)
+    _show_tensors(screen, report.rows, everything, reserved + 1 + len(overall) + bool(written))
     screen.line()
     _show_overall(screen, overall)
+    screen.paragraph(written, indent="  ")
     if everything:
         show_skipped(screen, report.skipped)
 
@@ -81,7 +82,9 @@ def show_size(screen: Screen, report: CommandReport, everything: bool, reserved:
             [[label(row), *(cell(m.name, row) for m in SIZES), _gemm(row)] for row in rows],
             drop=False,
         )
+    is_sharded = any("tp" in row for row in rows)
     notes = [
+        *filter(None, [] if is_sharded else [_written_note(report)]),
         *_gemm_notes(report.rows),
         *_tp_notes(rows, report.rows),
         *_wire_notes(report.extra["overall"]),
@@ -147,6 +150,13 @@ def _show_overall(screen: Screen, overall: Sequence[Row], baseline: str = "now")
             f"As {row['format']}: {byte_size(row['model_bytes'])}, {share} of {against}{rest}",
             indent="  ",
         )
+
+
+def _written_note(report: CommandReport) -> str:
+    """Its sizes differ from the others, since `fpq quantize` keeps embeddings and the like."""
+    rows = report.extra["written"]
+    sizes = [f"{byte_size(row['model_bytes'])} as {row['format']}" for row in rows]
+    return f"`fpq quantize` writes {' or '.join(sizes)}." if sizes else ""
 
 
 def _gemm(row: Row) -> str:

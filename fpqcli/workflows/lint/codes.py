@@ -11,5 +11,5 @@ CODES = (
     *("unexplained-error", "unchecked", "no-scale", "unread-file", "scale-layout-guess"),
     *("unpaired-reference", "paired-by-guess", "rearranged", "quantized-reference"),
     *("unmatched-pattern", "backend-fallback", "joined-ranks", "partial-tensor", "hub-cache"),
-    "config-passed-over",
+    *("config-passed-over", "calibrated-weight"),
 )

@@ -24,11 +24,16 @@ from fpqcli.measuring.cases import Case
 from fpqcli.runtime.progress import Advance
 from fpqcli.workflows.lint.misreadings import Misreading, misreadings
 from fpqcli.workflows.lint.rules.bad_reference import bad_reference
+from fpqcli.workflows.lint.rules.calibrated_weight import (
+    MOST_SHORT_DB,
+    calibrated_weight,
+    is_calibrated,
+)
 from fpqcli.workflows.lint.rules.clipped_blocks import clipped_blocks
 from fpqcli.workflows.lint.rules.damaged_rows import RowErrors
 
-#: Calibration that trades weight error for output error, as GPTQ does, can cost about the first.
-#: Nothing sound costs the second.
+#: Another way of rounding can cost about the first. Only a calibration that trades weight error
+#: for output error costs the second, and that is told by how its errors lie.
 _SUSPECT_DB, _BROKEN_DB = 3.0, 6.0
 #: On a Gaussian, by element type. An original that lies on the format's grid does better than
 #: another exporter need do.
@@ -71,6 +76,7 @@ def diagnosed(
     """
     values, sums = [], []
     suspects: list[tuple[float, int, _Quality, _Quality]] = []
+    calibrated = None
     unusable = lesser = None
     for part in range(case.tensor.view.parts):
         scan = case.scan(part, backend)
@@ -85,7 +91,13 @@ def diagnosed(
                 peer = _Quality.of(scan.measure([Recipe(fmt, case.columnwise)])[0].errors)
                 aim = _Quality(min(aim.sqnr_db, peer.sqnr_db), min(aim.block_db, peer.block_db))
         if _shortfall(found, aim) > _SUSPECT_DB and stored.errors.xx:
-            suspects.append((_shortfall(found, aim), part, found, aim))
+            is_near = _shortfall(found, aim) <= MOST_SHORT_DB
+            if is_near and is_calibrated(case, part, stored.errors, backend):
+                calibrated = calibrated_weight(
+                    case, f"{found.sqnr_db:.1f} dB as stored", aim.sqnr_db
+                )
+            else:
+                suspects.append((_shortfall(found, aim), part, found, aim))
         if values[-1].nonfinite or (stored.errors.qq and not stored.errors.xx):
             problem = "holds NaN or Inf" if values[-1].nonfinite else "is all zeros"
             unusable = bad_reference(case.tensor, problem)
@@ -93,7 +105,7 @@ def diagnosed(
         lesser = lesser or clipped_blocks(case, scan, stored) or rows.damage(peers, part)
     total = ValueSums.total(values), Sums.total(sums)
     if unusable or not suspects:
-        return total, list(filter(None, [unusable or lesser]))
+        return total, list(filter(None, [unusable or lesser or calibrated]))
     _, part, found, aim = max(suspects, key=lambda suspect: suspect[0])
     subject = "columnwise, " * (case.columnwise and len(case.tensor.copies) > 1)
     if case.tensor.view.parts > 1:

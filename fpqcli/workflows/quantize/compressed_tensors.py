@@ -89,7 +89,7 @@ def quantization_config(
     by_class = every_linear and len(groups) == 1
     modules = {module_of(name) for name in (*schemes, *left)}
     loose = may_match_loosely(modules)
-    ignore = target_patterns(left, loose)
+    ignore = target_patterns(_with_fused(left, fusions), loose)
     layouts = {layout for layout, _ in groups}
     return {
         "quant_method": "compressed-tensors",
@@ -111,10 +111,10 @@ def quantization_config(
     }
 
 
-def _with_fused(names: list[str], fusions: Fusions) -> list[str]:
-    """Adds the names of the fused layers, since SGLang looks up only those."""
+def _with_fused(names: Sequence[str], fusions: Fusions) -> list[str]:
+    """Adds the names of the fused layers, since SGLang, and vLLM for some, look up only those."""
     modules = (module_of(name) for name in names if not expert_block(name))
-    return names + [fused for module in modules for fused in fusions.fused_names(module)]
+    return [*names, *(fused for module in modules for fused in fusions.fused_names(module))]
 
 
 def _layout(fmt: Format) -> str | None:

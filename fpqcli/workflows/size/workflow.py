@@ -38,6 +38,7 @@ from fpqcli.workflows.size.parallelism import (
     shard_shapes,
     wire_keys,
 )
+from fpqcli.workflows.size.written import written_sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +74,9 @@ def run_size(request: SizeRequest, stage: Stages = silently) -> CommandReport:
     if request.shapes and request.path is not None:
         raise FpqError("pass a PATH or --shape, not both.")
     checkpoint = _as_checkpoint(request.shapes) if request.shapes else request.open(request.path)
-    return size_report(checkpoint, request.selection, request.parallel, request.sort_key)
+    report = size_report(checkpoint, request.selection, request.parallel, request.sort_key)
+    report.extra["written"] = written_sizes(checkpoint, request.selection, report.extra["overall"])
+    return report
 
 
 def _as_checkpoint(texts: Sequence[str]) -> Checkpoint:

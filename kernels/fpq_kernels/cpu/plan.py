@@ -43,12 +43,12 @@ def make_plan(isa: str, geometry: Geometry, dtype: str, strides: Pair) -> _nativ
 
 
 def weighted_plan(
-    isa: str, geometry: Geometry, dtype: str, strides: Pair, weights: NDArray[np.float32]
+    isa: str, geometry: Geometry, dtype: str, strides: tuple[int, ...], weights: NDArray[np.float32]
 ) -> _native.Plan:
     """For a search with a weight for each column. It holds their address: keep them alive."""
     if not _is_dense(weights, geometry.oriented[1]):
         raise ValueError("the search needs one contiguous fp32 weight for each column")
-    plan = make_plan(isa, geometry, dtype, strides)
+    plan = make_plan(isa, geometry, dtype, (strides[0], strides[1]))
     plan.weigh(address(weights))
     return plan
 

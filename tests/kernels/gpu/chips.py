@@ -11,7 +11,7 @@ TARGETS = (80, 89, 90, 100, 120)
 #: A target and an orientation for each line of `fpq formats`.
 LISTED = [
     (TARGETS[n % len(TARGETS)], row["format"], n % 2 == 1)
-    for n, row in enumerate(format_catalogue())
+    for n, row in enumerate(sorted(format_catalogue(), key=lambda row: "search" in row["format"]))
 ]
 
 

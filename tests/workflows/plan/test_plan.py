@@ -152,12 +152,22 @@ def test_only_a_plan_or_a_report_is_replaced():
 
 
 @pytest.mark.parametrize("flags", [(), ("--weight-only",)])
-def test_quantizing_inputs_against_the_plan_is_warned_of(flags):
+def test_a_plan_says_whether_inputs_are_quantized(flags):
     captured(Net(1), batches(1))
     fpq(*PLAN, "--bits", 9, *flags, "--output", "plan.toml")
     quantize = ("quantize", "net.safetensors", "--config", "plan.toml", "--force", "--output", "o")
+    written = report(*quantize, "--dump", "dump")
+    assert {row["weight_only"] for row in written["tensors"]} == {bool(flags)}
+    assert "weight-only-plan" not in codes(written)
+
+
+def test_quantizing_inputs_against_a_plan_of_release_0_2_is_warned_of():
+    captured(Net(1), batches(1))
+    heading = "# From `fpq plan`: 4.5 bits for a weight, with inputs in high precision."
+    Path("old.toml").write_text(f'{heading}\n[[rule]]\nmatch = "*"\nformat = "nvfp4"\n')
+    quantize = ("quantize", "net.safetensors", "--config", "old.toml", "--force", "--output", "o")
     assert "weight-only-plan" not in codes(report(*quantize))
-    assert ("weight-only-plan" in codes(report(*quantize, "--dump", "dump"))) == bool(flags)
+    assert "weight-only-plan" in codes(report(*quantize, "--dump", "dump"))
 
 
 def test_a_plan_that_quantizes_nothing_has_no_next_step():

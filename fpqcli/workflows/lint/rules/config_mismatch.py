@@ -171,7 +171,8 @@ def _about_plain(
     assert scheme is not None
     # transformers converts every nn.Linear, where the others build some without the settings.
     by_class = "transformers" in deaf and declared.method == "compressed-tensors"
-    spared = never_quantized(own, kinds) or is_plain_tower(own, kinds, declared.method)
+    is_fp8 = any("fp8" in family for family in scheme.families)
+    spared = never_quantized(own, kinds, is_fp8) or is_plain_tower(own, kinds, declared.method)
     if (spared or is_router(own)) and not by_class:
         return
     sure = True
@@ -221,5 +222,5 @@ def _is_plain_matrix(tensor: TensorInfo) -> bool:
     if tensor.kind != "plain" or tensor.dtype not in HIGH_PRECISION:
         return False
     if len(tensor.shape or ()) == 3:
-        return tensor.name.endswith(("_proj", "_proj.weight"))
+        return tensor.name.endswith(("_proj", "_proj.weight", "put_linear.weight"))
     return len(tensor.shape or ()) == 2 and tensor.name.endswith(".weight")

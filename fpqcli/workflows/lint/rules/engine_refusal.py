@@ -6,6 +6,7 @@ from fpqcli.engines import ENGINES
 from fpqcli.engines.matching import Matcher
 from fpqcli.engines.refusals import Use, refusals
 from fpqcli.engines.roles import layer_kind, module_of
+from fpqcli.engines.stacked_experts import STACK_NAMES, stacked_model
 from fpqcli.findings import Finding
 from fpqcli.results.rows import grouped
 from fpqcli.workflows.lint.modules import Modules
@@ -40,6 +41,12 @@ def engine_refusals(modules: Modules, engines: Sequence[str]) -> Iterator[Findin
     for use, tensors in uses.items():
         for reason in (reason for engine in engines for reason in refusals(engine, use)):
             reasons.setdefault(reason, tensors[0].name)
+    model = stacked_model(modules.model_types)
+    wants_split = model and model.is_always_split and declared.method == "compressed-tensors"
+    for tensor in modules.tensors if wants_split and "transformers" in engines else ():
+        if tensor.name.endswith(STACK_NAMES[0]):
+            reason = "transformers wants this model's experts split, and leaves stacked ones unread"
+            reasons.setdefault(reason, tensor.name)
     for reason, name in reasons.items():
         advice = "Export it in another scheme, or serve it with another engine."
         yield Finding("engine-refusal", "error", name, f"{reason}. {advice}")

@@ -16,7 +16,7 @@ def wrongly_quantized(modules: Modules, engines: Sequence[str]) -> Iterator[Find
     routed = {block.rpartition(".")[0] for m in modules.weights if (block := expert_block(m))}
     for tensor in modules.quantized:
         module = module_of(tensor.name)
-        what = never_quantized(module, kinds)
+        what = never_quantized(module, kinds, tensor.copies[0].format.element.bits == 8)
         severity: Severity = "error"
         parent = module.rpartition(".")[0]
         # A dense MLP may have a layer named `gate` too.
