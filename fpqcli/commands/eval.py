@@ -15,8 +15,6 @@ from fpqcli.workflows.evaluate.workflow import run_eval
     path=Flag("", "MODEL", "A language model's folder, or hf://org/model. It may be quantized."),
     texts=Flag("--text", "FILE", "The text to run. Repeatable. Default: sampled from the model."),
     tokens=Flag("--tokens", "FILE", "Or token ids, [sequences, length], in a .npy file."),
-    steps=Flag("--steps", "N", "The most sequences to run. Default: 16.", min=1),
-    length=Flag("--length", "N", "Tokens in a sequence. Default: 512.", min=2),
     weight_only=Flag("--weight-only", None, "Leave the inputs in high precision."),
     reference=Flag("--reference", "ORIGINAL", "Run MODEL as it is stored, against this."),
     min=Flag("--min", "KEY=VALUE", "Fail a variant below this. Repeatable."),

@@ -67,7 +67,9 @@ def find_layers(
     return Layers([tap for tap in taps if any(map(takes, tap.layers))], takes, list(loose))
 
 
-def name_filter(layers: Sequence[str], include: Sequence[str], exclude: Sequence[str]) -> Callable[[str], bool]:
+def name_filter(
+    layers: Sequence[str], include: Sequence[str], exclude: Sequence[str]
+) -> Callable[[str], bool]:
     """Returns a test of a layer's name. Raises if the patterns take none of these layers."""
 
     def named(pattern: str, layer: str) -> bool:

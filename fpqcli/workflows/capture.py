@@ -63,7 +63,9 @@ def run_capture(request: CaptureRequest, stage: Stages = silently) -> Captured:
     return Captured(open_dump(request.folder), *counts)
 
 
-def _capture_inputs(request: CaptureRequest, text: str, draft: Path, device: str, stage: Stages) -> tuple[int, int]:
+def _capture_inputs(
+    request: CaptureRequest, text: str, draft: Path, device: str, stage: Stages
+) -> tuple[int, int]:
     """Runs the model a block at a time, as `fpq eval` does."""
     checkpoint = open_checkpoint(request.model)
 

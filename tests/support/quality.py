@@ -14,7 +14,7 @@ def evaluated(*args, status=0):
 
 def log_probabilities(model, ids):
     with torch.no_grad():
-        return model.float()(torch.tensor(ids)).logits.double().log_softmax(-1)
+        return torch.nn.Module.float(model)(torch.tensor(ids)).logits.double().log_softmax(-1)
 
 
 def figures(exact, other, ids):

@@ -14,12 +14,12 @@ from fpqcli.errors import FileError
 from fpqcli.models.experts import Stack
 from fpqcli.models.job import chosen_device
 from fpqcli.models.linear_layers import is_conv1d
+from fpqcli.models.sources import Source, whole_tensor
 from fpqcli.models.streaming import layers
 from fpqcli.models.streaming.kv_cache import Change, KvTap, tap_attention, through_fp8
 from fpqcli.models.streaming.layers import Context, StreamedLinear, WeightCache
 from fpqcli.models.streaming.placement import Placement
 from fpqcli.models.streaming.skeleton import build_skeleton, decoder_and_blocks, stored_tensors
-from fpqcli.models.sources import Source, whole_tensor
 from fpqcli.models.streaming.variants import PLAIN, Variant
 
 _CACHE_BYTES = 1 << 28
@@ -86,7 +86,9 @@ class StreamedModel:
     def require_cache_reached(self) -> None:
         """Raises if the model has run, and no attention used the cache that it was given."""
         if self.kv_taps and not any(tap.was_called for tap in self.kv_taps.values()):
-            raise FileError(self.label, f"fpq cannot reach the KV cache of {type(self.module).__name__}.")
+            raise FileError(
+                self.label, f"fpq cannot reach the KV cache of {type(self.module).__name__}."
+            )
 
     def _through_cache(self, block: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Engines take a scale that is absent as 1."""
@@ -102,6 +104,11 @@ class StreamedModel:
             module.forward = partial(layers.run_experts, stack, experts)
         elif module is self.module.get_input_embeddings():
             table = StreamedLinear(name, None, self._source(name, module), PLAIN, self.context)
+            # Some models ask which device this is on. It takes the memory of one value.
+            stand_in = torch.full(
+                (1,), torch.nan, dtype=self.context.dtype, device=self.context.device
+            )
+            _set(module, "weight", stand_in.expand(table.source.shape))
             module.padding_idx, module.forward = None, partial(layers.run_embedding, module, table)
         elif isinstance(module, nn.Linear) or is_conv1d(module):
             layer = self._linear(name, block, self._source(name, module))
@@ -178,4 +185,6 @@ def streamed_models(variants: Sequence[tuple[Variant, str]], device: str) -> lis
 
 def plain_model(checkpoint: Checkpoint, device: str) -> StreamedModel:
     """A checkpoint's model in fp32, with any quantized weight decoded and no input quantized."""
-    return streamed_models([(Variant("original", checkpoint, model_config(checkpoint)), "float32")], device)[0]
+    return streamed_models(
+        [(Variant("original", checkpoint, model_config(checkpoint)), "float32")], device
+    )[0]

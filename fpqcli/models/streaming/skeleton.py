@@ -44,12 +44,17 @@ def build_skeleton(config: dict[str, Any], label: str, dtype: torch.dtype, devic
 
 def decoder_and_blocks(model: Any, label: str) -> tuple[Any, nn.ModuleList]:
     """The innermost model that holds the embedding, and its transformer blocks."""
-    table, count = model.get_input_embeddings(), getattr(model.config.get_text_config(), "num_hidden_layers", 0)
+    table, count = (
+        model.get_input_embeddings(),
+        getattr(model.config.get_text_config(), "num_hidden_layers", 0),
+    )
     inner = (m for m in model.modules() if isinstance(m, transformers.PreTrainedModel))
     *_, decoder = (m for m in inner if table in m.modules())
     lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
     if not lists or decoder is model or model.get_output_embeddings() is None:
-        raise FileError(label, f"fpq cannot find the blocks and the head of {type(model).__name__}.")
+        raise FileError(
+            label, f"fpq cannot find the blocks and the head of {type(model).__name__}."
+        )
     return decoder, next((blocks for blocks in lists if len(blocks) == count), lists[0])
 
 

@@ -1,4 +1,4 @@
-"""The part of a calibration that needs torch. Inputs come from running the model, or from a dump."""
+"""The part of a calibration that needs torch. Inputs come from the model, or from a dump."""
 
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
@@ -24,9 +24,14 @@ _SAMPLED_SHAPE, _SEED = (32, 256), 2**31
 
 
 def run_calibration(
-    request: WritingRequest, checkpoint: Checkpoint, assignment: Assignment, dump: Dump | None, root: Path, stage: Stages
+    request: WritingRequest,
+    checkpoint: Checkpoint,
+    assignment: Assignment,
+    dump: Dump | None,
+    root: Path,
+    stage: Stages,
 ) -> SavedWork:
-    """Calibrates what an earlier run with the same inputs has not, and saves each block as it ends."""
+    """Calibrates what an earlier run with the same inputs has not, saving each block."""
     paths = [*checkpoint.inputs, *(dump.paths if dump else ())]
     files = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in paths]
     layers = [([t.name for t in g.tensors], g.scheme.format.name) for g in assignment.groups]
@@ -48,14 +53,24 @@ def _from_dump(assignment: Assignment, work: SavedWork, device: str, stage: Stag
             if number not in work.records:
                 recording = assignment.recordings.get(group.tensors[0])
                 try:
-                    chosen, rows = chosen_from_dump(group.tensors, recording, group.scheme.format, device)
+                    chosen, rows = chosen_from_dump(
+                        group.tensors, recording, group.scheme.format, device
+                    )
                 except ValueError as error:
-                    raise FileError(assignment.layers.checkpoint.label, f"{group.tensors[0].name}: {error}.") from None
+                    raise FileError(
+                        assignment.layers.checkpoint.label, f"{group.tensors[0].name}: {error}."
+                    ) from None
                 _save(work, number, [([t.name for t in group.tensors], rows, chosen)], {}, None)
             progress(1, len(assignment.groups))
 
 
-def _from_model(request: WritingRequest, checkpoint: Checkpoint, assignment: Assignment, work: SavedWork, stage: Stages) -> None:
+def _from_model(
+    request: WritingRequest,
+    checkpoint: Checkpoint,
+    assignment: Assignment,
+    work: SavedWork,
+    stage: Stages,
+) -> None:
     from fpqcli.models.streaming import tokens as token_sources
     from fpqcli.models.streaming.calibrating import Fused, calibrate_blocks
     from fpqcli.models.streaming.model import plain_model
@@ -65,7 +80,9 @@ def _from_model(request: WritingRequest, checkpoint: Checkpoint, assignment: Ass
     for group in assignment.groups:
         names = [tensor.name for tensor in group.tensors]
         if missing := [name for name in names if key_of(name) not in by_key]:
-            problem = f"{missing[0]} is no linear layer of its text model, so text cannot calibrate it"
+            problem = (
+                f"{missing[0]} is no linear layer of its text model, so text cannot calibrate it"
+            )
             raise FileError(checkpoint.label, f"{problem}. Leave it out with --exclude.")
         groups.append(Fused([by_key[key_of(name)] for name in names], group.scheme.format, names))
     steps, length = request.calibration_shape
@@ -79,14 +96,20 @@ def _from_model(request: WritingRequest, checkpoint: Checkpoint, assignment: Ass
     with stage("calibrated", "blocks") as progress:
         for block in calibrate_blocks(model, tokens, groups, *how, progress):
             amaxes = {module_of(name): amax for group, amax in block.amaxes for name in group.names}
-            chosen = ((g.names, [own.source.shape[0] for own in g.layers], c) for g, c in block.chosen)
+            chosen = (
+                (g.names, [own.source.shape[0] for own in g.layers], c) for g, c in block.chosen
+            )
             cache = block.cache and [model.attention_name(block.number), *block.cache]
             _save(work, block.number, chosen, amaxes, cache)
     model.require_cache_reached()
 
 
 def _save(
-    work: SavedWork, number: int, groups: Iterable[tuple[Sequence[str], Sequence[int], Chosen]], amaxes: dict[str, float], cache: Any
+    work: SavedWork,
+    number: int,
+    groups: Iterable[tuple[Sequence[str], Sequence[int], Chosen]],
+    amaxes: dict[str, float],
+    cache: Any,
 ) -> None:
     """Each group comes as its weights' names, their numbers of rows, and all their bytes."""
     weights, fallbacks = {}, dict[str, str]()

@@ -15,7 +15,7 @@ from fpqcli.workflows.quantize.ready import Encoded
 
 
 class SavedWork:
-    """A folder with a file for each weight, and a record for each block whose weights are all there."""
+    """A folder with a file for each weight, and a record for each block that is whole."""
 
     def __init__(self, root: Path, fingerprint: object) -> None:
         """Work from an earlier run is kept only if its `fingerprint` printed the same."""
@@ -25,7 +25,9 @@ class SavedWork:
             for other in (path for path in root.iterdir() if path != self.folder):
                 shutil.rmtree(other, ignore_errors=True)
             files = self.folder.glob("*.json")
-            self.records: dict[int, dict[str, Any]] = {int(f.stem): json.loads(f.read_text()) for f in files}
+            self.records: dict[int, dict[str, Any]] = {
+                int(f.stem): json.loads(f.read_text()) for f in files
+            }
 
     def save(self, number: int, record: dict[str, Any], weights: Mapping[str, Encoded]) -> None:
         """Saves one block. Its record goes last, so a block that was cut short is done again."""
