@@ -1,65 +1,33 @@
-"""Measures a plan against keeping the last layers in MXFP8. docs/planning.md has the method.
+"""The quality of each method and of a plan, by `fpq eval`. docs/performance.md has the method.
 
-python benchmarks/plan.py
+    python benchmarks/plan.py [--rival PYTHON] [methods] [plan] [second]
+
+PYTHON is that of an environment of its own, with llmcompressor installed.
 """
 
-import io
-import json
+import argparse
+import contextlib
 import re
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import redirect_stderr
 from pathlib import Path
-from pydoc_data.topics import topics
 
-import torch
-from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import fpqcli
+import language
+import timing
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BITS, TARGET = 5.45, 0.65
-SEQUENCES, LENGTH = 8, 512
+BITS, SECOND_MODEL = 5.45, "distilbert/distilgpt2"
+#: Sequences and their length.
+CALIBRATION, UNSEEN = (8, 512), (8, 256)
 #: Where a layer runs within its block. Those with one number are fused.
 ORDER = {"q": 0, "k": 0, "v": 0, "o": 1, "gate": 2, "up": 2, "down": 3}
 
 
-def fpq(*words: object) -> str:
-    command = [sys.executable, "-m", "fpqcli", *map(str, words)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stdout + done.stderr)
-    return done.stdout
-
-
-def timed(*words: object) -> None:
-    start = time.perf_counter()
-    printed = fpq(*words)
-    print(f"fpq {words[0]}: {time.perf_counter() - start:.1f} s\n{printed}", flush=True)
-
-
-def texts() -> tuple[str, dict[str, str]]:
-    """What calibration sees, and what it does not. Some topics repeat others' paragraphs."""
-    paragraphs = (
-        " ".join(p.split()) for _, text in sorted(topics.items()) for p in text.split("\n\n")
-    )
-    prose = [
-        paragraph
-        for paragraph in dict.fromkeys(paragraphs)
-        if len(paragraph) > 120 and len(re.findall(r"[^\W\d_]| ", paragraph)) > 0.9 * len(paragraph)
-    ]
-    third = len(prose) // 3
-    licence = Path(sysconfig.get_path("stdlib"), "LICENSE.txt").read_text()
-    held_out = {"manual": "\n\n".join(prose[2 * third :]), "licence": licence}
-    return "\n\n".join(prose[:third]), held_out
-
-
-def last_layers(model: str) -> list[str]:
+def last_layers(model: str) -> dict[str, str]:
     """Rules for as many of the last layers in MXFP8 as the budget has room for."""
-    rows = json.loads(fpq("size", model, "--tensor", "*_proj.weight", "--json"))["tensors"]
+    rows = fpqcli.size(model, tensors="*_proj.weight").tensors
     sizes = {(row["name"], row["format"]): row["total_bytes"] for row in rows}
     small = [row for row in rows if row["format"] == "nvfp4"]
     room = sum(BITS * row["numel"] / 8 - row["total_bytes"] for row in small)
@@ -67,82 +35,129 @@ def last_layers(model: str) -> list[str]:
     for row in small:
         block, role = re.search(r"\.([0-9]+)\.\w+\.([a-z]+)_proj", row["name"]).groups()
         units.setdefault((int(block), ORDER[role]), []).append(row["name"])
-    rules = []
+    rules = {}
     for _, names in sorted(units.items(), reverse=True):
         if (cost := sum(sizes[n, "mxfp8"] - sizes[n, "nvfp4"] for n in names)) <= room:
             room -= cost
-            rules += [f"--rule={name}=mxfp8" for name in names]
+            rules |= dict.fromkeys(names, "mxfp8")
     return rules
 
 
-def load(folder: str | Path) -> torch.nn.Module:
-    """compressed-tensors decodes the weights to bf16 and quantizes the inputs as they come."""
-    with redirect_stderr(io.StringIO()):  # progress bars
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        if quantizer := getattr(model, "hf_quantizer", None):
-            quantizer.compressor.decompress_model(model)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.float()
-    return model
+class Bench:
+    """Calibrates on a manual, and judges on a licence."""
 
+    def __init__(self, name: str) -> None:
+        self.model = language.downloaded(name)
+        self.text, unseen = language.texts()
+        Path("text.txt").write_text(self.text, encoding="utf-8")
+        self.ids = language.saved_ids(self.model, unseen["licence"], UNSEEN, Path("unseen.npy"))
+        self.sizes = dict(zip(("steps", "length"), CALIBRATION, strict=True))
 
-@torch.no_grad()
-def log_probabilities(model: torch.nn.Module, tokens: torch.Tensor) -> torch.Tensor:
-    return model(tokens[None], use_cache=False).logits[0].log_softmax(-1)
+    def write(self, folder: str, **options: object) -> float:
+        """Returns the seconds that it took."""
+        start = time.perf_counter()
+        fpqcli.quantize(self.model, output=folder, **options)
+        seconds = time.perf_counter() - start
+        assert fpqcli.lint(folder, reference=self.model), folder
+        return seconds
 
-
-def mean_kl(model: torch.nn.Module, held_out: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> float:
-    divergences = [
-        (original.exp() * (original - log_probabilities(model, tokens))).sum(-1)
-        for tokens, original in held_out
-    ]
-    return float(torch.cat(divergences).mean())
-
-
-def references(model: str, text: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(model)(text, verbose=False)["input_ids"])
-    rows = tokens[: len(tokens) // LENGTH * LENGTH].view(-1, LENGTH)
-    original = load(model)
-    spread = rows[:: max(1, len(rows) // SEQUENCES)][:SEQUENCES]
-    return [(row, log_probabilities(original, row)) for row in spread]
-
-
-def main(work: Path) -> bool:
-    model = snapshot_download(MODEL, allow_patterns=["config.json", "*token*", "model.safetensors"])
-    calibration, unseen = texts()
-    text, dump, plan = work / "calibration.txt", work / "dump", work / "plan.toml"
-    text.write_text(calibration, encoding="utf-8")
-    (work / "empty.toml").touch()
-    timed("capture", model, "--text", text, "--output", dump)
-    empty = ("--config", work / "empty.toml")
-    timed("plan", model, "--dump", dump, "--bits", BITS, "--output", plan, *empty)
-    choices = {
-        "all NVFP4": ["--format", "nvfp4", *empty],
-        "last layers": ["--format", "nvfp4", *empty, *last_layers(model)],
-        "plan": ["--config", plan],
-    }
-    held_out = {name: references(model, text) for name, text in unseen.items()}
-    print(f"\n{'':12} {'MXFP8':>6}", *(f"{'KL, ' + name:>12}" for name in held_out))
-    found = {}
-    for choice, flags in choices.items():
-        out = work / choice
-        written = json.loads(
-            fpq("quantize", model, "--dump", dump, "--output", out, "--json", *flags)
+    def capture(self, *flags: str) -> None:
+        sizes = (f"--{key}={value}" for key, value in self.sizes.items())
+        command = ["capture", self.model, "--text", "text.txt", "--output", "dump", "--force"]
+        subprocess.run(
+            [sys.executable, "-m", "fpqcli", *command, *sizes, *flags],
+            check=True,
+            capture_output=True,
         )
-        fpq("lint", out, "--reference", model, *empty)
-        counts = {total["format"]: total["numel"] for total in written["totals"]}
-        quantized = load(out)
-        found[choice] = [mean_kl(quantized, pairs) for pairs in held_out.values()]
-        share = counts.get("mxfp8", 0) / sum(counts.values())
-        print(f"{choice:12} {share:6.1%}", *(f"{kl:12.4f}" for kl in found[choice]), flush=True)
-    ratios = [a / b for a, b in zip(found["plan"], found["last layers"], strict=True)]
-    print(f"{'plan / last':19}", *(f"{ratio:12.3f}" for ratio in ratios))
-    print(
-        f"{f'at most {TARGET}':19}", *(f"{'met' if r <= TARGET else 'MISSED':>12}" for r in ratios)
-    )
-    return max(ratios) <= TARGET
+
+    def stored(self, folder: str, weight_only: bool = False) -> dict:
+        options = {"reference": self.model, "tokens": self.ids, "weight_only": weight_only}
+        return fpqcli.evaluate(folder, **options).models[0]
+
+    def methods(self, rival: str | None) -> None:
+        self.capture()
+        for method in ("nearest", "search"):
+            self.write(method, formats="nvfp4", method=method, dump="dump")
+        calibrating = {"formats": "nvfp4", "method": "gptq", "calibrate": "text.txt", **self.sizes}
+        seconds = self.write("gptq", **calibrating)
+        self.write("gptq-weights", **calibrating, weight_only=True)
+        weights, both, best = (
+            self.stored("nearest", True),
+            self.stored("nearest"),
+            self.stored("gptq"),
+        )
+        over("Weight-only `search`", self.stored("search", True), "`nearest`", weights, 0.5)
+        over("Weight-only `gptq`", self.stored("gptq-weights"), "`nearest`", weights, 0.35)
+        over("`gptq` with NVFP4 inputs", best, "`nearest`", both, 0.6)
+        theirs, _ = language.independent_figures(language.load(self.model), Path("gptq"), self.ids)
+        agrees = abs(theirs - best["kl_mean"]) <= best["kl_stderr"]
+        timing.line(
+            "The same", f"{theirs:.4f}", "by compressed-tensors", "", "the error bar", agrees
+        )
+        if rival:
+            ids = language.saved_ids(self.model, self.text, CALIBRATION, Path("calibration.npy"))
+            script = Path(__file__).with_name("llm_compressor.py")
+            done = subprocess.run(
+                [rival, script, self.model, ids, "rival"],
+                check=True,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            over("`gptq` with NVFP4 inputs", best, "llm-compressor", self.stored("rival"), 0.85)
+            timing.within(
+                "Its time", seconds, "llm-compressor", float(done.stdout.split()[-1]), 0.5
+            )
+
+    def plan(self) -> None:
+        if not Path("dump").exists():
+            self.capture()
+        self.write("last", formats="nvfp4", rules=last_layers(self.model), dump="dump")
+        fpqcli.plan(self.model, dump="dump", bits=BITS, method="gptq", output="plan.toml")
+        self.write("plan", config="plan.toml", calibrate="text.txt", **self.sizes)
+        over(
+            f"A plan and `gptq` at {BITS} bits",
+            self.stored("plan"),
+            "the last layers in MXFP8",
+            self.stored("last"),
+            0.45,
+        )
+
+    def simulated(self) -> None:
+        """For a model of Conv1D layers, which no checkpoint can hold."""
+        self.capture("--no-gradients", f"--max-tokens={CALIBRATION[1]}")
+
+        def run(method: str, weight_only: bool) -> dict:
+            options = {"formats": "nvfp4", "dump": "dump", "tokens": self.ids}
+            return fpqcli.evaluate(
+                self.model, method=method, weight_only=weight_only, **options
+            ).models[0]
+
+        weights = run("nearest", True)
+        over("Weight-only `search`", run("search", True), "`nearest`", weights, 0.5)
+        over("Weight-only `gptq`", run("gptq", True), "`nearest`", weights, 0.35)
+        over(
+            "`gptq` with NVFP4 inputs", run("gptq", False), "`nearest`", run("nearest", False), 0.6
+        )
+
+
+def over(work: str, ours: dict, peer: str, theirs: dict, target: float) -> None:
+    a, b = (f"{row['kl_mean']:.4f} +- {row['kl_stderr']:.4f}" for row in (ours, theirs))
+    ratio = ours["kl_mean"] / theirs["kl_mean"]
+    timing.line(work, a, f"{peer}, {b}", f"{ratio:.2f}", f"{target:g}", ratio <= target)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        sys.exit(not main(Path(folder)))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rival", metavar="PYTHON", type=lambda path: str(Path(path).absolute()))
+    parser.add_argument("sections", nargs="*", default=["methods", "plan", "second"])
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        bench = Bench(language.MODEL)
+        if "methods" in options.sections:
+            bench.methods(options.rival)
+        if "plan" in options.sections:
+            bench.plan()
+        if "second" in options.sections:
+            print(SECOND_MODEL)
+            Bench(SECOND_MODEL).simulated()
+    sys.exit(bool(timing.missed))

@@ -73,7 +73,7 @@ def test_the_solver_is_the_textbooks_and_beats_rounding_to_nearest(name):
     grid = torch.cat([sizes.double(), -sizes.double()])
     expected = textbook_gptq(weight, x.T @ x, scales.repeat_interleave(size, 1), grid, order)
     assert torch.isclose(found, expected, rtol=1e-5).double().mean() > 0.97
-    nearest = fake_quantize(weight, fmt.family)
+    nearest = fake_quantize(weight, fmt.family).double()
     assert ((found - weight) @ x.double().T).norm() < 0.85 * (
         (nearest - weight) @ x.double().T
     ).norm()

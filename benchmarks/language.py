@@ -1,0 +1,67 @@
+"""The model, the texts and the independent path that the benchmarks of model quality share."""
+
+import io
+import re
+import sysconfig
+from contextlib import redirect_stderr
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from fpqcli.models.language_model import sequences
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def downloaded(name: str = MODEL) -> str:
+    return snapshot_download(name, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+
+
+def texts() -> tuple[str, dict[str, str]]:
+    """What calibration sees, and what it does not. Some topics repeat others' paragraphs."""
+    paragraphs = (
+        " ".join(p.split()) for _, text in sorted(topics.items()) for p in text.split("\n\n")
+    )
+    prose = [
+        paragraph
+        for paragraph in dict.fromkeys(paragraphs)
+        if len(paragraph) > 120 and len(re.findall(r"[^\W\d_]| ", paragraph)) > 0.9 * len(paragraph)
+    ]
+    third = len(prose) // 3
+    licence = Path(sysconfig.get_path("stdlib"), "LICENSE.txt").read_text()
+    held_out = {"manual": "\n\n".join(prose[2 * third :]), "licence": licence}
+    return "\n\n".join(prose[:third]), held_out
+
+
+def saved_ids(model: str, text: str, shape: tuple[int, int], path: Path) -> Path:
+    np.save(path, sequences(AutoTokenizer.from_pretrained(model), text, *shape).numpy())
+    return path
+
+
+def load(folder: str | Path) -> torch.nn.Module:
+    """compressed-tensors decodes the weights to bf16 and quantizes the inputs as they come."""
+    with redirect_stderr(io.StringIO()):  # progress bars
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        if quantizer := getattr(model, "hf_quantizer", None):
+            quantizer.compressor.decompress_model(model)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.float()
+    return model
+
+
+@torch.no_grad()
+def independent_figures(original: torch.nn.Module, folder: Path, ids: Path) -> tuple[float, float]:
+    """The mean KL divergence and the perplexity of a checkpoint, with no code of fpq's."""
+    quantized, divergences, losses = load(folder), [], []
+    for tokens in torch.from_numpy(np.load(ids)):
+        p, q = (
+            m(tokens[None], use_cache=False).logits[0].log_softmax(-1)
+            for m in (original, quantized)
+        )
+        divergences.append((p.exp() * (p - q)).sum(-1))
+        losses.append(-q[:-1].gather(1, tokens[1:, None]))
+    return float(torch.cat(divergences).mean()), float(torch.cat(losses).mean().exp())
