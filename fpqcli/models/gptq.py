@@ -16,6 +16,8 @@ from fpq_kernels.searching import search_quantize
 
 #: The share of the moments' mean diagonal that is added to the diagonal.
 DAMPING = 0.01
+#: The share by which each diagonal entry grows. Correlations seen in one text then count for less.
+SHRINKAGE = 0.1
 #: Errors are passed on to later columns this many columns at a time, by one product.
 _PANEL = 128
 
@@ -66,15 +68,11 @@ def gptq(weight: Tensor, moments: Tensor, fmt: Format, amax: float) -> tuple[Ten
     return packed.contiguous(), scales[blocks.argsort()].T.contiguous()
 
 
-def damped(moments: Tensor) -> Tensor:
-    """Adds the damping to moments, in place."""
-    moments.diagonal().add_(DAMPING * moments.diagonal().mean())
-    return moments
-
-
 def _error_spread(moments: Tensor) -> Tensor | None:
     """The upper Cholesky factor of the inverse. In reverse order it takes one factorization."""
-    lower, failure = torch.linalg.cholesky_ex(damped(moments).flip(0, 1))
+    diagonal = moments.diagonal().mul_(1 + SHRINKAGE)
+    diagonal.add_(DAMPING * diagonal.mean())
+    lower, failure = torch.linalg.cholesky_ex(moments.flip(0, 1))
     if failure or not lower.isfinite().all():
         return None
     identity = torch.eye(len(lower), device=lower.device)

@@ -30,17 +30,18 @@ class InputMoments:
     #: Whether to keep the whole matrix of second moments, as GPTQ needs.
     is_full: bool
     tokens: int = 0
-    amax: float = 0.0
+    #: The largest magnitude of each column.
+    peaks: Tensor | None = None
     squares: Tensor | None = None
     upper: Tensor | None = None
 
     def add(self, x: Tensor) -> None:
         """Takes a matrix with a row for each token. NaN and Inf raise ValueError."""
         x, width = x.float(), x.shape[1]
-        low, high = map(float, torch.aminmax(x))
-        if not np.isfinite([low, high]).all():
+        if not (peaks := x.abs().amax(0)).isfinite().all():
             raise ValueError("its inputs hold NaN or Inf")
-        self.tokens, self.amax = self.tokens + len(x), max(self.amax, -low, high)
+        self.tokens += len(x)
+        self.peaks = peaks if self.peaks is None else peaks.maximum(self.peaks)
         squares = x.square()
         self.squares = squares.sum(0).double() + (0 if self.squares is None else self.squares)
         if self.is_full:
@@ -50,6 +51,18 @@ class InputMoments:
             for start in range(0, width, _PANEL):
                 span = slice(start, start + _PANEL)
                 self.upper[span, start:].addmm_(x[:, span].T, x[:, start:])
+
+    @property
+    def amax(self) -> float:
+        """The largest magnitude of all."""
+        return 0.0 if self.peaks is None else float(self.peaks.max())
+
+    def divide(self, factors: Tensor) -> None:
+        """Makes the sums those of the same inputs with each column divided by a factor."""
+        divisors = factors, factors.square(), factors.outer(factors)
+        for sums, divisor in zip((self.peaks, self.squares, self.upper), divisors, strict=True):
+            if sums is not None:
+                sums.div_(divisor)
 
 
 class Chosen(NamedTuple):

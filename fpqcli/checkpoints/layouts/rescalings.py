@@ -1,6 +1,7 @@
 """What an exporter did to a weight before quantizing it, whichever layout holds the result."""
 
 import re
+from collections.abc import Sequence
 
 from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.layouts.pool import Pool, table
@@ -12,6 +13,24 @@ _NORMS = {"self_attn": "input_layernorm", "mlp": "post_attention_layernorm"}
 _FOLDED_INTO = {"o": "v", "down": "up"}
 #: Families whose norms multiply by their weight itself, not by one plus it.
 _PLAIN_NORMS = ("llama", "mistral", "qwen2", "qwen3", "phi3", "granite")
+#: A key of config.json. It lists the norms into which `fpq quantize` folded a smoothing.
+SMOOTHED_NORMS = "fpq_smoothed_norms"
+
+
+def sole_norm(names: Sequence[str], model_type: object) -> str | None:
+    """The norm that feeds these weights' layers and no other, if a factor can be folded into it."""
+    found = [own.groups() for name in names if (own := _PROJECTION.fullmatch(name))]
+    roles = sorted(role for _, _, role in found)
+    if model_type not in _PLAIN_NORMS or roles not in (["k", "q", "v"], ["gate", "up"]):
+        return None
+    return _norm_before(names[0])
+
+
+def _norm_before(name: str) -> str | None:
+    found = _PROJECTION.fullmatch(name)
+    return (
+        f"{found[1]}{_NORMS[found[2]]}.weight" if found and found[3] not in _FOLDED_INTO else None
+    )
 
 
 def mark_rescalings(pool: Pool) -> None:
@@ -27,6 +46,10 @@ def mark_rescalings(pool: Pool) -> None:
     for tensor in pool.tensors if is_possible else ():
         if tensor.copies:
             tensor.rescaling = tensor.rescaling or _recorded(pool, tensor.name)
+    if isinstance(smoothed := pool.config.get(SMOOTHED_NORMS), list):
+        for tensor in pool.tensors:
+            if tensor.copies and (norm := _norm_before(tensor.name)) and norm in smoothed:
+                tensor.rescaling = tensor.rescaling or Rescaling("a smoothing factor", norm=norm)
 
 
 def _recorded(pool: Pool, name: str) -> Rescaling | None:
@@ -52,4 +75,4 @@ def _recorded(pool: Pool, name: str) -> Rescaling | None:
             return Rescaling("an AWQ factor")
     if own.factors or role in _FOLDED_INTO or pool.config.get("model_type") not in _PLAIN_NORMS:
         return own
-    return Rescaling("an AWQ factor", norm=f"{prefix}{_NORMS[block]}.weight")
+    return Rescaling("an AWQ factor", norm=_norm_before(name))

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from fpq_kernels.internal import Format
+from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.errors import FileError
 from fpqcli.models.moments import Chosen, InputMoments, choose_bytes
+from fpqcli.models.smoothing import smoothed_norm
+from fpqcli.models.sources import whole_tensor
 from fpqcli.models.streaming.layers import StreamedLinear
 from fpqcli.models.streaming.lockstep import Pass, batches_of, by_block, running
 from fpqcli.models.streaming.model import StreamedModel
@@ -25,6 +28,8 @@ class Fused(NamedTuple):
     format: Format
     #: The checkpoint's name for each layer's weight.
     names: Sequence[str]
+    #: The norm that feeds them and nothing else, if their inputs are to be smoothed.
+    norm: TensorInfo | None = None
 
 
 @dataclass
@@ -35,6 +40,8 @@ class CalibratedBlock:
     #: For each group that any token reached, the largest magnitude of its inputs.
     amaxes: list[tuple[Fused, float]] = field(default_factory=list)
     chosen: list[tuple[Fused, Chosen]] = field(default_factory=list)
+    #: The bytes of the new weight of each norm that was smoothed, by its name.
+    norms: dict[str, bytes] = field(default_factory=dict)
     #: The largest magnitudes of the keys and of the values.
     cache: tuple[float, float] | None = None
 
@@ -74,9 +81,9 @@ def calibrate_blocks(
         result = CalibratedBlock(number, cache=ranges.get(number))
         for group in by_number.get(number, ()):
             moments = seen.pop(group.layers[0])
-            result.amaxes += [(group, moments.amax)] * (moments.tokens > 0)
             if method != "nearest":
-                result.chosen.append((group, _chosen(group, moments, model)))
+                result.chosen.append((group, _chosen(group, moments, model, result.norms)))
+            result.amaxes += [(group, moments.amax)] * (moments.tokens > 0)
         return result
 
     model.context.observer = observe
@@ -96,9 +103,19 @@ def calibrate_blocks(
             yield finished(last)
 
 
-def _chosen(group: Fused, moments: InputMoments, model: StreamedModel) -> Chosen:
+def _chosen(
+    group: Fused, moments: InputMoments, model: StreamedModel, norms: dict[str, bytes]
+) -> Chosen:
+    """Any smoothing changes `moments`, and adds the new norm to `norms`."""
     sources = (layer.source for layer in group.layers)
     weights = [s.read(band).to(model.context.device) for s in sources for band in s.bands]
+    if group.norm and moments.upper is not None:
+        weight, dtype = torch.cat(weights).float(), getattr(torch, group.norm.dtype)
+        old = whole_tensor(group.norm).to(weight.device, dtype)
+        new, factors = smoothed_norm(old, weight, moments.upper.diagonal())
+        norms[group.norm.name] = new.view(torch.uint8).cpu().numpy().tobytes()
+        moments.divide(factors)
+        weights = [weight.mul_(factors)]
     try:
         return choose_bytes(weights, moments, group.format)
     except ValueError as error:

@@ -51,7 +51,10 @@ class Simulation:
         """With `dynamic_inputs`, inputs that have no known range are scaled by each sequence's."""
         self.unused: dict[Key, str] = {}
         self.schemes: dict[Key, Scheme] = {}
-        self.checkpoint, backend = assignment.layers.stacked, select_backend(None)
+        self.checkpoint, backend = (
+            assignment.with_norms(assignment.layers.stacked),
+            select_backend(None),
+        )
         dynamic_inputs &= not assignment.layers.has_own_mxfp4
         for group in assignment.groups:
             fmt = group.scheme.format

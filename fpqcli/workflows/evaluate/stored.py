@@ -80,7 +80,7 @@ class _Served:
         if not tensor.copies:
             return PLAIN
         rescaling = tensor.rescaling
-        if rescaling and "AWQ" not in rescaling.what:
+        if rescaling and not rescaling.norm and "AWQ" not in rescaling.what:
             raise FileError(
                 self.label,
                 f"{tensor.name} needs {rescaling.what} at run time, which fpq cannot apply.",

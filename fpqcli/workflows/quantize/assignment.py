@@ -1,7 +1,7 @@
 """Says which weights get which format, which share a tensor scale, and their inputs' ranges."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from fpq_kernels.internal import Format
@@ -48,6 +48,12 @@ class Assignment:
     groups: list[ScaleGroup] = field(default_factory=list)
     #: What the dump holds about each weight that it knows.
     recordings: dict[TensorInfo, Recording] = field(default_factory=dict)
+    #: The norms that a calibration smoothed, by name.
+    norms: dict[str, TensorInfo] = field(default_factory=dict)
+
+    def with_norms(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The checkpoint with each smoothed norm in place of its original."""
+        return replace(checkpoint, tensors=[self.norms.get(t.name, t) for t in checkpoint.tensors])
 
     def weights_of(self, modules: Iterable[str]) -> dict[str, TensorInfo]:
         """Finds the checkpoint's weight for each of a live model's layers that has one."""

@@ -65,7 +65,7 @@ def calibrated(
     if request.compute.required_gpu:
         require_gpu(request.compute.required_gpu)
 
-    from fpqcli.workflows.quantize.calibration_run import run_calibration
+    from fpqcli.workflows.quantize.calibration_run import run_calibration, smoothed_norms
 
     with _work_folder(output) as root:
         work = run_calibration(request, checkpoint, assignment, dump, root, stage)
@@ -76,13 +76,14 @@ def calibrated(
                 {name: amax for r in records for name, amax in r["amaxes"].items()}
             )
             assignment.layers.findings += (f for f in found if f.code == "resumed")
+        assignment.norms = smoothed_norms(work, checkpoint)
         for name, why in (pair for record in records for pair in record["fallbacks"].items()):
             message = f"{why}, so its scales were searched in place of GPTQ."
             assignment.layers.findings.append(Finding("gptq-fallback", "warning", name, message))
         cache = {
             number: (own[0], CacheScales(*(amax / E4M3.max or 1.0 for amax in own[1:])))
             for number, record in work.records.items()
-            if (own := record["cache"])
+            if (own := record.get("cache"))
         }
         yield Calibrated(assignment, work.weight, cache or None)
 

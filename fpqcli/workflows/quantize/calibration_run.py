@@ -6,9 +6,14 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from fpqcli.checkpoints.containers.archive import Array
+from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION, item_type
 from fpqcli.checkpoints.dumps import Dump
+from fpqcli.checkpoints.layouts.rescalings import sole_norm
 from fpqcli.checkpoints.names import key_of
-from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_config, plain_tensor
 from fpqcli.engines.roles import module_of
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
@@ -36,7 +41,9 @@ def run_calibration(
     files = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in paths]
     layers = [([t.name for t in g.tensors], g.scheme.format.name) for g in assignment.groups]
     how = assignment.method, request.calibration_text, request.calibration_shape, request.kv_cache
-    work = SavedWork(root, (version("fpqcli"), checkpoint.label, files, layers, how))
+    work = SavedWork(
+        root, (version("fpqcli"), checkpoint.label, files, layers, how, request.is_weight_only)
+    )
     if work.records:
         message = "it went on from the work that an interrupted run had saved."
         assignment.layers.findings.append(Finding("resumed", "info", None, message))
@@ -45,6 +52,16 @@ def run_calibration(
     else:
         _from_model(request, checkpoint, assignment, work, stage)
     return work
+
+
+def smoothed_norms(work: SavedWork, checkpoint: Checkpoint) -> dict[str, TensorInfo]:
+    """The new norms that the calibration saved, each in the dtype of its original."""
+    saved = {name: own for r in work.records.values() for name, own in r.get("norms", {}).items()}
+    norms = {}
+    for old in (tensor for tensor in checkpoint.tensors if tensor.name in saved):
+        items = np.frombuffer(bytes.fromhex(saved[old.name]), item_type(old.dtype))
+        norms[old.name] = plain_tensor(old.name, Array(old.dtype, items.shape, items.copy))
+    return norms
 
 
 def _from_dump(assignment: Assignment, work: SavedWork, device: str, stage: Stages) -> None:
@@ -60,7 +77,7 @@ def _from_dump(assignment: Assignment, work: SavedWork, device: str, stage: Stag
                     raise FileError(
                         assignment.layers.checkpoint.label, f"{group.tensors[0].name}: {error}."
                     ) from None
-                _save(work, number, [([t.name for t in group.tensors], rows, chosen)], {}, None)
+                _save(work, number, [([t.name for t in group.tensors], rows, chosen)])
             progress(1, len(assignment.groups))
 
 
@@ -77,6 +94,9 @@ def _from_model(
 
     model = plain_model(checkpoint, request.compute.device)
     by_key, groups = {key_of(layer.source.name): layer for layer in model.linears}, []
+    is_smoothing = assignment.method == "gptq" and not request.is_weight_only
+    vectors = {t.name: t for t in checkpoint.tensors if t.is_vector and t.dtype in HIGH_PRECISION}
+    model_type = model_config(checkpoint).get("model_type")
     for group in assignment.groups:
         names = [tensor.name for tensor in group.tensors]
         if missing := [name for name in names if key_of(name) not in by_key]:
@@ -84,7 +104,11 @@ def _from_model(
                 f"{missing[0]} is no linear layer of its text model, so text cannot calibrate it"
             )
             raise FileError(checkpoint.label, f"{problem}. Leave it out with --exclude.")
-        groups.append(Fused([by_key[key_of(name)] for name in names], group.scheme.format, names))
+        fmt = group.scheme.format
+        norm = sole_norm(names, model_type) if is_smoothing and fmt.has_tensor_scale else None
+        groups.append(
+            Fused([by_key[key_of(name)] for name in names], fmt, names, vectors.get(norm or ""))
+        )
     steps, length = request.calibration_shape
     if request.calibration_text is not None:
         tokens = token_sources.tokens_of_text(request.calibration_text, model, steps, length)
@@ -100,7 +124,8 @@ def _from_model(
                 (g.names, [own.source.shape[0] for own in g.layers], c) for g, c in block.chosen
             )
             cache = block.cache and [model.attention_name(block.number), *block.cache]
-            _save(work, block.number, chosen, amaxes, cache)
+            norms = {name: norm.hex() for name, norm in block.norms.items()}
+            _save(work, block.number, chosen, amaxes=amaxes, cache=cache, norms=norms)
     model.require_cache_reached()
 
 
@@ -108,8 +133,7 @@ def _save(
     work: SavedWork,
     number: int,
     groups: Iterable[tuple[Sequence[str], Sequence[int], Chosen]],
-    amaxes: dict[str, float],
-    cache: Any,
+    **record: Any,
 ) -> None:
     """Each group comes as its weights' names, their numbers of rows, and all their bytes."""
     weights, fallbacks = {}, dict[str, str]()
@@ -117,4 +141,4 @@ def _save(
         for name, height, stop in zip(names, heights, accumulate(heights), strict=True):
             weights[name] = Encoded(codes[stop - height : stop], scales[stop - height : stop], amax)
             fallbacks |= {name: fallback} if fallback else {}
-    work.save(number, {"amaxes": amaxes, "fallbacks": fallbacks, "cache": cache}, weights)
+    work.save(number, {**record, "fallbacks": fallbacks}, weights)

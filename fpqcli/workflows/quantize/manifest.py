@@ -9,6 +9,7 @@ import numpy as np
 
 from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
+from fpqcli.checkpoints.layouts.rescalings import SMOOTHED_NORMS
 from fpqcli.checkpoints.stored import Size
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_config, plain_tensor
 from fpqcli.checkpoints.writing.header import HeaderEntry
@@ -108,7 +109,9 @@ def manifest_of(
         _require_free_names(checkpoint, groups)
         if groups:
             config["quantization_config"] = _described(checkpoint, assignment, bool(cache_scales))
-    tensors = [*checkpoint.tensors, *_cache_tensors(cache_scales or {})]
+    if assignment.norms:
+        config[SMOOTHED_NORMS] = list(assignment.norms)
+    tensors = [*assignment.with_norms(checkpoint).tensors, *_cache_tensors(cache_scales or {})]
     ordered = (items.get(tensor) or Item([tensor]) for tensor in tensors)
     shards, total_bytes = _shards(list({id(item): item for item in ordered}.values()))
     return Manifest(checkpoint, assignment, groups, shards, config, total_bytes)

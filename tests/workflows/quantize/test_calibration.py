@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import fpqcli
 from fpq_kernels import fake_quantize
@@ -32,6 +32,7 @@ def saved_model(kind="llama", tokens=768, **settings):
 def textbook_gptq(weight, second_moments, scales, grid, order):
     """Optimal brain quantization in fp64, one column at a time, under given scales."""
     weight, result = weight.double().clone(), torch.empty_like(weight).double()
+    second_moments = second_moments + 0.1 * second_moments.diagonal().diag()
     damping = 0.01 * second_moments.diagonal().mean() * torch.eye(len(second_moments))
     inverse = torch.linalg.inv((second_moments + damping).double())
     for column in order:
@@ -88,6 +89,36 @@ def test_gptq_is_better_than_nearest_passes_lint_and_is_what_eval_simulates():
     assert found["stored"]["kl_mean"] == pytest.approx(found["nvfp4"]["kl_mean"], rel=0.03)
     assert found["stored"]["kl_mean"] < 0.9 * evaluated("m", *calibrating)["nvfp4"]["kl_mean"]
     assert sorted(path.name for path in Path().glob(".*")) == [".git"]
+
+
+def test_smoothing_shrinks_a_loud_channel_and_only_its_norms_may_differ():
+    model = language_model("llama")
+    model.model.layers[1].input_layernorm.weight.data[5] = 40
+    save_language_model(model, "m")
+    tokens, seen = write_text("text.txt", 768).view(-1, 48), []
+    layer = model.float().requires_grad_(False).model.layers[1].self_attn.q_proj
+    layer.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    model(tokens)
+    fpq(*GPTQ, "--output", "q")
+    old, new = (load_file(f"{folder}/model.safetensors") for folder in "mq")
+    norm = "model.layers.1.input_layernorm.weight"
+    shrunk = new[norm].float() / old[norm].float()
+    assert shrunk[5] < 0.5 < shrunk.median()
+    assert 2688 / new["model.layers.1.self_attn.q_proj.input_global_scale"] == pytest.approx(
+        float((seen[0] * shrunk).abs().max()), rel=1e-4
+    )
+    assert (
+        min(
+            row["sqnr_db"]
+            for row in report("stats", "q", "--reference", "m")["tensors"]
+            if row["sqnr_db"]
+        )
+        > 12
+    )
+    assert fpqcli.lint("q", reference="m")
+    for name in (norm, "model.norm.weight"):
+        save_file(new | {name: new[name] * 2}, "q/model.safetensors")
+        assert not fpqcli.lint("q", reference="m")
 
 
 def test_input_and_cache_scales_are_those_of_the_models_own_activations():

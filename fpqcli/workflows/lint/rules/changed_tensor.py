@@ -19,8 +19,11 @@ _TRAINED = 0.01
 
 def may_be_rescaled(checkpoint: Checkpoint) -> set[TensorInfo]:
     """The plain tensors into which the exporter may have folded a smoothing that it records."""
-    changes = {tensor.rescaling.what for tensor in checkpoint.tensors if tensor.rescaling}
+    rescalings = [tensor.rescaling for tensor in checkpoint.tensors if tensor.rescaling]
+    changes, norms = {own.what for own in rescalings}, {own.norm for own in rescalings}
     plain = (tensor for tensor in checkpoint.tensors if tensor.values and changes)
+    if None not in norms:
+        return {tensor for tensor in plain if tensor.name in norms}
     # A rotation passes through everything. A factor reaches norms, biases and routers.
     return {t for t in plain if "a rotation" in changes or "embed" not in t.name}
 

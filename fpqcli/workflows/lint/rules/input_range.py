@@ -42,6 +42,10 @@ def against_dump(
         if (recording := recordings.get(tensor)) is None:
             yield Finding("unchecked", "warning", scale.name, "its layer is not in the dump.")
             continue
+        if tensor.rescaling:
+            message = "its inputs are rescaled, so the dump's do not apply. `fpq eval` checks it."
+            yield Finding("unchecked", "warning", scale.name, message)
+            continue
         seen = f"it allows inputs up to {scale.amax:.3g}, and the dump's reach {recording.amax:.3g}"
         if (excess := recording.amax / scale.amax) > _CLIPS_WARNING:
             message = f"{seen}, so it clips them. {_CALIBRATE}"
@@ -56,7 +60,8 @@ def against_norms(scales: Scales, modules: Modules) -> Iterator[Finding]:
     """Reports input scales that are too narrow for any output of the norm before their layer."""
     ratios, sizes = {}, dict[str, float]()
     for tensor in (tensor for tensor in modules.quantized if tensor in scales):
-        if not tensor.rescaling and (norm := _norm_before(tensor, modules)) and norm.values:
+        is_fed = not tensor.rescaling or tensor.rescaling.norm
+        if is_fed and (norm := _norm_before(tensor, modules)) and norm.values:
             if norm.name not in sizes:
                 # Gemma's norms, and some others, multiply by one plus their weight.
                 weights = norm.values.floats()

@@ -1,0 +1,28 @@
+"""Evens out the channels of a norm's output, so that its FP4 blocks lose less.
+
+Each channel of the norm's weight is divided by a factor, and the layers that it feeds have that
+column multiplied by it. The model computes the same function, and engines need nothing new.
+"""
+
+import torch
+from torch import Tensor
+
+#: The power of a channel's ratio of input size to weight size that moves into the weights.
+_STRENGTH = 0.3
+_MOST = 16.0
+
+
+def smoothed_norm(norm: Tensor, weight: Tensor, input_squares: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the norm's new weight in its own dtype, and the factors that it was divided by.
+
+    `weight` is that of all the layers that the norm feeds, and `input_squares` has a sum for each
+    of its columns.
+    """
+    logs = _STRENGTH / 2 * (input_squares.log() - weight.square().sum(0).log())
+    # A channel that is all zeros on either side is left as it is.
+    is_live = logs.isfinite()
+    wanted = torch.where(is_live, logs - logs[is_live].mean(), 0.0).exp().clamp(1 / _MOST, _MOST)
+    new = (norm / wanted).to(norm.dtype)
+    new = torch.where(new.isfinite() & (new != 0), new, norm)
+    # The factors are taken after rounding, so that the weights make up for that too.
+    return new, torch.where(new != 0, norm.float() / new.float(), 1.0)
