@@ -76,11 +76,14 @@ def step_costs(folder: Path, device: str, tokens: int) -> None:
     timing.faster("The same", times["watched"], "hooks with torchao, no products", peer, 1)
 
     # A step that is not watched differs from a plain one by less than their noise. All that it runs
-    # of fpq is the optimizer's hook, so that is timed on an optimizer with nothing to do.
-    idle = [torch.optim.SGD([torch.zeros(1, requires_grad=True)]) for _ in range(2)]
-    with fpqcli.watch(model, folder, optimizer=idle[0], every=10**9, start_step=1):
-        assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
-        jobs = {"hooked": idle[0].step, "bare": idle[1].step}
+    # of fpq are hooks on the model and the optimizer, so those are timed with nothing else to do.
+    tiny = [torch.nn.Linear(32, 32) for _ in range(2)]
+    idle, x = [torch.optim.SGD(own.parameters()) for own in tiny], torch.ones(32)
+    with fpqcli.watch(tiny[0], folder, optimizer=idle[0], every=10**9, start_step=1):
+        jobs = {
+            name: lambda n=n: (tiny[n](x), idle[n].step())
+            for n, name in enumerate(("hooked", "bare"))
+        }
         found = timing.timed(jobs, 5, dict.fromkeys(jobs, 1000))
     extra = found["hooked"] - found["bare"]
     share = extra / times["plain"]

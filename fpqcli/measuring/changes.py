@@ -38,12 +38,15 @@ SIGNALS = {
     "amax": Signal("amax growth", lambda amax: np.log2(np.where(amax > 0, amax, np.nan)), 3.0),
     "underflow_pct": Signal("underflow", np.positive, 25.0),
     "flushed_pct": Signal("flushed blocks", np.positive, 10.0),
+    "zero_pct": Signal("blocks of zeros", np.positive, 50.0),
     "overflow_pct": Signal("overflow", np.positive, 2.0),
     "scale_log2_std": Signal("scale spread", np.positive, 3.0),
     "sqnr_db": Signal("SQNR fall", np.negative, 6.0, 12.0),
     "block_sqnr_db": Signal("block SQNR fall", np.negative, 4.0),
     "gain": Signal("bias", lambda gain: abs(gain - 1), 0.1, 0.2),
 }
+#: The signals that are a share of the blocks, and the metric that counts those blocks.
+COUNTED = {"flushed_pct": "flushed_blocks", "zero_pct": "zero_blocks"}
 
 
 @dataclass
@@ -64,8 +67,8 @@ class History:
 def signal_values(column: Callable[[str], Floats]) -> dict[str, Floats]:
     """The signals of some rows, given their columns."""
     with np.errstate(all="ignore"):
-        flushed = 100 * column("flushed_blocks") / column("block_count")
-    return {key: flushed if key == "flushed_pct" else column(key) for key in SIGNALS}
+        shares = {key: 100 * column(own) / column("block_count") for key, own in COUNTED.items()}
+    return {key: shares[key] if key in shares else column(key) for key in SIGNALS}
 
 
 def find_changes(history: History) -> list[Row]:
@@ -99,6 +102,9 @@ def _changes_in(history: History, key: str) -> Iterator[Row]:
     badness = signal.badness(values)
     if key == "amax" and len(history.is_loss_scaled):
         badness[:, np.asarray(history.is_loss_scaled)] = np.nan
+    if key == "amax":
+        # What starts at zero, as a LoRA adapter does, rightly grows many times over at first.
+        badness[: len(values) // 2, values[0] == 0] = np.nan
     is_wgrad = np.array([series.get("role") == "wgrad" for series in history.series])
     rises, splits = _rises(badness)
     scores = rises / np.where(is_wgrad, signal.wgrad_alarm or signal.alarm, signal.alarm)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 #: The power of a channel's ratio of input size to weight size that moves into the weights.
-_STRENGTH = 0.3
+_STRENGTH = 0.5
 _MOST = 16.0
 
 

@@ -47,10 +47,12 @@ def log_report(
     request.protect(files.values())
     list(request.compute.ranks.gather({}, ()))  # Under torchrun, only rank 0 goes on.
     follower, partial_steps, first = Follower(), [], None
+    last_steps: dict[int, int] = {}
     with stage("read", "steps") as progress:
         for step in read_steps(files, _chooser(request), progress):
             follower.add(step)
             on_step(step)
+            last_steps |= dict.fromkeys(step.ranks, step.number)
             first = step.number if first is None else first
             partial_steps += [step.number] * step.lacks_ranks
     if not follower.places:
@@ -62,7 +64,7 @@ def log_report(
     changes, rows, last = find_changes(history), list(follower.latest.values()), history.steps[-1]
     findings = [
         *request.selection.findings,
-        *_notes(files, last),
+        *_notes(files, last_steps),
         *map(alarm_finding, _alarms(changes)),
     ]
     if partial_steps:
@@ -123,14 +125,14 @@ def _chooser(request: MeasureRequest) -> Callable[[SeriesKey], bool]:
     return takes
 
 
-def _notes(files: Mapping[int, Path], last_step: int) -> Iterator[Finding]:
-    """What the job could not watch. A stop is left out once a resumed run has gone past it."""
-    notes = (note for rank, file in files.items() for note in read_notes(file.parent, rank))
+def _notes(files: Mapping[int, Path], last_steps: Mapping[int, int]) -> Iterator[Finding]:
+    """What the job could not watch. A stop is left out once its rank's log has gone past it."""
     kept = (
         note.finding
-        for note in notes
+        for rank, file in files.items()
+        for note in read_notes(file.parent, rank)
         if note.code in ("unwatched", "overflow-skipped")
-        or (note.code == "watch-stopped" and note.step >= last_step)
+        or (note.code in ("watch-stopped", "stalled") and note.step >= last_steps.get(rank, 0))
     )
     return iter(dict.fromkeys(kept))
 

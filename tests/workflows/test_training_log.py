@@ -16,7 +16,7 @@ from support.cli import ROOT, codes, error, fpq, report
 pytestmark = pytest.mark.usefixtures("workdir")
 QUIET = {"amax": 4.0, "sqnr_db": 20.0, "block_sqnr_db": 20.0, "gain": 1.0, "mse": 1.0}
 QUIET |= {"underflow_pct": 7.0, "overflow_pct": 0.0, "flushed_blocks": 0, "block_count": 100}
-QUIET |= {"scale_log2_std": 0.5, "nonfinite": 0}
+QUIET |= {"scale_log2_std": 0.5, "nonfinite": 0, "zero_blocks": 0}
 STEPS = range(10**9, 10**9 + 4000, 100)
 
 
@@ -38,16 +38,35 @@ def write_log(key="amax", value=4.0, start=STEPS[25]):
     [
         *{"amax": 400, "underflow_pct": 99.8, "overflow_pct": 9, "flushed_blocks": 50}.items(),
         *{"scale_log2_std": 6, "sqnr_db": 5, "gain": 0.7, "nonfinite": 1}.items(),
+        ("zero_blocks", 100),
     ],
 )
 def test_each_kind_of_change_is_ranked_first_with_its_step_and_fails_the_gate(key, value):
     write_log(key, value)
     first, *rest = report("stats", "log")["changes"]
     assert (first["name"], first["step"], first["alarm"]) == ("b", STEPS[25], True)
-    assert first["metric"] == key.replace("flushed_blocks", "flushed_pct")
+    assert first["metric"] == key.replace("_blocks", "_pct")
     assert not any(change["alarm"] for change in rest)
     assert f"{STEPS[25]:,}" in fpq("stats", "log").stdout
     assert {f["name"] for f in report("check", "log", status=1)["failures"]} == {"b.input"}
+
+
+def test_a_tensor_that_grows_from_zero_raises_no_alarm():
+    row = QUIET | {"name": "lora_B", "role": "weight", "format": "nvfp4", "orientation": "rowwise"}
+    lines = [{"fpq_watch": 1}, *({"step": n} | row | {"amax": min(n, 40) ** 3} for n in range(99))]
+    Path("rank_0.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert fpqcli.check(".")
+
+
+def test_one_rank_that_stopped_fails_though_the_others_went_on():
+    write_log()
+    Path("log/rank_1.jsonl").write_text(
+        "".join(Path("log/rank_0.jsonl").read_text().splitlines(True)[:4])
+    )
+    note = {"step": STEPS[1], "code": "watch-stopped", "severity": "error", "name": None}
+    Path("log/notes").mkdir()
+    Path("log/notes/rank_1.txt").write_text(json.dumps(note | {"message": "it stopped."}) + "\n")
+    assert [failure.code for failure in fpqcli.check("log").failures] == ["watch-stopped"]
 
 
 def test_a_limit_holds_at_every_step_and_takes_the_place_of_the_alarm():

@@ -41,6 +41,12 @@ def notes_file(folder: Path, rank: int) -> Path:
     return folder / "notes" / f"rank_{rank}.txt"
 
 
+def marker_file(folder: Path, rank: int, stopped_at: object = None) -> Path:
+    """An empty file that a run renames if it stops on a disk with no room for a note."""
+    state = "running" if stopped_at is None else f"stopped_at_{stopped_at}"
+    return notes_file(folder, rank).with_suffix(f".{state}")
+
+
 def blocks_file(folder: Path, rank: int, step: int) -> Path:
     """The file of the blocks that one rank saved in one step."""
     return folder / "blocks" / f"rank_{rank}_step_{step:06}.json"
@@ -69,12 +75,16 @@ def check_header(path: Path, line: bytes) -> None:
 
 def read_notes(folder: Path, rank: int) -> list[Note]:
     """Reads a rank's notes, but for a last line that was cut short."""
-    path = notes_file(folder, rank)
+    path, stops = notes_file(folder, rank), []
     try:
+        for marker in path.parent.glob(marker_file(folder, rank, "*").name):
+            step = int(marker.name.rpartition("_")[2])
+            message = f"watching stopped at step {step:,}, and no note could be written."
+            stops.append(Note(step, "watch-stopped", "error", None, message))
         text = path.read_bytes().rpartition(b"\n")[0]
-        return msgspec.json.Decoder(Note).decode_lines(text)
+        return [*msgspec.json.Decoder(Note).decode_lines(text), *stops]
     except FileNotFoundError:
-        return []
+        return stops
     except (OSError, ValueError) as error:
         raise FileError(path, f"cannot read these notes ({error}). Mend or remove them.") from None
 

@@ -63,6 +63,8 @@ class LoggedStep:
     parts: list[Any]
     #: Whether some rank of the job has no row for it.
     lacks_ranks: bool
+    #: The ranks that have rows for it.
+    ranks: Sequence[int]
 
     def rows(self, places: Sequence[int]) -> list[Row]:
         """The whole pooled rows of the series at these places of `keys`."""
@@ -168,4 +170,6 @@ def _pooled(
         parts.append(row)
         groups.append(places.setdefault(key, len(places)))
     column = cache(lambda key: np.array(list(map(attrgetter(key), parts)), np.float64))
-    return LoggedStep(number, list(places), Pool(column, groups), parts, len(current) < size)
+    return LoggedStep(
+        number, list(places), Pool(column, groups), parts, len(current) < size, list(by_rank)
+    )

@@ -4,13 +4,21 @@ import fcntl
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
 from fpqcli.errors import FileError
-from fpqcli.measuring.watch_log.files import VERSION, Note, check_header, notes_file, rank_file
+from fpqcli.measuring.watch_log.files import (
+    VERSION,
+    Note,
+    check_header,
+    marker_file,
+    notes_file,
+    rank_file,
+)
 from fpqcli.results.rows import Row
 
 _TAIL_BYTES = 1 << 16
@@ -21,6 +29,7 @@ class LogWriter:
 
     def __init__(self, folder: Path, rank: int, header: Row) -> None:
         self.path, self.notes_path = rank_file(folder, rank), notes_file(folder, rank)
+        self.marker = partial(marker_file, folder, rank)
         folder.mkdir(parents=True, exist_ok=True)
         self.file = self.path.open("a+b", buffering=0)
         try:
@@ -31,6 +40,8 @@ class LogWriter:
                 check_header(self.path, first)
             if not (first and _drop_unfinished_line(self.file)):
                 self.add([{"fpq_watch": VERSION} | header])
+            self.notes_path.parent.mkdir(exist_ok=True)
+            self.marker().touch()
         except BaseException:
             self.file.close()
             raise
@@ -42,16 +53,20 @@ class LogWriter:
             left = left[self.file.write(left) :]
 
     def note(self, note: Note) -> None:
-        """Writes a note."""
-        self.notes_path.parent.mkdir(exist_ok=True)
-        with self.notes_path.open("a+b") as file:
-            _drop_unfinished_line(file)
-            file.write(msgspec.json.encode(note) + b"\n")
+        """Writes a note if there is room. A stop is recorded even if there is none."""
+        try:
+            with self.notes_path.open("a+b") as file:
+                _drop_unfinished_line(file)
+                file.write(msgspec.json.encode(note) + b"\n")
+        except OSError:
+            if note.code == "watch-stopped":
+                self.marker().replace(self.marker(note.step))
 
     def close(self) -> None:
         """Closes the log, which lets another run take it."""
-        with suppress(OSError):
-            self.file.close()
+        with suppress(OSError), self.file:
+            self.marker().unlink()
+            self.notes_path.parent.rmdir()
 
     def _lock(self) -> None:
         try:

@@ -19,7 +19,12 @@ from fpqcli.models.streaming import layers
 from fpqcli.models.streaming.kv_cache import Change, KvTap, tap_attention, through_fp8
 from fpqcli.models.streaming.layers import Context, StreamedLinear, WeightCache
 from fpqcli.models.streaming.placement import Placement
-from fpqcli.models.streaming.skeleton import build_skeleton, decoder_and_blocks, stored_tensors
+from fpqcli.models.streaming.skeleton import (
+    AbsentWeight,
+    build_skeleton,
+    decoder_and_blocks,
+    stored_tensors,
+)
 from fpqcli.models.streaming.variants import PLAIN, Variant
 
 _CACHE_BYTES = 1 << 28
@@ -113,6 +118,7 @@ class StreamedModel:
         elif isinstance(module, nn.Linear) or is_conv1d(module):
             layer = self._linear(name, block, self._source(name, module))
             layer.bias = lambda: module.bias
+            _set(module, "weight", module.weight.as_subclass(AbsentWeight))
             is_usual = is_conv1d(module) or type(module).forward is nn.Linear.forward
             module.forward = layer if is_usual else partial(layers.run_subclass, module, layer)
         else:

@@ -89,7 +89,7 @@ class Placement:
             raise self._misfit(tensor, (count, *stored))
         is_transposed = fits[1]
         if all(fits):  # Blocks run along the inputs.
-            usual = stack.input_first != self.flips_stacks
+            usual = self._is_input_first(stack, role, shape)
             has_blocks = tensor.copies and not tensor.copies[0].format.is_one_block
             is_transposed = tensor.copies[0].columnwise if has_blocks else usual
         return Source(tensor, name, shape, number, is_transposed, rows)
@@ -106,6 +106,14 @@ class Placement:
             if not (tensor in self.used or tensor.kind == "auxiliary" or is_idle):
                 problem = f"the model that config.json describes has no place for {name}"
                 raise FileError(self.label, f"{problem}, so its figures would be of another model.")
+
+    def _is_input_first(self, stack: Stack, role: str, shape: Pair) -> bool:
+        """A square stack lies the same way as its sibling, which is not square."""
+        is_down = role == "down_proj"
+        sibling = self.find(f"{stack.name}.{'gate_up_proj' if is_down else 'down_proj'}")
+        if sibling is None or len(sizes := sibling.shape or ()) != 3 or sizes[1] == sizes[2]:
+            return stack.input_first != self.flips_stacks
+        return sizes[1] == shape[0] if is_down else sizes[2] == shape[1]
 
     def _of_floats(self, tensor: TensorInfo) -> TensorInfo:
         if not tensor.copies and tensor.dtype not in HIGH_PRECISION:

@@ -1,6 +1,6 @@
 """Builds a model's modules from its configuration, with no memory for any parameter."""
 
-import copy
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,9 +15,20 @@ from fpqcli.models.language_model import quietly, transformers
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 
 
+class AbsentWeight(torch.Tensor):
+    """Has a weight's shape and dtype, and refuses arithmetic, which a meta tensor does not."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        if isinstance(result, (torch.Tensor, tuple)) and not isinstance(result, torch.Size):
+            raise RuntimeError("it uses a linear layer's weight outside that layer")
+        return result
+
+
 def build_skeleton(config: dict[str, Any], label: str, dtype: torch.dtype, device: str) -> Any:
     """Only classes that are part of transformers are used, so no code of the model's own runs."""
-    kind, config = config.get("model_type"), copy.deepcopy(config)
+    kind, config = config.get("model_type"), json.loads(json.dumps(config), object_hook=_untagged)
     if not isinstance(kind, str):
         raise FileError(label, "it has no config.json with a model_type. Pass a model's folder.")
     if kind not in transformers.CONFIG_MAPPING:
@@ -65,6 +76,12 @@ def stored_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     yield from (
         (n, buffer) for n, buffer in module.named_buffers(recurse=False) if n not in unsaved
     )
+
+
+def _untagged(table: dict[str, Any]) -> Any:
+    """transformers saves infinity as an object, since JSON has no such number."""
+    is_tagged = table in ({"__float__": word} for word in ("Infinity", "-Infinity", "NaN"))
+    return float(table["__float__"]) if is_tagged else table
 
 
 def _auto_class(config: Any, label: str) -> Any:

@@ -26,6 +26,7 @@ from fpqcli.models.watching import compiled
 from fpqcli.models.watching.blocks import save_blocks
 from fpqcli.models.watching.loggers import Logger, summary_of
 from fpqcli.models.watching.notes import Notes
+from fpqcli.models.watching.stalls import StallCounter
 from fpqcli.models.watching.step import Settings, WatchedStep
 from fpqcli.results.rows import Row
 
@@ -34,6 +35,7 @@ _MAX_WAITING = 16
 #: What reading a kind of tensor that fpq does not know raises. Any other error is a fault.
 _UNREADABLE = (TypeError, ValueError, NotImplementedError)
 _OVERFLOWED = "calls whose gradients overflowed under the loss scaler were left out."
+_STALLED = "the optimizer has stopped stepping, as under a loss scaler when the loss stays NaN."
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,16 @@ class Session:
         self.rows: list[Row] = []
         self.notes = Notes(lambda: self.calls.number)
         self.unseen = {tap.layers[0]: tap for tap in watch.layers.taps}
-        self.resources, self.step_hooks = ExitStack(), ExitStack()
+        self.resources, self.stalls = ExitStack(), StallCounter()
         self.writer: LogWriter | None = None
         self.is_running = False
         self.by_call = watch.optimizer is None and not watch.is_driven
         self.settings = Settings(
-            watch.formats.__getitem__, self._master_of, watch.blocks, self.note
+            watch.formats.__getitem__,
+            self._master_of,
+            self._has_no_gradients,
+            watch.blocks,
+            self.note,
         )
         self.calls = Calls(
             self, watch.formats.__contains__, _MAX_WAITING, watch.start_step, self.by_call
@@ -102,10 +108,8 @@ class Session:
             self.attachment = Attachment(hooks)
             self.resources.enter_context(compiled.noticing_hooks(hooks))
             self.resources.callback(self.attachment.switch, False)
-            self.resources.callback(self.step_hooks.close)
-            if self.by_call:
-                self._hook_model(self.resources)
-            elif not watch.is_driven:
+            self._hook_model()
+            if not (self.by_call or watch.is_driven):
                 hook = compiled.never_compiled(self._on_optimizer_step)
                 self.resources.enter_context(watch.optimizer.register_step_post_hook(hook))
             self._switch_hooks()
@@ -114,6 +118,7 @@ class Session:
         """Logs the steps that are open and whole, and takes every hook off."""
         with self._safely():
             for opened in list(self.calls.open):
+                opened.step.is_unstepped = not self.by_call
                 self.calls.close(opened, self.is_running and (opened.is_whole or not failed))
             if self.is_running and self.unseen and not failed and self.calls.number > self._first:
                 count, first = len(self.unseen), next(iter(self.unseen))
@@ -128,9 +133,11 @@ class Session:
         """The step before the first that is watched."""
         return self.watch.start_step + -self.watch.start_step % self.watch.every - 1
 
-    def end_step(self, next_number: int | None = None, was_skipped: bool = False) -> None:
+    def end_step(self, next_number: int | None = None, was_skipped: bool | None = None) -> None:
         """Ends a step of the optimizer. One that a loss scaler skipped is not logged."""
         with self._safely():
+            if self.stalls.add_step(self.calls.number, was_skipped):
+                self._note_stall()
             if was_skipped and (opened := self.calls.latest):
                 self.calls.close(opened, False)
                 self.notes.add("overflow-skipped", "info", None, _OVERFLOWED)
@@ -194,41 +201,42 @@ class Session:
         if gap not in self.notes.topics:
             self.notes.add("unwatched", "warning", None, f"watch {gap}", gap)
 
-    def _hook_model(self, stack: ExitStack) -> None:
+    def _hook_model(self) -> None:
         model = self.watch.model
         start, end = (
             compiled.ModelHook(model, f, self.by_call) for f in (self._on_start, self.calls.on_end)
         )
-        stack.enter_context(model.register_forward_pre_hook(start))
-        stack.enter_context(model.register_forward_hook(end))
+        self.resources.enter_context(model.register_forward_pre_hook(start))
+        self.resources.enter_context(model.register_forward_hook(end))
 
     def _switch_hooks(self) -> None:
         """A step that is not watched runs with no hook on any layer."""
-        is_active = self.calls.is_active
-        if is_active != self.attachment.is_on and not self.by_call:
-            self._hook_model(self.step_hooks) if is_active else self.step_hooks.close()
-        self.attachment.switch(is_active)
+        self.attachment.switch(self.calls.is_active)
 
     def _on_start(self, *_: object) -> None:
         with self._safely(), self.calls.lock:
             self.calls.on_start()
-            opened = self.calls.latest
+            is_training = self.watch.model.training and torch.is_grad_enabled()
             if self.by_call:
                 self._switch_hooks()
-            elif (
-                opened
-                and opened.backward_begun
-                and torch.is_grad_enabled()
-                and not is_recomputing()
-            ):
-                opened.step.call += 1
-                if all(parameter.grad is None for parameter in self.watch.model.parameters()):
-                    opened.step.fresh_calls.add(opened.step.call)
+            elif is_training and not is_recomputing() and self.stalls.add_call():
+                self._note_stall()
 
     def _on_optimizer_step(self, optimizer: Any, *_: object) -> None:
-        # A loss scaler calls a fused optimizer after an overflow too, and tells it so.
-        found_inf = getattr(optimizer, "found_inf", None) if self.calls.latest else None
-        self.end_step(was_skipped=isinstance(found_inf, Tensor) and bool(found_inf.any()))
+        # A loss scaler calls a fused optimizer after an overflow too, and tells it so. Reading that
+        # waits for the device, so only a watched step does.
+        found_inf = getattr(optimizer, "found_inf", None)
+        if not isinstance(found_inf, Tensor):
+            self.end_step(was_skipped=False)
+        else:
+            self.end_step(was_skipped=bool(found_inf.any()) if self.calls.latest else None)
+
+    def _note_stall(self) -> None:
+        if (topic := ("stalled", self.stalls.first_skipped)) not in self.notes.topics:
+            self.notes.add("stalled", "error", None, _STALLED, topic)
+
+    def _has_no_gradients(self) -> bool:
+        return all(parameter.grad is None for parameter in self.watch.model.parameters())
 
     def _master_of(self, weight: Any) -> Tensor | None:
         """Looks where Transformer Engine's FusedAdam and Megatron's optimizers keep it."""

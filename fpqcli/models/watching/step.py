@@ -14,6 +14,7 @@ from fpqcli.measuring.blocks.choice import BlockChoice
 from fpqcli.measuring.outliers.hotspots import rms_ratios
 from fpqcli.measuring.outliers.lines import hot_channels
 from fpqcli.measuring.watch_log.files import PRODUCT_ROLES, TENSOR_ROLES
+from fpqcli.models.hooks import is_recomputing
 from fpqcli.models.local_tensors import is_quantized
 from fpqcli.models.taps import Seen
 from fpqcli.models.watching.blocks import chosen_blocks
@@ -26,6 +27,11 @@ _OTHER_TOKENS = (
     "has no wgrad for layers whose input and gradient hold different tokens on one rank, as under "
     "sequence parallelism."
 )
+#: The sibling that runs just before a layer, on the same input.
+_SHARES_INPUT_WITH = {"k_proj": "q_proj", "v_proj": "k_proj", "up_proj": "gate_proj"}
+_SHARES_INPUT_WITH |= {"wk": "wq", "wv": "wk", "w3": "w1"}
+#: A last attempt that overflows after more calls than this is no routine overflow.
+_MOST_ATTEMPTS = 10
 
 
 class Settings(NamedTuple):
@@ -34,6 +40,8 @@ class Settings(NamedTuple):
     formats_of: Callable[[str], tuple[str, ...]]
     #: Finds the high-precision copy of a quantized weight, if the job keeps one.
     master_of: Callable[[Any], Tensor | None]
+    #: Whether every gradient of the model has been cleared.
+    has_no_gradients: Callable[[], bool]
     blocks: BlockChoice | None
     #: Called with the end of a sentence that says what could not be measured.
     note: Callable[[str], None]
@@ -68,21 +76,27 @@ class WatchedStep:
         self.work, self.lock = DeviceWork(settings.backend), threading.RLock()
         self.layers: dict[str, _Layer] = {}
         self.blocks: list[Row] = []
-        #: Counts the calls of the model. The set has those that began with no gradient kept.
+        #: Counts the forward passes that follow a backward pass. The set has those that began with
+        #: no gradient kept.
         self.call, self.fresh_calls = 0, set[int]()
-        self.is_tensor_parallel = False
+        self.is_tensor_parallel = self._follows_gradient = False
+        #: Set if the watch ends before the optimizer has stepped.
+        self.is_unstepped = False
         #: Layers such as q, k and v share an input, which is measured once.
-        self._last_input: tuple[object, Operand] | None = None
+        self._last_input: tuple[object, str, Operand] | None = None
 
     def add(self, seen: Seen, again: bool) -> Callable[[Tensor], None]:
         """Measures a call's input and weight, and returns what measures its gradient."""
-        name, call = seen.layer, self.call
         with self.lock:
+            if self._follows_gradient and not (again or is_recomputing()):
+                self.call, self._follows_gradient = self.call + 1, False
+                self.fresh_calls |= {self.call} if self.settings.has_no_gradients() else set()
+            name, call = seen.layer, self.call
             self.is_tensor_parallel |= seen.weight.is_shard
             if name not in self.layers:
                 self.layers[name] = _Layer(self.settings.formats_of(name), seen.weight.origin)
             layer = self.layers[name]
-            x = self._input(seen.inputs, layer.formats)
+            x = self._input(name, seen.inputs, layer.formats)
             columns, tokens = x.sample(layer.formats, True), len(seen.inputs)
             if not again:
                 self._keep(name, "input", x, call)
@@ -95,7 +109,7 @@ class WatchedStep:
 
         def add_gradient(gradient: Tensor) -> None:
             with self.lock:
-                self._last_input = None
+                self._last_input, self._follows_gradient = None, True
                 g = measure_operand(
                     self.work, gradient, None, "output_grad", layer.formats, self.number
                 )
@@ -137,18 +151,20 @@ class WatchedStep:
                     rows += [head | row | place for row in own]
             return rows, first > 0
 
-    def _input(self, x: Any, formats: tuple[str, ...]) -> Operand:
-        key = None
+    def _input(self, name: str, x: Any, formats: tuple[str, ...]) -> Operand:
+        """A compiled kernel may overwrite a tensor unseen, so only known siblings share one."""
+        key, (parent, _, role) = None, name.rpartition(".")
         if not (is_quantized(x) or x.is_inference()):
             # The operand holds the tensor, so no other can come to have its address.
-            key = x.data_ptr(), x._version, x.shape, x.stride(), x.dtype, formats
-        if key is None or self._last_input is None or self._last_input[0] != key:
-            self._last_input = None
-            self._last_input = (
-                key,
-                measure_operand(self.work, x, None, "input", formats, self.number),
-            )
-        return self._last_input[1]
+            key = parent, x.data_ptr(), x._version, x.shape, x.stride(), x.dtype, formats
+        last, self._last_input = self._last_input, None
+        if key and last and last[:2] == (key, _SHARES_INPUT_WITH.get(role)):
+            operand = last[2]
+        else:
+            last = None
+            operand = measure_operand(self.work, x, None, "input", formats, self.number)
+        self._last_input = key, role, operand
+        return operand
 
     def _weight(self, name: str, seen: Seen) -> tuple[Sample, Sample]:
         weight, master, formats = seen.weight.local, None, self.layers[name].formats
@@ -197,10 +213,16 @@ class WatchedStep:
 
         That shows as gradients with NaN or Inf, in fp16 or before the gradients were cleared.
         """
+        inputs = (own for layer in self.layers.values() for own in layer.readings.get("input", ()))
+        is_routine = (
+            self.is_unstepped
+            and self.call < _MOST_ATTEMPTS
+            and not any(reading.values().nonfinite for _, reading in inputs)
+        )
         first = 0
         for layer in self.layers.values():
             for call, reading in layer.readings.get("output_grad", ()):
-                if first <= call < self.call and reading.values().nonfinite:
+                if first <= call < self.call + is_routine and reading.values().nonfinite:
                     later = (fresh for fresh in self.fresh_calls if fresh > call)
                     first = max(
                         first, min(later, default=(call + 1) * (reading.dtype == "float16"))

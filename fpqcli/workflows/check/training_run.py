@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from fpqcli.errors import FpqError
+from fpqcli.measuring.changes import COUNTED
 from fpqcli.measuring.watch_log.limits import Breach, Limits, names_of
 from fpqcli.measuring.watch_log.reader import LoggedStep, SeriesKey
 from fpqcli.results.failures import Failure
@@ -16,9 +17,6 @@ from fpqcli.runtime.progress import Stages
 from fpqcli.settings.rules import LimitKey, Selection
 from fpqcli.workflows.request import MeasureRequest
 from fpqcli.workflows.training_log import LogReport, alarm_finding, log_report
-
-#: The metric whose limit stands in for an alarm, where it is not the alarm's own.
-_LIMITED_AS = {"flushed_pct": "flushed_blocks"}
 
 
 def check_log(request: MeasureRequest, stage: Stages) -> LogReport:
@@ -87,7 +85,7 @@ def _unlimited_alarms(report: LogReport, limits: Limits) -> Iterator[Row]:
     """Each tensor's first alarm on a metric for which the user has set no limit."""
     for change in (change for change in report.extra["changes"] if change["alarm"]):
         for alarm in (change, *(change | other for other in change["others"])):
-            metric = _LIMITED_AS.get(alarm["metric"], alarm["metric"])
+            metric = COUNTED.get(alarm["metric"], alarm["metric"])
             if all(key.metric != metric for key in limits.of(_series(alarm))):
                 yield alarm
                 break

@@ -17,7 +17,7 @@ def test_a_step_waits_once_and_gives_the_figures_of_the_cpu(device, fmt):
     def rows(device, backend):
         x, w, g = (gaussian(64, 128, seed=n).to(device, torch.bfloat16) for n in range(3))
         step = WatchedStep(
-            0, Settings(lambda _: (fmt,), lambda _: None, None, pytest.fail, backend)
+            0, Settings(lambda _: (fmt,), lambda _: None, bool, None, pytest.fail, backend)
         )
         with counting_waits() as waits:
             for name in "ab":

@@ -4,6 +4,7 @@ import threading
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -131,18 +132,56 @@ def test_the_job_is_bit_for_bit_the_same_and_keeps_no_hook():
     )
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_step_that_the_loss_scaler_skips_is_left_out(fused):
-    model, scaler = Net(1), torch.amp.GradScaler("cpu", 2.0**40, backoff_factor=2.0**-30)
+def scaled_run(factors, fused=False, by_method=False, every=1):
+    """Each factor multiplies the loss of one attempt. Returns the codes of the findings."""
+    model, scaler = Net(1), torch.amp.GradScaler("cpu", 1024.0)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, fused=fused)
-    with fpqcli.watch(model, "log", optimizer=optimizer) as watcher:
-        for x in INPUTS[:2]:
+    with fpqcli.watch(model, "log", optimizer=optimizer, every=every) as watcher:
+        for factor in factors:
             optimizer.zero_grad()
             with torch.autocast("cpu", torch.float16):
-                scaler.scale(loss_of(model, x)).backward()
+                loss = loss_of(model.forward if by_method else model, INPUTS[0])
+            scaler.scale(loss * factor).backward()
             scaler.step(optimizer)
             scaler.update()
-    assert [finding.code for finding in watcher.findings] == ["overflow-skipped"]
+    return [finding.code for finding in watcher.findings]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_run_whose_scaler_skips_every_step_fails(fused):
+    with pytest.warns(RuntimeWarning, match="stopped stepping"):
+        scaled_run([1] * 3 + [torch.nan] * 17, fused, every=5)
+    assert "stalled" in {failure.code for failure in fpqcli.check("log").failures}
+
+
+def test_an_input_that_a_kernel_overwrites_is_measured_again():
+    model, x = nn.ModuleDict({"a": nn.Linear(32, 32), "b": nn.Linear(32, 32)}), torch.ones(32, 32)
+    with fpqcli.watch(model, "log", optimizer=sgd(model)):
+        model.a(x), x.data.add_(6), model.b(x)
+    assert {(r["name"], r["amax"]) for r in logged() if r["role"] == "input"} == {
+        ("a", 1),
+        ("b", 7),
+    }
+
+
+def test_a_stop_fails_the_gate_even_if_no_note_can_be_written(monkeypatch):
+    model = Net(1)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        fpqcli.watch(model, "log", optimizer=(optimizer := sgd(model))),
+        monkeypatch.context() as patch,
+    ):
+        trained(model, INPUTS[:2], optimizer)
+        full = Mock(side_effect=OSError(28, "No space left on device"))
+        patch.setattr(LogWriter, "add", full), patch.setattr(Path, "open", full)
+        trained(model, INPUTS[2:], optimizer)
+    assert [failure.code for failure in fpqcli.check("log").failures] == ["watch-stopped"]
+
+
+@pytest.mark.parametrize("factors", [(2.0**30, 1), (1, 2.0**30)])
+@pytest.mark.parametrize("how", [{}, {"fused": True}, {"by_method": True}])
+def test_a_step_that_the_loss_scaler_skips_is_left_out(factors, how):
+    assert scaled_run(factors, **how) == ["overflow-skipped"]
     assert {row["numel"] for row in logged() if row["role"] == "input"} == {64 * 32, 64 * 64}
     assert fpqcli.check("log")
 

@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from fpqcli.models import sources
 from fpqcli.models.streaming import comparing
-from support.cli import fpq
+from support.cli import error, fpq
 from support.models import language_model, save_language_model, write_text
 from support.quality import evaluated, figures, log_probabilities
 
@@ -117,3 +117,38 @@ def test_the_streamed_capture_records_the_inputs_that_the_whole_model_does(kind)
     for name, rows in streamed.items():
         torch.testing.assert_close(rows, whole[name], rtol=1e-4, atol=1e-5)
     assert evaluated("m", "--format", "mxfp8", "--dump", "streamed")["mxfp8"]["kl_mean"] > 0
+
+
+def test_a_model_that_multiplies_by_a_layers_weight_itself_is_refused(ids):
+    save_language_model(language_model("mamba", state_size=4), "m")
+    assert "weight outside that layer" in error("eval", "m", "--tokens", "ids.npy")
+
+
+def test_an_infinite_setting_is_read_as_transformers_saves_it(ids):
+    model = language_model(
+        "mamba2", torch.float32, num_heads=8, head_dim=16, n_groups=1, state_size=4, chunk_size=16
+    )
+    save_language_model(model, "m")
+    expected = figures(*[log_probabilities(model, ids)] * 2, ids)["perplexity"]
+    assert evaluated("m", "--reference", "m")["stored"]["perplexity"] == pytest.approx(
+        expected, rel=1e-3
+    )
+
+
+@pytest.mark.parametrize("width", [32, 64])
+@pytest.mark.parametrize("is_flipped", [False, True])
+def test_a_square_stack_of_experts_lies_as_its_sibling_does(width, is_flipped, ids):
+    model = language_model(
+        "qwen3_moe",
+        torch.float32,
+        num_experts=2,
+        num_experts_per_tok=1,
+        moe_intermediate_size=width,
+    )
+    save_language_model(model, "m"), save_language_model(model, "stacked")
+    arrays = {
+        n: (a.mT if is_flipped and a.ndim == 3 else a).contiguous()
+        for n, a in model.state_dict().items()
+    }
+    save_file(arrays, "stacked/model.safetensors")
+    assert evaluated("stacked", "--reference", "m")["stored"]["kl_mean"] < 1e-6
