@@ -6,6 +6,7 @@ from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.layouts.pool import Pool, table
 from fpqcli.checkpoints.tensors import Rescaling
 
+AWQ_FACTOR = "an AWQ factor"
 _PROJECTION = re.compile(r"(.*\.)(self_attn|mlp)\.(q|k|v|o|gate|up|down)_proj\.weight")
 _NORMS = {"self_attn": "input_layernorm", "mlp": "post_attention_layernorm"}
 #: A layer whose input factor is not stored had it folded into the rows of this earlier one.
@@ -40,7 +41,7 @@ def _recorded(pool: Pool, name: str) -> Rescaling | None:
     if f"{module}.svdquant_lora_a" in entries:
         return Rescaling("a low-rank correction")
     factors = entries.get(f"{module}.pre_quant_scale")
-    own = Rescaling("an AWQ factor", factors if isinstance(factors, Array) else None)
+    own = Rescaling(AWQ_FACTOR, factors if isinstance(factors, Array) else None)
     if "AWQ" not in algorithm and "_SQ" not in algorithm:
         return own if own.factors else None
     found = _PROJECTION.fullmatch(name)
@@ -49,7 +50,7 @@ def _recorded(pool: Pool, name: str) -> Rescaling | None:
     prefix, block, role = found.groups()
     for later, earlier in _FOLDED_INTO.items():
         if role == earlier and f"{prefix}{block}.{later}_proj.pre_quant_scale" not in entries:
-            return Rescaling("an AWQ factor")
+            return Rescaling(AWQ_FACTOR)
     if own.factors or role in _FOLDED_INTO or pool.config.get("model_type") not in _PLAIN_NORMS:
         return own
-    return Rescaling("an AWQ factor", norm=f"{prefix}{_NORMS[block]}.weight")
+    return Rescaling(AWQ_FACTOR, norm=f"{prefix}{_NORMS[block]}.weight")

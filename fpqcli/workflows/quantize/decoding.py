@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from fpq_kernels.internal import patches, select_backend
 from fpqcli.checkpoints.containers.archive import Array, Items
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION, item_type
+from fpqcli.checkpoints.layouts.rescalings import AWQ_FACTOR
 from fpqcli.checkpoints.tensors import ByParts, Checkpoint, TensorInfo, model_config, plain_tensor
+from fpqcli.engines.roles import module_of
 from fpqcli.errors import FileError
 from fpqcli.measuring.cases import BAND_ITEMS, decode
 from fpqcli.settings.rules import Selection
@@ -34,7 +36,7 @@ def decoded_checkpoint(checkpoint: Checkpoint, selection: Selection) -> Checkpoi
         if tensor.copies:
             named = (selection.settings(tensor.name).formats or ("",))[0]
             dtype = named if named in HIGH_PRECISION else usual
-            tensors.append(_decoded(tensor, dtype, checkpoint.label))
+            tensors.append(_decoded(tensor, dtype, checkpoint))
         elif tensor.kind != "auxiliary":
             tensors.append(tensor)
     (prefix, archive), *others = checkpoint.archives
@@ -56,21 +58,28 @@ def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _decoded(tensor: TensorInfo, dtype: str, source: str) -> TensorInfo:
-    change, advice = tensor.rescaling, "Start from the high-precision original."
-    if change and not (change.factors or change.norm):
+def _decoded(tensor: TensorInfo, dtype: str, checkpoint: Checkpoint) -> TensorInfo:
+    """An input factor that is stored goes into the columns. One in an earlier layer stays there."""
+    source, advice = checkpoint.label, "Start from the high-precision original."
+    change, factors = tensor.rescaling, None
+    if change:
+        own = checkpoint.archives[0][1].entries.get(f"{module_of(tensor.name)}.pre_quant_scale")
+        factors = change.factors or (own if isinstance(own, Array) else None)
+    fits = factors is None or (
+        factors.dtype in HIGH_PRECISION and factors.numel == tensor.view.matrix[1]
+    )
+    if change and not (fits and (change.factors or change.what == AWQ_FACTOR)):
         raise FileError(source, f"{tensor.name} has {change.what}, which fpq cannot undo. {advice}")
     if tensor.padded_to > 1:
         raise FileError(source, f"{tensor.name} is padded, and its shape is not stored. {advice}")
     shape = tensor.shape or ()
-    load = ByParts(shape, tensor.view.parts, partial(_matrix, tensor, dtype))
+    load = ByParts(shape, tensor.view.parts, partial(_matrix, tensor, dtype, factors))
     plain = plain_tensor(tensor.name, Array(dtype, shape, load))
     return replace(plain, view=tensor.view)
 
 
-def _matrix(tensor: TensorInfo, dtype: str, part: int) -> Items:
+def _matrix(tensor: TensorInfo, dtype: str, factors: Array | None, part: int) -> Items:
     backend, out = select_backend("cpu"), np.empty(tensor.view.matrix, item_type(dtype))
-    factors = tensor.rescaling.factors if tensor.rescaling else None
     for window in patches(tensor.view.matrix, BAND_ITEMS):
         values = decode(backend, tensor.copies[0], part, window).array
         with np.errstate(all="ignore"):

@@ -1,23 +1,22 @@
 """The size of the checkpoint that `fpq quantize` would write, without `--dump`."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.checkpoints.writing.header import entry_bytes, lay_out
 from fpqcli.checkpoints.writing.model_folder import METADATA
 from fpqcli.errors import FpqError
-from fpqcli.results.rows import Row
+from fpqcli.results.rows import Row, grouped
 from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection
 from fpqcli.workflows.quantize.assignment import assign
 from fpqcli.workflows.quantize.manifest import manifest_of
 
-#: With more tensors than this, each block's first expert stands for the others. That takes a small
-#: part of the time, and only the headers' share of the result is then an estimate.
-_MOST_TENSORS = 2000
-_EXPERT_NUMBER = re.compile(r"(?<=experts\.)[0-9]+(?=\.)")
+#: With more matrices than this, the first tensor of each kind stands for those of the other layers
+#: and experts. That takes a small part of the time, and the headers' share is then an estimate.
+_MOST_MATRICES = 2000
+_NUMBER = re.compile(r"(?<![a-z])[0-9]+")
 
 
 def written_sizes(
@@ -27,12 +26,18 @@ def written_sizes(
     is_one_model = bool(checkpoint.archives) and not checkpoint.archives[0][0]
     if not is_one_model or any(tensor.copies for tensor in checkpoint.tensors):
         return []
-    counts = Counter[str]()
-    if len(checkpoint.tensors) > _MOST_TENSORS:
-        counts.update(_EXPERT_NUMBER.sub("0", tensor.name) for tensor in checkpoint.tensors)
-        checkpoint = replace(
-            checkpoint, tensors=[t for t in checkpoint.tensors if t.name in counts]
-        )
+
+    def kind(tensor: TensorInfo) -> object:
+        name, settings = tensor.name, selection.settings(tensor.name)
+        wanted = settings.formats, settings.skip, selection.takes(name)
+        return _NUMBER.sub("", name), tensor.shape, tensor.dtype, wanted
+
+    counts: dict[TensorInfo, int] = {}
+    if sum(tensor.view.parts for tensor in checkpoint.tensors) > _MOST_MATRICES:
+        counts = {alike[0]: len(alike) for alike in grouped(checkpoint.tensors, kind).values()}
+        checkpoint = replace(checkpoint, tensors=list(counts))
+    if len(counts) > _MOST_MATRICES:
+        return []  # No model has so many kinds of tensor, and working them out would be slow.
     return [
         {"format": name, "model_bytes": size}
         for name in (row["format"] for row in overall)
@@ -48,16 +53,17 @@ def _with_only(selection: Selection, name: str) -> Selection:
 
 
 def _written_bytes(
-    checkpoint: Checkpoint, selection: Selection, counts: Counter[str]
+    checkpoint: Checkpoint, selection: Selection, counts: Mapping[TensorInfo, int]
 ) -> int | None:
     try:
         manifest = manifest_of(assign(checkpoint, selection))
     except FpqError:
         return None
+    stack_of = {t: s.tensor for s in manifest.assignment.layers.stacks for t in s.layers}
     total = manifest.total_bytes
     for items in manifest.shards:
         total += len(lay_out((entry for item in items for entry in item.entries()), METADATA)[0])
         for item in items if counts else ():
             size = sum(e.nbytes + entry_bytes(e, checkpoint.file_bytes) for e in item.entries())
-            total += size * max(0, counts[item.tensors[0].name] - 1)
+            total += size * (counts[stack_of.get(item.tensors[0], item.tensors[0])] - 1)
     return total

@@ -164,3 +164,18 @@ def test_the_written_size_of_thousands_of_experts_is_close():
     (row,) = report("size", "model", "--format", "mxfp8")["written"]
     written = report(*QUANTIZE, "--format", "mxfp8")["model_bytes"]
     assert row["model_bytes"] == pytest.approx(written, rel=0.005)
+
+
+def test_an_awq_export_decodes_to_the_layers_that_its_input_factors_make(conformance):
+    source = conformance / "checkpoints/modelopt-nvfp4-awq"
+    fpq("quantize", source, "--requantize", "--format", "float32", "--output", "out")
+    stored, found = load_file(source / "model.safetensors"), load_file("out/model.safetensors")
+    factors = {k.removesuffix("pre_quant_scale"): v for k, v in stored.items() if "pre_quant" in k}
+    assert factors
+    for module, factor in factors.items():
+        packed = stored[f"{module}weight"].numpy()
+        nibbles = np.stack([packed & 15, packed >> 4], -1).reshape(len(packed), -1)
+        values = torch.tensor(nibbles.view(ml_dtypes.float4_e2m1fn).astype("f"))
+        scales = stored[f"{module}weight_scale"].float() * stored[f"{module}weight_scale_2"]
+        expected = values * scales.repeat_interleave(16, 1) * factor
+        torch.testing.assert_close(found[f"{module}weight"], expected, rtol=1e-5, atol=0)
