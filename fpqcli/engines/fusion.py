@@ -27,7 +27,9 @@ class Fusion(NamedTuple):
 #: models/. The first row that applies to a layer wins.
 _FUSIONS = (
     Fusion("in_proj_qkvz", "q_proj k_proj v_proj g_proj", "olmo_hybrid", "linear_attn"),
-    Fusion("in_proj_ba.a_proj", "a_proj", "olmo_hybrid", "linear_attn"),  # These two only move.
+    # These three are only renamed.
+    Fusion("out_proj", "o_proj", "olmo_hybrid", "linear_attn"),
+    Fusion("in_proj_ba.a_proj", "a_proj", "olmo_hybrid", "linear_attn"),
     Fusion("in_proj_ba.b_proj", "b_proj", "olmo_hybrid", "linear_attn"),
     Fusion("fused_qkv_a_g_proj", "q_a_proj kv_a_proj_with_mqa g_proj", "kimi_k3"),
     Fusion("in_proj_qkvgfab", "f_a_proj q_proj k_proj v_proj b_proj g_proj", "kimi_k3"),

@@ -51,7 +51,8 @@ def test_every_option_that_a_reference_implements_has_a_digest():
     covered = {(name[0], word) for name in names for word in name}
     wanted = {(name, name) for name in FAMILIES}
     wanted |= {(name, o.name) for name, f in FAMILIES.items() for o in f.options if o.changes}
-    assert wanted - covered == {("nvfp4", "sr"), ("nvfp4", "1x32"), ("fp8", "row")}
+    searches = {("nvfp4", "search"), ("mxfp4", "search")}  # No other implementation has these.
+    assert wanted - covered == {("nvfp4", "sr"), ("nvfp4", "1x32"), ("fp8", "row"), *searches}
 
 
 def test_the_digests_are_those_of_the_golden_files(conformance):
