@@ -91,6 +91,22 @@ class Bench:
             path = synthetic.write(self.folder / label.replace(" ", "-"), arrays, hollow=True)
             ratio(f"inspect, {label} / json.loads", command("inspect", path), parsing(path), 10)
 
+    def rules(self) -> None:
+        path, config = self.tiny(10_000), self.folder / "rules.toml"
+        names = [row["name"] for row in fpqcli.inspect(path).tensors][::10]
+        kinds = {
+            "prefixes": [f"{name.rpartition('.')[0]}.*" for name in names],
+            "inner text": [f"*{'.'.join(name.split('.')[2:-1])}*" for name in names],
+            "several stars": ["*.{2}.*.{5}.{6}*".format(*name.split(".")) for name in names],
+        }
+        for kind, globs in kinds.items():
+            config.write_text("".join(f'[[rule]]\nmatch = "{g}"\nskip = false\n' for g in globs))
+            excluding = [word for glob in globs for word in ("--exclude", glob)]
+            for args in (["inspect", path], ["stats", path], ["check", path, "--min", "gain=0"]):
+                for what, flags in (("rules", ["--config", config]), ("--exclude", excluding)):
+                    label = f"{args[0]}, 10,000 tensors, 1,000 {what} ({kind}) / none"
+                    ratio(label, command(*args, *flags), command(*args), 2)
+
     def cores(self) -> None:
         cores = len(os.sched_getaffinity(0))
         middling = synthetic.write(self.folder / "experts", synthetic.experts(1500, EXPERT))
@@ -240,7 +256,8 @@ def show(label: str, figure: float, unit: str, most: float | None) -> None:
 
 
 def main() -> None:
-    sections = ["memory", "growth", "headers", "cores", "cold", "lint", "diff", "interrupt"]
+    sections = ["memory", "growth", "headers", "rules", "cores", "cold", "lint", "diff"]
+    sections += ["interrupt"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from fpqcli.errors import FpqError
+from fpqcli.runtime.paths import with_expanded_paths
 
 StrPath = str | os.PathLike[str]
 OneOrMore = str | Sequence[str]
@@ -66,7 +67,7 @@ def converted(function: str, known: type, arguments: Mapping[str, Any]) -> dict[
             fields |= {} if value is None else {key: convert(value)}
         except (TypeError, ValueError, AttributeError, OverflowError, RuntimeError):
             raise FpqError(f"{function}: {key} must be {expected}, not {value!r}.") from None
-    return fields
+    return with_expanded_paths(fields)
 
 
 def _text(value: Any) -> str:

@@ -14,6 +14,7 @@ from fpqcli.checkpoints.names import NameIndex
 from fpqcli.checkpoints.opening import natural_order
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.errors import DamagedError, FileError
+from fpqcli.runtime.paths import expanded
 
 VERSION = 1
 HOW_TO_CAPTURE = (
@@ -135,7 +136,7 @@ def why_not_a_dump(folder: Path) -> str | None:
 
 def open_dump(location: Path) -> Dump:
     """Opens a dump's folder, the folder of one rank, or the file of one step."""
-    path = location.expanduser()
+    path = expanded(location)
     if not path.exists():
         raise FileError(location, f"there is no such dump. {HOW_TO_CAPTURE}")
     patterns = ("step_*.safetensors", "rank_*/step_*.safetensors")

@@ -15,6 +15,7 @@ from fpqcli.checkpoints.layouts import read_tensors
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
+from fpqcli.runtime.paths import expanded
 
 _STEP = re.compile(r"(?<![a-z])(?:iter(?:ation)?|step|checkpoint)[_=-]?([0-9]{1,18})", re.I)
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(@.+)?")
@@ -78,7 +79,7 @@ def find_folder(location: str, opened: list[Path]) -> tuple[Folder, str]:
         from fpqcli.checkpoints.hub import locate
 
         return locate(location)
-    if (path := Path(location).expanduser()).is_dir():
+    if (path := expanded(location)).is_dir():
         return LocalFolder(path, opened), ""
     found = _HUB_NAME.fullmatch(location)
     if (

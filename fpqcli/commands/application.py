@@ -1,19 +1,19 @@
 """Builds the Typer application from the commands' modules."""
 
-import os
+import re
 from importlib import import_module
-from itertools import pairwise
-from pathlib import Path
+from itertools import chain, pairwise
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
-#: Each is a function in the module of its name.
-_COMMANDS = (
-    *("inspect", "stats", "size", "check", "lint", "diff"),
-    *("capture", "plan", "quantize", "formats", "selftest"),
-)
+from fpqcli.commands.help import QUESTIONS, WATCHING, examples_of
+from fpqcli.runtime.paths import expanded
+
+_COMMANDS = tuple(chain(*QUESTIONS.values()))
+#: `--output` or `-o`, which may have its file joined to it.
+_OUTPUT = re.compile(r"--output(?:=(.*))?|-q*o(.+)?", re.DOTALL)
 
 
 class _Command(TyperCommand):
@@ -22,11 +22,28 @@ class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         from fpqcli.render.files.writers import void_verdicts
 
-        words = [part for arg in args for part in (arg.split("=", 1) if arg[:2] == "--" else [arg])]
-        if not ctx.resilient_parsing and {"-h", "--help"}.isdisjoint(words):
-            outputs = (file for flag, file in pairwise(words) if flag in ("--output", "-o"))
-            void_verdicts((Path(os.path.expanduser(file)) for file in outputs), str(self.name))  # noqa: PTH111
+        if not ctx.resilient_parsing and {"-h", "--help"}.isdisjoint(args):
+            flags = ((_OUTPUT.fullmatch(word), after) for word, after in pairwise([*args, ""]))
+            outputs = (expanded(flag[1] or flag[2] or after) for flag, after in flags if flag)
+            void_verdicts(outputs, str(self.name))
         return super().parse_args(ctx, args)
+
+
+class _Questions(TyperGroup):
+    """Lists the commands under the questions that they answer."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, _COMMANDS))
+        for question, names in QUESTIONS.items():
+            formatter.write(f"\n{question}\n")
+            with formatter.indentation():
+                summaries = [self.commands[name].get_short_help_str(200) for name in names]
+                if names:
+                    formatter.write_dl(
+                        list(zip((n.ljust(width) for n in names), summaries, strict=True))
+                    )
+                else:
+                    formatter.write_text(WATCHING)
 
 
 def make_app(first_word: str = "") -> typer.Typer:
@@ -34,14 +51,16 @@ def make_app(first_word: str = "") -> typer.Typer:
     app = typer.Typer(
         name="fpq",
         no_args_is_help=True,
-        add_completion=False,
+        cls=_Questions,
+        epilog="`fpq COMMAND --help` gives a command's options, with examples.",
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_fpq)
     for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
-        app.command(cls=_Command)(getattr(import_module(f"fpqcli.commands.{name}"), name))
+        function = getattr(import_module(f"fpqcli.commands.{name}"), name)
+        app.command(cls=_Command, epilog=examples_of(name))(function)
     return app
 
 

@@ -1,6 +1,5 @@
 """The options of `fpq capture`. Its logic is in `workflows/capture`."""
 
-import sys
 from functools import partial
 
 from fpqcli.commands.options import Flag
@@ -21,6 +20,7 @@ from fpqcli.workflows.capture import CaptureRequest, run_capture
 )
 def capture(request: CaptureRequest, display: Display) -> None:
     """Record a language model's layer inputs and gradients."""
-    captured = run_capture(request, partial(ProgressBar, sys.stderr))
-    with standard_output() as screen:
-        show_captured(screen, request, captured)
+    captured = run_capture(request, partial(ProgressBar, display.log))
+    if not display.quiet:
+        with standard_output() as screen:
+            show_captured(screen, request, captured)

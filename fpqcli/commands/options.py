@@ -11,6 +11,10 @@ from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 import typer
 
+from fpqcli.commands.completion import completer
+
+_SHORT = {"--output": ["-o"], "--quiet": ["-q"]}
+
 
 class Flag(NamedTuple):
     """How an option is spelt and explained. One with no `spelling` is a positional argument."""
@@ -26,7 +30,9 @@ class Flag(NamedTuple):
         shown: dict[str, Any] = {"metavar": self.metavar, "help": self.help, "show_default": False}
         info = typer.Argument(**shown)
         if self.spelling:
-            info = typer.Option(self.spelling, min=self.min, max=self.max, **shown)
+            spellings = *_SHORT.get(self.spelling, ()), self.spelling
+            shown["autocompletion"] = completer(name)
+            info = typer.Option(*spellings, min=self.min, max=self.max, **shown)
         if get_origin(kind) is Sequence:
             kind = list[get_args(kind)[0]] | None  # type: ignore[misc]
         default = Parameter.empty if default is MISSING else None if default == () else default
@@ -36,7 +42,7 @@ class Flag(NamedTuple):
 
 
 #: These are about how a result is shown, so no request has them.
-DISPLAY = ("everything", "as_json", "debug")
+DISPLAY = ("everything", "as_json", "debug", "quiet")
 
 _PATH = (
     "A checkpoint file, shard index, folder or hf://org/model. Default: the configuration's, else "
@@ -72,6 +78,7 @@ SHARED = {
     "force": Flag("--force", None, "Replace an earlier result in that folder."),
     "everything": Flag("--all", None, "List everything, not one screenful."),
     "as_json": Flag("--json", None, "Print one JSON document."),
+    "quiet": Flag("--quiet", None, "Print only failures and warnings."),
     "debug": Flag("--debug", None, "Show a traceback for an error."),
 }
 #: Runs of options that go together, for the commands' lists.
@@ -87,4 +94,6 @@ def signature_of(request: type, names: str, own: Mapping[str, Flag]) -> Signatur
     listed = ", ".join(getattr(request, "suffixes", ())).replace(".xml", "JUnit .xml")
     output = Flag("--output", "FILE", f"Also write a file: {listed}. Repeatable.")
     flags = {**SHARED, "output": output, **own}
-    return Signature([flags[n].parameter(n, *kinds[n]) for n in (*names.split(), "debug")])
+    # A command whose only result is what it prints has no use for --quiet.
+    last = ["quiet", "debug"] if {"everything", "folder"} & set(names.split()) else ["debug"]
+    return Signature([flags[n].parameter(n, *kinds[n]) for n in (*names.split(), *last)])

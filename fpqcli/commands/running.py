@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TextIO, TypeVar, cast
 
 import typer
 
@@ -21,6 +21,8 @@ from fpqcli.render.progress import ProgressBar
 from fpqcli.render.screen import Screen, in_github_actions
 from fpqcli.results.report import CommandReport
 from fpqcli.runtime import launch, process
+from fpqcli.runtime.packages import NEEDS_TORCH, lacks_torch
+from fpqcli.runtime.paths import with_expanded_paths
 from fpqcli.runtime.progress import Stages
 from fpqcli.runtime.ranks import ShareDoneError
 from fpqcli.workflows.request import Request
@@ -29,11 +31,17 @@ GATE_FAILED, COULD_NOT_RUN = 1, 2
 
 
 class Display(NamedTuple):
-    """`--all`, `--json` and `--debug`."""
+    """`--all`, `--json`, `--debug` and `--quiet`."""
 
     everything: bool
     as_json: bool
     debug: bool
+    quiet: bool
+
+    @property
+    def log(self) -> TextIO | None:
+        """Where progress is shown, if anywhere."""
+        return None if self.quiet else sys.stderr
 
 
 Q = TypeVar("Q")
@@ -54,6 +62,7 @@ def command(
         def run(**options: Any) -> None:
             display = Display(*(options.pop(name, False) for name in DISPLAY))
             given = {name: value for name, value in options.items() if value is not None}
+            given = with_expanded_paths(given)
             with _exit_status(body.__name__, display.debug, given.get("output", ())):
                 if launch.takes_part(body.__name__):
                     body(request(**given), display)
@@ -103,23 +112,25 @@ def run_and_show(
 
     `view` is told whether to list everything, and how many lines the warnings will take.
     """
-    everything, as_json, _ = display
+    everything, as_json, _, quiet = display
     require_writers(request)
-    report = workflow(request, partial(ProgressBar, sys.stderr))
-    write_outputs(report, request, sys.stderr)
+    report = workflow(request, partial(ProgressBar, display.log))
+    write_outputs(report, request, display.log)
 
     errors = Screen(sys.stderr)
     # A gate's view lists its errors, and a lint's all of its findings.
     notes = [
         f
         for f in report.findings
-        if as_json or (f.severity != "error" and report.command != "lint")
+        if as_json or quiet or (f.severity != "error" and report.command != "lint")
     ]
+    if quiet:  # What fpq could not look at is said even so.
+        notes = [f for f in notes if f.severity != "info" or f.code == "unchecked"]
     lines = finding_lines(errors, notes, everything)
     with standard_output() as screen:
         if as_json:
             json_report.write_report(screen.stream, report)
-        else:
+        elif not quiet:
             view(screen, report, everything, len(lines))
     if report.blocks:
         report.confirm_unchanged()  # They were read as they were printed.
@@ -137,6 +148,8 @@ def run_and_show(
 def _explained(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return "out of memory."
+    if lacks_torch(error):
+        return NEEDS_TORCH
     if isinstance(error, FpqError | BackendError):
         return str(error)
     return f"{type(error).__name__}: {error}. Run with --debug, and report it."

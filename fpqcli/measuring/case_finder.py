@@ -14,7 +14,7 @@ from fpqcli.measuring.cases import Case, decoded, own_values
 from fpqcli.results.report import Skipped
 from fpqcli.results.rows import orientation_name
 from fpqcli.settings.parsing import scaled_format
-from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection
+from fpqcli.settings.rules import DEFAULT_FORMATS, OPTIMIZER_STATE, Rule, Selection
 
 #: The rows of a tensor that tell apart the ways in which its original might be arranged.
 _SAMPLE_ROWS = 128
@@ -55,7 +55,7 @@ class CaseList:
     #: For each tensor that has any.
     cases: list[list[Case]] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
-    #: Floating tensors that are part of the model and were not ruled out, but have no case.
+    #: Floating tensors that the user did not rule out, but that have no case.
     unmeasured: list[TensorInfo] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     #: Where names and shapes left several originals open: all of them.
@@ -106,7 +106,8 @@ class _CaseFinder:
             elif cases := (self.quantized if tensor.copies else self.plain)(tensor, settings):
                 result.cases.append(cases)
                 continue
-            if tensor.kind == "plain" and not selection.why_not(tensor, settings, any_axes=True):
+            ruled_out = selection.why_not(tensor, settings, any_axes=True)
+            if tensor.kind == "plain" and ruled_out in (None, OPTIMIZER_STATE):
                 result.unmeasured.append(tensor)
             elif (
                 tensor.kind == "auxiliary" and tensor.dtype in HIGH_PRECISION and not settings.skip

@@ -11,6 +11,7 @@ from typing import Any
 from fpq_kernels.internal import Backend, select_backend
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
+from fpqcli.runtime.packages import NEEDS_TORCH, has_torch
 from fpqcli.runtime.ranks import ALONE, Ranks
 
 
@@ -47,6 +48,8 @@ def host_backend(compute: Compute, findings: list[Finding]) -> Backend[Any]:
 
 def require_gpu(device: str) -> None:
     """Raises, with the reason, if there is no such GPU to run on."""
+    if not has_torch():
+        raise FpqError(f"there is no GPU to run on as {device}: {NEEDS_TORCH}")
     if not _torch_has_cuda():
         problem = "this torch is built without CUDA"
     elif (count := _driver_device_count()) == 0:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from fpqcli.errors import FileError, writing
+from fpqcli.runtime.paths import expanded
 
 
 @contextmanager
@@ -74,7 +75,7 @@ class Destination:
     @property
     def target(self) -> Path:
         """Where the folder really is, after `~` and links."""
-        return Path(os.path.realpath(self.path.expanduser()))
+        return Path(os.path.realpath(expanded(self.path)))
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
         """Raises if writing the folder would destroy an input or anyone else's files."""
@@ -113,7 +114,7 @@ class Destination:
         with writing(self.path):
             made = [folder for folder in self.target.parents if not folder.exists()]
             try:
-                with drafted(self.path.expanduser()) as draft:
+                with drafted(expanded(self.path)) as draft:
                     draft.mkdir(parents=True)
                     yield draft
                     self.check()  # Someone may have put something there in the meantime.

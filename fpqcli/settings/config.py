@@ -11,6 +11,7 @@ from typing import Any
 from fpq_kernels.internal import suggest
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
+from fpqcli.runtime.paths import expanded
 from fpqcli.runtime.text_files import read_text
 from fpqcli.settings.parsing import parse_formats, parse_limits, parse_orientations
 from fpqcli.settings.rules import Rule
@@ -59,7 +60,7 @@ def load_config(path: Path | None) -> Config:
                 f"{other} also configures fpq, but only {file} was read. Merge them, or choose one "
                 "with --config."
                 for other in files
-                if _configures_fpq(other)
+                if configures_fpq(other)
             )
             notes = (Finding("config-passed-over", "warning", None, text) for text in passed_over)
             return replace(_parse(file, table), findings=tuple(notes))
@@ -76,7 +77,8 @@ def _nearby_files() -> Iterator[Path]:
             break
 
 
-def _configures_fpq(path: Path) -> bool:
+def configures_fpq(path: Path) -> bool:
+    """Whether this fpq.toml or pyproject.toml holds settings for fpq, be they right or wrong."""
     try:
         return _table(path) is not None
     except FileError as error:
@@ -153,7 +155,7 @@ def _location(path: Path, table: dict[str, Any], key: str) -> str | None:
     value = table[key]
     if not isinstance(value, str) or not value or "\0" in value:
         raise FileError(path, f"{key} must be a path in quotes.")
-    return value if value.startswith("hf://") else str(path.parent / Path(value).expanduser())
+    return value if value.startswith("hf://") else str(path.parent / expanded(value))
 
 
 def _rule(table: dict[str, Any], where: str) -> Rule:

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 #: With more globs than this, looking up a name's pieces is quicker than trying every glob.
@@ -14,7 +14,7 @@ _WILDCARD = re.compile(r"[*?]|\[.*")
 
 def matches(pattern: str, name: str) -> bool:
     """Whether a name fits one glob."""
-    return pattern in ("*", name) or _compiled(pattern).match(name) is not None
+    return pattern in ("*", name) or _test_of(pattern)(name)
 
 
 class GlobIndex:
@@ -27,6 +27,7 @@ class GlobIndex:
         self.patterns = patterns
         self._by_name, self._by_piece = defaultdict(list), defaultdict(list)
         self._always: list[int] = []
+        self._found: dict[str, tuple[int, ...]] = {}
         literals = {n: _WILDCARD.split(p) for n, p in enumerate(patterns) if _WILDCARD.search(p)}
         pieces = {n: {p for text in own for p in _pieces(text)} for n, own in literals.items()}
         counts = Counter(piece for own in pieces.values() for piece in own)
@@ -40,6 +41,16 @@ class GlobIndex:
 
     def matching(self, name: str) -> tuple[int, ...]:
         """The places of the patterns that a name fits, in order."""
+        if (found := self._found.get(name)) is None:
+            found = self._found[name] = self._look_up(name)
+        return found
+
+    def unmatched(self, names: Iterable[str]) -> list[int]:
+        """The places of the patterns that none of the names fits."""
+        used = {n for name in names for n in self.matching(name)} if self.patterns else set()
+        return [n for n in range(len(self.patterns)) if n not in used]
+
+    def _look_up(self, name: str) -> tuple[int, ...]:
         tried = self._always
         if self._by_piece:
             filed = (self._by_piece[piece] for piece in self._by_piece.keys() & _pieces(name))
@@ -54,5 +65,21 @@ def _pieces(text: str) -> list[str]:
 
 
 @cache
-def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(fnmatch.translate(pattern))
+def _test_of(pattern: str) -> Callable[[str], bool]:
+    """Most globs have only stars, and searching for their text is quicker than compiling it."""
+    if "?" in pattern or "[" in pattern or "*" not in pattern:
+        compiled = re.compile(fnmatch.translate(pattern))
+        return lambda name: compiled.match(name) is not None
+    first, *middle, last = pattern.split("*")
+
+    def fits(name: str) -> bool:
+        start, stop = len(first), len(name) - len(last)
+        if start > stop or not (name.startswith(first) and name.endswith(last)):
+            return False
+        for text in middle:
+            if (found := name.find(text, start, stop)) < 0:
+                return False
+            start = found + len(text)
+        return True
+
+    return fits

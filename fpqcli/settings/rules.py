@@ -11,9 +11,11 @@ from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
-from fpqcli.settings.globs import GlobIndex, matches
+from fpqcli.settings.globs import GlobIndex
 
 DEFAULT_FORMATS = ("mxfp8", "nvfp4")
+#: Why the state of an optimizer is skipped.
+OPTIMIZER_STATE = "optimizer state: name it with --tensor to include it"
 
 _OPTIMIZER_STATE = re.compile(
     r"(^|[./])(optim(izer)?(_?states?)?(_dict)?|opt_state)[./]"
@@ -74,15 +76,11 @@ class Selection:
         if not names:
             raise FpqError(f"{checkpoint.label}: it holds no tensors.")
         chosen = [tensor for tensor in checkpoint.tensors if self.takes(tensor.name)]
-        patterns = [("--tensor", p) for p in self.include] + [
-            ("--exclude", p) for p in self.exclude
-        ]
-        patterns += [(rule.source, rule.match) for rule in self.rules if rule.source]
-        idle = []
-        if patterns:
-            index = GlobIndex([pattern for _, pattern in patterns])
-            used = {n for name in names for n in index.matching(name)}
-            idle = [pair for n, pair in enumerate(patterns) if n not in used]
+        idle = [("--tensor", self.include[n]) for n in self._included.unmatched(names)]
+        idle += [("--exclude", self.exclude[n]) for n in self._excluded.unmatched(names)]
+        if any(rule.source for rule in self.rules):
+            unused = (self.rules[n] for n in self._index.unmatched(names))
+            idle += [(rule.source, rule.match) for rule in unused]
         if not chosen:
             if self.include and ("--tensor", self.include[0]) in idle:
                 hint = _pattern_hint(self.include[0], names)
@@ -98,9 +96,9 @@ class Selection:
 
     def takes(self, name: str) -> bool:
         """Whether `--tensor` and `--exclude` take the tensor of this name."""
-        if self.include and not any(matches(pattern, name) for pattern in self.include):
+        if self.include and not self._included.matching(name):
             return False
-        return not (self.exclude and any(matches(pattern, name) for pattern in self.exclude))
+        return not (self.exclude and self._excluded.matching(name))
 
     def settings(self, name: str) -> Rule:
         """A tensor's settings, each from the first matching rule that has it."""
@@ -118,6 +116,14 @@ class Selection:
     @cached_property
     def _index(self) -> GlobIndex:
         return GlobIndex([rule.match for rule in self.rules])
+
+    @cached_property
+    def _included(self) -> GlobIndex:
+        return GlobIndex(self.include)
+
+    @cached_property
+    def _excluded(self) -> GlobIndex:
+        return GlobIndex(self.exclude)
 
     @cached_property
     def _by_places(self) -> dict[tuple[int, ...], Rule]:
@@ -160,9 +166,9 @@ class Selection:
         may_be_state = "opt" in name or "exp_avg" in name or "momentum" in name
         if may_be_state and _OPTIMIZER_STATE.search(name):
             # A pattern for a layer also matches that layer's optimizer state, without meaning to.
-            naming = (p for p in self.include if p in ("*", name) or _NAMES_STATE.search(p))
-            if not any(matches(pattern, name) for pattern in naming):
-                return "optimizer state: name it with --tensor to include it"
+            naming = (self.include[n] for n in self._included.matching(name))
+            if not any(p in ("*", name) or _NAMES_STATE.search(p) for p in naming):
+                return OPTIMIZER_STATE
         return None
 
 

@@ -57,7 +57,7 @@ def run_capture(request: CaptureRequest, stage: Stages = silently) -> Captured:
 
 
 def _read_text(path: Path) -> str:
-    text = read_text(path.expanduser(), "the text")
+    text = read_text(path, "the text")
     if not text.strip():
         raise FileError(path, "it holds no text.")
     if text.startswith("version https://git-lfs.github.com/spec/"):

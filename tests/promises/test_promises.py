@@ -59,7 +59,9 @@ def test_every_flag_is_still_taken_and_no_new_one_is_required(released):
     assert list(broken(today, released["flags"])) == []
     commands = {key.split()[0] for key in released["flags"]}
     added = (key for key in today.keys() - released["flags"].keys() if key.split()[0] in commands)
-    assert [key for key in added if today[key]["required"]] == []
+    # The spellings of one option share a record, so a new spelling of an old option is no demand.
+    old = {id(today[key]) for key in released["flags"]}
+    assert [key for key in added if today[key]["required"] and id(today[key]) not in old] == []
 
 
 @each_release

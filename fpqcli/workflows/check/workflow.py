@@ -57,7 +57,7 @@ class CheckRequest(MeasureRequest):
             return Gate(self.selection)
         if tolerance_db is not None and not 0 <= tolerance_db < math.inf:
             raise FpqError(f"--tolerance-db must be zero or more, and finite, not {tolerance_db}.")
-        path = Path(name).expanduser()
+        path = Path(name)
         old = load_baseline(path, updating)
         self.protect([path])
         self.protect([], *[path] * updating)
