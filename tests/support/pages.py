@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import time
 import zlib
 from pathlib import Path
 
@@ -41,6 +42,15 @@ def packed(*args, status=0):
     return Packed(written(*args, status=status))
 
 
+def eventually(condition, seconds=20):
+    """Waits until the condition gives something true, and returns that."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the page never came to the expected state"
+        time.sleep(0.03)
+    return found
+
+
 def table(page, selector):
     """Each line of a table, by heading."""
     head, *lines = page.locator(f"{selector} tr").evaluate_all(
@@ -63,10 +73,10 @@ def ticks(chart, axis):
     return chart.locator(f".{axis}tick text").all_text_contents()
 
 
-def point_at(chart, x, y):
-    """Moves the mouse to a place on a chart's axes, and returns the lines of the tip."""
+def place_on(chart, x, y):
+    """Where in the window a place on a chart's axes is."""
     chart.scroll_into_view_if_needed()
-    place = chart.evaluate(
+    return chart.evaluate(
         """(node, [x, y]) => {
             const {xaxis, yaxis} = node._fullLayout;
             const box = node.querySelector(".nsewdrag").getBoundingClientRect();
@@ -74,6 +84,11 @@ def point_at(chart, x, y):
         }""",
         [x, y],
     )
+
+
+def point_at(chart, x, y):
+    """Moves the mouse to a place on a chart's axes, and returns the lines of the tip."""
+    place = place_on(chart, x, y)
     page, tip = chart.page, chart.page.locator(".tip")
     page.mouse.move(0, 0)
     tip.wait_for(state="hidden")

@@ -11,6 +11,7 @@ from fpqcli.measuring.cases import Case
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.outliers.channels import (
     Channels,
+    ValueTotals,
     channel_scan,
     empty_channels,
     stacked_window,
@@ -39,6 +40,20 @@ def sum_channels(
                     errors.add(spans, backend.channel_errors(x, local, errors.cells(spans)))
                 progress((rows.stop - rows.start) * (cols.stop - cols.start), total)
     return channels
+
+
+def value_lines(case: Case, backend: Backend[Any]) -> list[Lines]:
+    """Reads one tensor again for the size of each row and column, without quantizing it."""
+    values = ValueTotals(case)
+    for part in range(case.tensor.view.parts):
+        scan = channel_scan(case, part, backend)
+        for window in patches(scan.shape, scan.items):
+            found = backend.channel_values(scan.window(window))
+            values.add(stacked_window(case, part, window), found)
+    return [
+        Lines(("row", "column")[axis], values.amax[axis], _rms_ratios(energy), None)
+        for axis, energy in values.energy.items()
+    ]
 
 
 def find_hotspots(

@@ -54,8 +54,10 @@ def write_outputs(report: CommandReport, request: Request, log: TextIO | None) -
             with new_text_file(drafts.enter_context(drafted(path)), path) as stream:
                 if path in request.dump_blocks:
                     _writer(suffix).write_blocks(stream, report)
+                elif suffix == ".html":
+                    _writer(suffix).write_report(stream, report, request, log)
                 else:
-                    _writer(suffix).write_report(stream, report, *[log] * (suffix == ".html"))
+                    _writer(suffix).write_report(stream, report)
         report.confirm_unchanged()
 
 

@@ -4,6 +4,7 @@ from typing import TextIO
 
 from fpqcli.render.html.document import plotly_file
 from fpqcli.results.report import CommandReport
+from fpqcli.workflows.request import Request
 
 __all__ = ["require", "write_report"]
 
@@ -13,8 +14,10 @@ def require() -> None:
     plotly_file()
 
 
-def write_report(stream: TextIO, report: CommandReport, progress: TextIO | None) -> None:
+def write_report(
+    stream: TextIO, report: CommandReport, request: Request, progress: TextIO | None
+) -> None:
     """Writes the page to `stream`, showing a progress bar on `progress` while blocks are mapped."""
     from fpqcli.render.html.page import page_of
 
-    stream.write(page_of(report, progress))
+    stream.write(page_of(report, request, progress))

@@ -1,19 +1,23 @@
 """The keys of a report's rows as columns: what each is called, how it reads and how it sorts."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from fpqcli.render.html.meanings import MEANINGS
 from fpqcli.render.text import case_label, metric_text, number, printable, shape_text
 from fpqcli.results.metrics import GROUPS, METRICS
 from fpqcli.results.rows import Row
 
 _GROUP_OF = {metric.name: group for group, metrics in GROUPS.items() for metric in metrics}
-#: The key that `with_changes` adds.
+#: The key that `annotated_rows` adds.
 CHANGE = "sqnr_change_db"
 _BASELINE = "baseline_"
+#: The value of `passed`, between false and true, for a row that could not be fully checked.
+NOT_COMPARED = 0.5
+_RESULTS = {False: "failed", NOT_COMPARED: "not compared", True: "passed"}
 
 #: Longer headings than the terminal's, since a page has room for them.
 _HEADINGS = {
@@ -31,13 +35,6 @@ _HEADINGS = {
     "flushed_blocks": "flushed blocks",
     "bits_per_element": "bits/element",
 }
-#: These replace declared meanings that make sense only after the previous metric's.
-_MEANINGS = {
-    "scale_log2_std": "Population standard deviation of log2 of the scales",
-    "output_sqnr_db": "SQNR of the layer's output, once it is quantized",
-    "sensitivity": "Sum of (output gradient x output error)^2, for each weight",
-    "total_bytes": "Data, scales and padding",
-}
 
 #: The figures in order of interest.
 _TELLING = (
@@ -46,6 +43,8 @@ _TELLING = (
     "sensitivity",
     "output_sqnr_db",
     "sqnr_db",
+    "codes_differ_pct",
+    "scales_differ_pct",
     "block_sqnr_db",
     "underflow_pct",
     "max_abs_error",
@@ -54,7 +53,18 @@ _TELLING = (
     "amax",
 )
 _SIZES = ("total_bytes", "bits_per_element")
-_IDENTIFYING = ("name", "format", "passed", "step", "rank", "shape")
+_IDENTIFYING = (
+    "name",
+    "format",
+    "other_format",
+    "status",
+    "passed",
+    "recipe",
+    "step",
+    "rank",
+    "shape",
+)
+_HIDDEN = ("scale_histogram", "first_block_bytes")
 
 
 @dataclass(frozen=True)
@@ -70,12 +80,23 @@ class Column:
 
     def value(self, row: Row) -> Any:
         """Returns the row's value or None. Infinite decibels, which rows hold as null, are Inf."""
+        if row.get("nonfinite") and self._is_void(row):
+            return None
         value = row.get(self.key)
+        if value is None and self.key == "sqnr_db" and row.get("status") == "same":
+            return math.inf
         if value is None and self.key == "sqnr_db" and row.get("mse") is not None:
             return -math.inf if row["mse"] else math.inf
         if value is None and self.key == "block_sqnr_db" and row.get("mse") == 0:
             return math.inf if row.get("block_count") else None
         return None if value != value else value
+
+    def _is_void(self, row: Row) -> bool:
+        """NaN and Inf are measured as zero, and must not make a tensor look exact or all zeros."""
+        if self.group in ("Error", "Output"):
+            return row.get("mse") == 0 and not self.key.startswith(_BASELINE)
+        is_counted = self.key in ("nonfinite", "block_count")
+        return self.group in ("Values", "Scales") and row.get("amax") == 0 and not is_counted
 
     def badness(self, row: Row) -> float:
         """Returns a sort key that is largest for the worst row and least for a missing value."""
@@ -91,8 +112,10 @@ class Column:
             return "-"
         if key == "format":
             return printable(case_label(row) if "orientation" in row else value)
+        if key == "passed":
+            return _RESULTS[value]
         if isinstance(value, bool):
-            return (("failed", "passed") if key == "passed" else ("no", "yes"))[value]
+            return "yes" if value else "no"
         if isinstance(value, str):
             return printable(value)
         if isinstance(value, list | tuple):
@@ -118,27 +141,31 @@ def column(key: str) -> Column:
     """Returns the column for a key of a row."""
     if metric := METRICS.get(key):
         heading, group = _HEADINGS.get(key, metric.heading), _GROUP_OF.get(key, "Error")
-        meaning = _MEANINGS.get(key, metric.meaning)
+        meaning = MEANINGS.get(key, metric.meaning)
         return Column(key, heading, group, metric.unit, meaning, metric.better)
     if key == CHANGE:
-        return Column(key, "change dB", "Error", "dB", "sqnr_db less the baseline's", "higher")
+        return Column(
+            key, "change dB", "Error", "dB", "How far SQNR has moved since the baseline", "higher"
+        )
     if metric := METRICS.get(key.removeprefix(_BASELINE)):
         heading, meaning = (
             f"baseline {column(metric.name).heading}",
-            f"{metric.name} in the baseline",
+            f"The {column(metric.name).heading} that the baseline holds",
         )
         return Column(key, heading, "Error", metric.unit, meaning, metric.better)
     if key == "passed":
         return Column(key, "result", "Identity", better="higher")
     if key == "damage":
-        return Column(key, key, "Error", "value", "Predicted damage in this format", "lower")
+        return Column(
+            key, key, "Error", "value", "How much harm this format is predicted to do", "lower"
+        )
     return Column(key, _HEADINGS.get(key, key.replace("_", " ")), "Identity")
 
 
-def columns_of(rows: Sequence[Row]) -> dict[str, Column]:
-    """Returns the columns in which at least one row has a value."""
+def columns_of(rows: Sequence[Row], own: Mapping[str, Column] | None = None) -> dict[str, Column]:
+    """Returns the columns in which at least one row has a value. `own` overrides the usual ones."""
     keys = dict.fromkeys(chain.from_iterable(dict.fromkeys(map(tuple, rows))))
-    columns = (column(key) for key in keys if key != "scale_histogram")
+    columns = ((own or {}).get(key) or column(key) for key in keys if key not in _HIDDEN)
     return {c.key: c for c in columns if any(c.value(row) is not None for row in rows)}
 
 
@@ -152,16 +179,6 @@ def leading(columns: dict[str, Column], asked: Iterable[str], most: int) -> list
     figures = [c.key for c in telling(columns, asked)[:most]]
     keys = dict.fromkeys([*_IDENTIFYING, *figures, *_SIZES])
     return [columns[key] for key in keys if key in columns]
-
-
-def with_changes(rows: list[Row]) -> list[Row]:
-    """Adds the change in SQNR to each row that has a baseline."""
-
-    def changed(row: Row) -> Row:
-        now, before = row.get("sqnr_db"), row.get(f"{_BASELINE}sqnr_db")
-        return row if now is None or before is None else row | {CHANGE: now - before}
-
-    return list(map(changed, rows))
 
 
 def compact(value: float | None) -> float | str | None:

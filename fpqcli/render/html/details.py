@@ -1,7 +1,7 @@
 """What choosing a tensor shows: its scales, a map of its block error, and its worst blocks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import TextIO
 
@@ -10,15 +10,20 @@ import numpy as np
 from fpqcli.measuring.blocks.error_map import BlockMap, map_blocks
 from fpqcli.measuring.blocks.reader import BATCH_ITEMS, BlockReader
 from fpqcli.measuring.figures import CaseResult
+from fpqcli.measuring.outliers.hotspots import value_lines
 from fpqcli.measuring.report import StatsReport
 from fpqcli.render.block_rows import block_rows
+from fpqcli.render.html.differences import first_difference
 from fpqcli.render.html.document import packed
 from fpqcli.render.html.listing import Listing
 from fpqcli.render.progress import ProgressBar
 from fpqcli.render.text import number
+from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
 
 MAX_DETAILED_ROWS = 4_000
+#: The most outlier rows, and the most outlier columns, that the page names for one tensor.
+MAX_OUTLIERS = 12
 #: Rows that the browser unpacks together.
 _PACK_ROWS = 64
 #: The room kept for the index of the packs.
@@ -51,27 +56,45 @@ class Details:
         return "\n".join([index, *self.packs])
 
 
-def details_of(report: StatsReport, listing: Listing, room: int, stream: TextIO | None) -> Details:
-    """Builds the details of the worst tensors first, until they fill `room` bytes."""
+def rows_with_detail(report: CommandReport) -> dict[int, CaseResult | None]:
+    """Returns the numbers of the rows that have more to show, with the result behind each."""
+    if not isinstance(report, StatsReport):
+        return {n: None for n, row in enumerate(report.rows) if row.get("first_block_bytes")}
     by_row = {id(result.row): result for result in report.results}
-    results = {n: by_row[id(row)] for n, row in enumerate(report.rows) if id(row) in by_row}
+    return {n: by_row[id(row)] for n, row in enumerate(report.rows) if id(row) in by_row}
+
+
+def details_of(
+    report: CommandReport, listing: Listing, room: int, stream: TextIO | None
+) -> Details:
+    """Builds the details of the worst tensors first, until they fill `room` bytes."""
+    results = rows_with_detail(report)
+    sizes = {n: result.case.tensor.numel if result else 0 for n, result in results.items()}
     batches = list(_batches(listing, results))
     count = sum(len(group) for batch in batches for group in batch)
     cells = max(_MIN_CELLS, _ALL_CELLS // max(count, 1))
     blocks = _BLOCKS_OF_FEW if count <= _FEW_ROWS else _BLOCKS_OF_MANY
-    total = sum(results[n].case.tensor.numel for b in batches for group in b for n in group)
+    total = sum(sizes[n] for b in batches for group in b for n in group)
     left_out = listing.left_out
 
     room -= _INDEX_BYTES
     details = Details()
     with ProgressBar(stream, "mapped") as progress:
         for batch in batches:
-            pack = {}
+            pack: dict[int, Row] = {}
+            outliers: dict[int, list[Row]] = {}
             for n in (n for group in batch for n in group):
-                detail = _detail(results[n], report, cells, blocks)
+                if (result := results[n]) and isinstance(report, StatsReport):
+                    detail = _detail(result, report, cells, blocks)
+                    if "map" in detail:  # The formats of one original share its outliers.
+                        if (basis := id(result.case.basis)) not in outliers:
+                            outliers[basis] = _outliers(result, report)
+                        detail["map"]["outliers"] = outliers[basis]
+                else:
+                    detail = {"difference": first_difference(report.rows[n])}
                 detail["figures"] = {c.key: c.text(listing.rows[n]) for c in left_out}
                 pack[listing.position(n)] = detail
-                progress(results[n].case.tensor.numel, max(total, 1))
+                progress(sizes[n], max(total, 1))
             text = packed(pack)
             if (room := room - len(text) - 1) < 0:
                 break
@@ -81,7 +104,7 @@ def details_of(report: StatsReport, listing: Listing, room: int, stream: TextIO 
     return details
 
 
-def _batches(listing: Listing, results: dict[int, CaseResult]) -> Iterator[list[list[int]]]:
+def _batches(listing: Listing, results: Container[int]) -> Iterator[list[list[int]]]:
     """The row numbers of each tensor of each pack."""
     batch: list[list[int]] = []
     count = 0
@@ -102,6 +125,8 @@ def _detail(result: CaseResult, report: StatsReport, cells: int, blocks: int) ->
     case, row = result.case, result.row
     if not case.has_blocks:
         return {"why": "This is a plain tensor, so it has no scales and no blocks."}
+    if row["nonfinite"] and not row["amax"]:
+        return {"why": "It holds NaN or Inf and no other value but zero, so it has no figures."}
     scales = sorted(item for item in (row["scale_histogram"] or {}).items() if item[0] < math.inf)
     detail: Row = {
         "scales": [number(scale, 4) for scale, _ in scales],
@@ -111,7 +136,8 @@ def _detail(result: CaseResult, report: StatsReport, cells: int, blocks: int) ->
     if not case.has_error:
         return detail | {"why": "Block error needs the original: pass --reference ORIGINAL."}
     if not row["mse"]:
-        return detail | {"why": "Every block is exact."}
+        spoilt = "It holds NaN or Inf, and its other values have no error to map."
+        return detail | {"why": spoilt if row["nonfinite"] else "Every block is exact."}
     if row["block_count"] == 1 and case.tensor.numel > BATCH_ITEMS:
         return detail | {"why": "One scale covers the whole tensor, so there is no block to map."}
     reader = BlockReader(result, report.host)
@@ -121,6 +147,20 @@ def _detail(result: CaseResult, report: StatsReport, cells: int, blocks: int) ->
         "map": _map(found),
         "blocks": [_block(reader, *worst) for worst in found.worst if readable],
     }
+
+
+def _outliers(result: CaseResult, report: StatsReport) -> list[Row]:
+    """Returns the largest outlier rows and columns, with the number of each."""
+    known = (found.lines for found in report.hotspots if found.result is result)
+    return [
+        {
+            "axis": lines.axis,
+            "count": len(found),
+            "largest": [[n, f"{lines.rms_ratio[n]:,.0f}x"] for n in found[:MAX_OUTLIERS]],
+        }
+        for lines in next(known, None) or value_lines(result.case, report.host)
+        if (found := lines.outliers)
+    ]
 
 
 def _map(found: BlockMap) -> Row:

@@ -1,9 +1,15 @@
 """Findings and skipped tensors, in groups."""
 
+import math
+from collections.abc import Iterator
+
 from fpqcli.findings import Finding
+from fpqcli.measuring.report import StatsReport
+from fpqcli.render.html.columns import column
+from fpqcli.render.html.details import MAX_OUTLIERS
 from fpqcli.render.html.listing import Listing
 from fpqcli.render.notes import finding_groups
-from fpqcli.render.text import printable
+from fpqcli.render.text import number, printable
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, grouped
 
@@ -22,12 +28,14 @@ def findings_of(report: CommandReport, listing: Listing) -> Row:
             "name": finding.name and printable(finding.name),
             "message": printable(finding.message),
             "position": listing.held(finding.name, failure),
+            "shortfall": _shortfall(failure),
             "command": printable(failure.get("command") or ""),
         }
 
-    groups = finding_groups(report.findings)[:MAX_GROUPS]
+    findings = [*report.findings, *_outliers(report)]
+    groups = finding_groups(findings)[:MAX_GROUPS]
     return {
-        "count": len(report.findings),
+        "count": len(findings),
         "groups": [
             {
                 "severity": group[0].severity,
@@ -38,6 +46,30 @@ def findings_of(report: CommandReport, listing: Listing) -> Row:
             for group in groups
         ],
     }
+
+
+def _shortfall(failure: Row) -> str | None:
+    """Says how far a figure is from its limit or its baseline, if both are finite."""
+    value, limit = failure.get("value"), failure.get("limit")
+    bound = limit if failure.get("baseline") is None else failure["baseline"]
+    if value is None or bound is None or not math.isfinite(gap := value - bound):
+        return None
+    if failure["code"] == "nonfinite":
+        return None
+    unit = {"dB": " dB", "percent": " points"}.get(column(failure["metric"]).unit, "")
+    what = "limit" if failure["baseline"] is None else "baseline"
+    return f"{number(abs(gap))}{unit} {'under' if gap < 0 else 'over'} the {what}"
+
+
+def _outliers(report: CommandReport) -> Iterator[Finding]:
+    """The outlier rows and columns that the terminal names for a single tensor."""
+    for found in report.hotspots[:1] if isinstance(report, StatsReport) else ():
+        for lines in (lines for lines in found.lines if lines.outliers):
+            named = [f"{n} ({lines.rms_ratio[n]:,.0f}x)" for n in lines.outliers[:MAX_OUTLIERS]]
+            more = len(lines.outliers) - len(named)
+            listed = ", ".join(named) + f", and {more:,} more" * bool(more)
+            message = f"these {lines.axis}s are far larger than the median {lines.axis}: {listed}."
+            yield Finding("outliers", "info", found.result.row["name"], message)
 
 
 def skipped_of(report: CommandReport) -> Row:

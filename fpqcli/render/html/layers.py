@@ -39,7 +39,9 @@ class LayerCharts:
         if len(panels) < len(listing.by_case):
             keys.insert(0 if "damage" in keys else len(keys), "format")
         if "passed" in listing.columns:
-            keys.insert(len(keys) if listing.figures else 0, "passed")
+            # A diff has no figure for a tensor that is on one side only, so its result leads.
+            has_every_figure = listing.figures and "status" not in listing.columns
+            keys.insert(len(keys) if has_every_figure else 0, "passed")
         if not keys:
             return None
         return {
@@ -70,6 +72,8 @@ class LayerCharts:
         """One for each format, unless no tensor has two, when they fit in one."""
         rows, by_case = self.listing.rows, self.listing.by_case
         numbers = range(len(rows))
+        if "status" in self.listing.columns:
+            return {"A against B": list(numbers)}
         for panels in (
             {"every format": list(numbers)},
             grouped(numbers, lambda n: f"every format, {rows[n]['orientation']}"),
@@ -89,6 +93,9 @@ class LayerCharts:
             "cells": list(cells),
             "counts": list(map(len, groups)),
             "failures": [sum(failed(listing.rows[n]) for n in group) for group in groups],
+            "nonfinite": [
+                sum(bool(listing.rows[n].get("nonfinite")) for n in group) for group in groups
+            ],
             "worst": {
                 key: [listing.position(listing.worst(g, listing.columns[key])) for g in groups]
                 for key in keys

@@ -6,7 +6,9 @@ from typing import Any
 
 from fpqcli.checkpoints.opening import natural_order
 from fpqcli.measuring.report import StatsReport
-from fpqcli.render.html.columns import Column, columns_of, compact, leading, telling, with_changes
+from fpqcli.render.html.annotations import annotated_rows
+from fpqcli.render.html.columns import Column, columns_of, compact, leading, telling
+from fpqcli.render.html.differences import DIFF_COLUMNS
 from fpqcli.render.text import case_label
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, grouped
@@ -25,8 +27,8 @@ class Listing:
     """
 
     def __init__(self, report: CommandReport) -> None:
-        self.rows = with_changes(report.rows)
-        self.columns = columns_of(self.rows)
+        self.rows = annotated_rows(report)
+        self.columns = columns_of(self.rows, DIFF_COLUMNS if report.command == "diff" else None)
         wanted = report.wanted if isinstance(report, StatsReport) else None
         asked = [*wanted.metrics, *wanted.also, wanted.sort or ""] if wanted else []
         asked = [key for key in asked if key in self.columns and self.columns[key].unit]
@@ -74,8 +76,13 @@ class Listing:
         return self._positions.get(min(numbers, key=unlike)) if numbers else None
 
     def worst(self, numbers: Sequence[int], column: Column) -> int:
-        """Returns the number of the row that is worst in this column."""
-        return max(numbers, key=lambda n: column.badness(self.rows[n]))
+        """Returns the number of the worst row in this column. NaN and Inf are worst of all."""
+
+        def badness(n: int) -> tuple[bool, float]:
+            row = self.rows[n]
+            return bool(column.unit and row.get("nonfinite")), column.badness(row)
+
+        return max(numbers, key=badness)
 
     def ranked(self, numbers: Sequence[int], column: Column) -> list[int]:
         """Returns the numbers of the rows that have a value in this column, worst first."""
@@ -99,6 +106,7 @@ class Listing:
             "figures": [column.key for column in self.figures],
             "tensor": [tensors[row["name"]] for row in rows],
             "case": [cases[case_label(row)] for row in rows],
+            "nonfinite": [n for n, row in enumerate(rows) if row.get("nonfinite")],
             "leading": [column.key for column in self.leading],
             "columns": [
                 column.describe() | ({} if column in left_out else _cells(column, rows))
@@ -135,7 +143,9 @@ def _cells(column: Column, rows: Sequence[Row]) -> Row:
     """What to show, and what to sort by: a figure, or else a rank."""
     texts = [column.text(row) for row in rows]
     values: list[Any] = [column.value(row) for row in rows]
-    numeric = all(value is None or type(value) in (int, float) for value in values)
+    numeric = column.key != "passed" and all(
+        value is None or type(value) in (int, float) for value in values
+    )
     if numeric:
         values = list(map(compact, values))
     else:

@@ -3,8 +3,9 @@
 from typing import TextIO
 
 from fpqcli.measuring.report import StatsReport
+from fpqcli.render.html.context import context_of
 from fpqcli.render.html.curves import tradeoff_of, trends_of
-from fpqcli.render.html.details import Details, details_of
+from fpqcli.render.html.details import details_of, rows_with_detail
 from fpqcli.render.html.document import Document, packed
 from fpqcli.render.html.findings import findings_of, skipped_of
 from fpqcli.render.html.layers import LayerCharts
@@ -12,13 +13,14 @@ from fpqcli.render.html.listing import Listing
 from fpqcli.render.html.sizes import sizes_of
 from fpqcli.render.html.summary import cards_of, compares_formats, heading_of, totals_of
 from fpqcli.results.report import CommandReport
+from fpqcli.workflows.request import Request
 
 MAX_BYTES = 9_500_000
 #: However large the rest is, the worst tensors keep their detail.
 _LEAST_DETAIL_BYTES = 1_000_000
 
 
-def page_of(report: CommandReport, progress: TextIO | None) -> str:
+def page_of(report: CommandReport, request: Request, progress: TextIO | None) -> str:
     """Returns the whole HTML page for a report."""
     results = report.results if isinstance(report, StatsReport) else []
     listing = Listing(report)
@@ -26,6 +28,7 @@ def page_of(report: CommandReport, progress: TextIO | None) -> str:
     heading = heading_of(report, listing)
     data = {
         "heading": heading,
+        "context": context_of(report, request),
         "cases": list(listing.by_case),
         "cards": cards_of(report, listing),
         "totals": totals_of(report, listing),
@@ -37,14 +40,12 @@ def page_of(report: CommandReport, progress: TextIO | None) -> str:
         "tradeoff": tradeoff_of(report),
         "findings": findings_of(report, listing),
         "skipped": skipped_of(report),
-        "measured": len({result.row["name"] for result in results}),
+        "measured": len({report.rows[n]["name"] for n in rows_with_detail(report)}),
         "table": listing.table(),
     }
     title = f"fpq {report.command}: {heading['source']}"
     document = Document(title, ", ".join(filter(None, [heading["verdict"], *heading["facts"]])))
     text = packed(data)
-    details = Details()
-    if isinstance(report, StatsReport):
-        room = max(_LEAST_DETAIL_BYTES, MAX_BYTES - len(document.text(text, "").encode()))
-        details = details_of(report, listing, room, progress)
+    room = max(_LEAST_DETAIL_BYTES, MAX_BYTES - len(document.text(text, "").encode()))
+    details = details_of(report, listing, room, progress)
     return document.text(text, details.text())

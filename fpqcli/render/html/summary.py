@@ -2,9 +2,12 @@
 
 from collections import Counter
 
-from fpqcli.render.html.columns import column, columns_of, leading
+from fpqcli.render.html.columns import NOT_COMPARED, column, columns_of, leading
+from fpqcli.render.html.context import title_of
+from fpqcli.render.html.differences import diff_cards
 from fpqcli.render.html.listing import Listing, failed
-from fpqcli.render.text import OVERALL, case_label, counted, large_count, printable
+from fpqcli.render.text import OVERALL, case_label, counted, large_count
+from fpqcli.render.verdicts import verdict_text
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
 
@@ -20,19 +23,22 @@ _CAVEATS = {
 def heading_of(report: CommandReport, listing: Listing) -> Row:
     """Returns the page's heading: the source, its size and the verdict."""
     elements = sum(listing.rows[group[0]].get("numel") or 0 for group in listing.by_name.values())
-    facts = [counted(len(listing.by_name), _noun(report)), f"{large_count(elements)} elements"]
+    facts = [counted(len(listing.by_name), _noun(report))]
+    facts += [f"{large_count(elements)} elements"] * bool(elements)
     passed = report.extra.get("passed")
     return {
         "command": report.command,
-        "source": printable(report.source),
+        "source": title_of(report),
         "facts": facts + [f"{report.backend} kernels"] * bool(report.backend),
         "passed": passed,
         "verdict": None if passed is None else "Passed" if passed else "Failed",
-        "because": None if passed is None else _because(report),
+        "because": None if passed is None else _because(report, listing),
     }
 
 
-def _because(report: CommandReport) -> str:
+def _because(report: CommandReport, listing: Listing) -> str:
+    if report.command == "diff" and report.extra["passed"]:
+        return verdict_text(report).removeprefix("PASSED: ").capitalize()
     failing = {row["name"] for row in report.rows if failed(row)}
     failing |= {f.name for f in report.findings if f.severity == "error" and f.name}
     counts = Counter(finding.severity for finding in report.findings)
@@ -42,6 +48,8 @@ def _because(report: CommandReport) -> str:
     warnings = f", {counted(counts['warning'], 'warning')}" if counts["warning"] else ""
     codes = {finding.code for finding in report.findings}
     caveats = [text for code, text in _CAVEATS.items() if code in codes]
+    if missed := {row["name"] for row in listing.rows if row.get("passed") == NOT_COMPARED}:
+        caveats.append(f"{counted(len(missed), 'tensor')} could not be compared.")
     return " ".join([f"{errors}{where * named}{warnings}.", *caveats])
 
 
@@ -55,9 +63,9 @@ def compares_formats(report: CommandReport) -> bool:
     """Whether the page should compare formats with each other.
 
     A plan's page does not. It gives the finer format to the hardest layers, so that format would
-    look worse than it is.
+    look worse than it is. A diff compares two checkpoints instead.
     """
-    return report.command != "plan"
+    return report.command not in ("plan", "diff")
 
 
 def totals_of(report: CommandReport, listing: Listing) -> Row:
@@ -75,6 +83,8 @@ def totals_of(report: CommandReport, listing: Listing) -> Row:
 
 def cards_of(report: CommandReport, listing: Listing) -> list[Row]:
     """Returns a summary card for each total, or none if there are too many totals."""
+    if report.command == "diff":
+        return diff_cards(report)
     rows = total_rows(report)
     return [_card(row, listing, _noun(report)) for row in rows if len(rows) <= _MAX_CARDS]
 
@@ -91,11 +101,12 @@ def _card(total: Row, listing: Listing, noun: str) -> Row:
         "figures": [c.figure(total) for c in dict.fromkeys([*lead, *shown])],
     }
     numbers = listing.by_case.get(case_label(total), [])
-    if len(numbers) > 1 and figures:
-        worst = listing.worst(numbers, figures[0])
-        card["worst"] = {"position": listing.position(worst)} | figures[0].figure(
-            listing.rows[worst]
-        )
+    ranking = next((c for c in (*lead, *figures) if c in figures), None)
+    if len(numbers) > 1 and ranking and (ranked := listing.ranked(numbers, ranking)):
+        figure = ranking.figure(listing.rows[ranked[0]])
+        card["worst"] = {"position": listing.position(ranked[0])} | figure
+    if spoilt := sum(bool(listing.rows[n].get("nonfinite")) for n in numbers):
+        card["caveat"] = f"NaN or Inf in {counted(spoilt, noun)}: these figures count them as zero."
     return card
 
 

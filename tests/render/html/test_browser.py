@@ -1,4 +1,4 @@
-"""The page in headless Chromium. Loading one is slow, so a test goes through several steps."""
+"""The page in a browser. Loading one is slow, so a test goes through several steps."""
 
 import json
 import re
@@ -8,13 +8,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from playwright.sync_api import expect
 
 import fpqcli
 from fpqcli.render.html import details, listing
 from support import oracle
 from support.cli import report, saved
-from support.pages import click, figures, point_at, table, tensor_panel, ticks, traces, written
+from support.pages import (
+    click,
+    eventually,
+    figures,
+    point_at,
+    table,
+    tensor_panel,
+    ticks,
+    traces,
+    written,
+)
 from support.tensors import gaussian
 from support.writers import modelopt_nvfp4
 
@@ -48,7 +57,7 @@ def test_the_summary_the_map_and_a_chosen_tensor_show_the_oracles_figures(visit)
     assert card.locator(".worst button").text_content() == BAD
     assert [line["format"] for line in table(page, "#formats")] == ["mxfp8", "nvfp4"]
     page.get_by_text("fewer than two axes").click()
-    expect(page.locator("#findings li")).to_have_text(["norm"])
+    eventually(lambda: page.locator("#findings li").all_text_contents() == ["norm"])
 
     # 15 tensors of 8x64: half a byte each, and 128x4 scale bytes of which 8x4 and 4 more are used.
     by_content, by_projection = page.locator("#sizes .chart").all()
@@ -91,10 +100,10 @@ def test_the_summary_the_map_and_a_chosen_tensor_show_the_oracles_figures(visit)
     assert figures(tensor_panel(page).locator(".key"))["SQNR dB"] == sqnr(tensors[BAD], "mxfp8")
 
 
-def test_the_table_sorts_and_filters_and_all_works_by_keyboard_on_a_narrow_dark_screen(visit):
+def test_the_table_sorts_and_filters_and_all_works_by_keyboard_on_a_narrow_screen(visit):
     tensors = model() | {"exact": torch.ones(8, 64)}
     path = written("stats", saved("m.safetensors", tensors))
-    page = visit(path, width=390, scheme="dark")
+    page = visit(path, width=390)
     assert page.evaluate("document.documentElement.scrollWidth") == 390
 
     def shown(heading):
@@ -103,6 +112,7 @@ def test_the_table_sorts_and_filters_and_all_works_by_keyboard_on_a_narrow_dark_
     assert len(shown("tensor")) == 25
     page.get_by_role("button", name="Next").press("Enter")
     assert page.locator(".pager p").text_content() == "26 to 32 of 32 rows"
+    assert page.evaluate("document.activeElement.textContent") == "Next"
     page.get_by_label("Format", exact=True).select_option(label="nvfp4")
     heading = page.locator("#tensors").get_by_role("button", name=re.compile("^SQNR dB"))
     heading.press("Enter")
@@ -124,19 +134,23 @@ def test_the_table_sorts_and_filters_and_all_works_by_keyboard_on_a_narrow_dark_
     assert page.locator("dialog").evaluate("node => node.scrollWidth - node.clientWidth") == 0
     address = page.url
     page.keyboard.press("Escape")
-    expect(link).to_be_focused()
-    expect(page).to_have_url(address.partition("#")[0])
+    eventually(lambda: link.evaluate("node => node === document.activeElement"))
+    eventually(lambda: page.url == address.partition("#")[0])
     page.goto(address)
     assert tensor_panel(page).locator("h2").text_content() == BAD
     page.keyboard.press("Escape")
 
     chart = page.locator("#layers .chart").last
-    for key in ("ArrowUp", "ArrowLeft") * 5 + ("ArrowDown",) + ("ArrowRight",) * 3:
+    for key in ("ArrowDown", *["ArrowRight"] * 3):  # The cursor starts at the top left.
         chart.press(key)
     assert page.locator(".tip .name").text_content() == BAD
     chart.press("Enter")
     assert tensor_panel(page).locator("h2").text_content() == BAD
-    page.keyboard.press("Escape")
+
+
+def test_the_theme_follows_the_system_until_one_is_chosen_and_then_survives_a_reload(visit):
+    page = visit(written("stats", saved("m.safetensors", model()), "--format", "nvfp4"))
+    chart = page.locator("#layers .chart")
 
     def lightness():
         colours = (
@@ -145,9 +159,16 @@ def test_the_table_sorts_and_filters_and_all_works_by_keyboard_on_a_narrow_dark_
         )
         return [int(re.findall(r"\d+", colour)[0]) for colour in colours]
 
-    assert max(lightness()) < 60
-    page.get_by_role("button", name="Light").press("Enter")
     assert min(lightness()) > 200
+    if hasattr(page, "emulate_media"):  # WebDriver cannot.
+        page.emulate_media(color_scheme="dark")
+        eventually(lambda: max(lightness()) < 60)
+        page.emulate_media(color_scheme="light")
+    page.get_by_role("button", name="Dark").press("Enter")
+    page.reload()
+    page.locator("main").wait_for()
+    assert max(lightness()) < 60
+    page.evaluate("localStorage.clear()")
 
 
 #: Each name, and how it must read. They are short, so that no axis has to cut one.
@@ -219,10 +240,11 @@ def test_lint_shows_a_planted_fault_and_a_tensor_that_cannot_be_read(visit):
         "nonfinite-scale",
         "scale-shape",
     ]
+    assert {line["result"] for line in table(page, "#tensors")} == {"failed", "not compared"}
     failed = [line["tensor"] for line in table(page, "#tensors") if line["result"] == "failed"]
     assert failed == [broken, BAD]
     levels = np.array(traces(page.locator("#layers .chart"))[0]["z"])
-    assert np.argwhere(levels > 0.5).tolist() == [[1, 3], [2, 0]]
+    assert np.argwhere(levels > 0.7).tolist() == [[1, 3], [2, 0]]
     errors.get_by_role("button", name=broken).click()
     assert "scale-shape" in tensor_panel(page).locator(".said").text_content()
 

@@ -183,7 +183,7 @@ def test_a_pass_says_so_when_something_could_not_be_checked():
     assert "unchecked" in codes(report("lint", stored))
     heading = packed("lint", stored).data["heading"]
     assert heading["verdict"] == "Passed"
-    assert heading["because"].endswith("Not everything could be checked.")
+    assert heading["because"].endswith("could be checked. 1 tensor could not be compared.")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

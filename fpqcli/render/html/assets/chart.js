@@ -53,6 +53,14 @@ const tip = document.body.appendChild(el("div.tip", { popover: "manual", role: "
 export const hideTip = () => tip.togglePopover(false);
 addEventListener("wheel", hideTip, { passive: true });
 
+// A finger never hovers, so a tap shows the tip, and the next touch hides it.
+let lastPress;
+function onPress(event) {
+  lastPress = event;
+  if (event.pointerType === "touch") hideTip();
+}
+addEventListener("pointerdown", onPress, { capture: true });
+
 /** `lines` are a name, and then plain text. */
 export function showTip([name, ...lines], x, y) {
   fill(
@@ -76,12 +84,16 @@ function draw(node) {
   Plotly.react(node, quiet, themed(layout, state.width), { displayModeBar: false });
   if (state.listening) return;
   state.listening = true;
+  function explain([point], { clientX, clientY }) {
+    const lines = state.describe(point);
+    if (lines) showTip(lines, clientX, clientY);
+  }
   node.on("plotly_unhover", hideTip);
-  node.on("plotly_hover", ({ points, event }) => {
-    const lines = state.describe(points[0]);
-    if (lines) showTip(lines, event.clientX, event.clientY);
+  node.on("plotly_hover", ({ points, event }) => explain(points, event));
+  node.on("plotly_click", ({ points }) => {
+    explain(points, lastPress);
+    state.open?.(points[0]);
   });
-  node.on("plotly_click", ({ points }) => state.open?.(points[0]));
 }
 
 // Drawing changes a chart's height, which an observer must not do from within its own call.

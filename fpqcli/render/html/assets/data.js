@@ -26,6 +26,15 @@ export const positions = report.table.tensor.map((_, position) => position);
 export const textAt = (key, position) => columns.get(key)?.text?.[position];
 export const valueAt = (key, position) => columns.get(key).values[position];
 export const failedAt = (position) => textAt("passed", position) === "failed";
+
+const RESULT_TONES = { passed: "good", "not compared": "warning", failed: "error" };
+export const resultBadge = (position) =>
+  el(`span.badge.${RESULT_TONES[textAt("passed", position)]}`, textAt("passed", position));
+
+const spoilt = new Set(report.table.nonfinite);
+export const nanBadge = (position) =>
+  spoilt.has(position) && el("span.badge.error.nan", { title: "It holds NaN or Inf" }, "NaN");
+
 export const siblings = (position) =>
   positions.filter((other) => report.table.tensor[other] === report.table.tensor[position]);
 

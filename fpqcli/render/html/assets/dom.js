@@ -68,7 +68,24 @@ export function figureList(selector, figures) {
   return el(selector, figures.map(item));
 }
 
+/** A cell that repeats its column's heading on a narrow screen, where rows are stacked. */
+export const cell = (selector, heading, ...contents) =>
+  el(selector, { "data-heading": heading }, contents);
+
 /** A wide table scrolls by itself, and can be scrolled from the keyboard. */
 export function scrolling(label, table) {
   return el("div.scroll", { tabindex: 0, role: "group", "aria-label": label }, table);
+}
+
+/** `heads` have a heading and a meaning. A row starts with its name, and the rest are figures. */
+export function figureTable(label, heads, rows) {
+  const head = (c, n) => el(n ? "th" : "th.text", { title: c.meaning || null }, c.heading);
+  const line = ([name, ...texts]) =>
+    el(
+      "tr",
+      el("td.text.whole", name),
+      texts.map((text, n) => cell("td", heads[n + 1].heading, text)),
+    );
+  const top = el("thead", el("tr", heads.map(head)));
+  return scrolling(label, el("table.stacks", top, el("tbody", rows.map(line))));
 }

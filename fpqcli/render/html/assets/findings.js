@@ -14,8 +14,9 @@ function unlisted(count) {
   return count > 0 && el("p.capped", `${commas(count)} more are not on this page. --json has all.`);
 }
 
-function sentence({ name, position, message }) {
-  return [name != null && [nameLink(position, name), message && ": "], message];
+function sentence({ name, position, message, shortfall }) {
+  const gap = shortfall && [" ", el("b.shortfall", shortfall)];
+  return [name != null && [nameLink(position, name), message && ": "], message, gap];
 }
 
 const member = (item) => el("li", sentence(item), commandLine(item));
@@ -90,7 +91,7 @@ export function findingsAbout(rows) {
   const items = own.map((item, n) => {
     const isRepeated = own.slice(n + 1).some(({ command }) => command === item.command);
     const kind = [severityBadge(item.severity), " ", el("code", item.code), " "];
-    return el("li", kind, item.message, !isRepeated && commandLine(item));
+    return el("li", kind, sentence({ ...item, name: null }), !isRepeated && commandLine(item));
   });
   if (listedCount(groups) < count) {
     items.push(el("li.note", "This tensor may have findings that the page had no room for."));

@@ -1,28 +1,21 @@
 // Formats side by side: their totals, and how each treats each projection.
 
-import { counted, dot, el, menu, scrolling, section } from "./dom.js";
+import { counted, dot, el, figureTable, menu, section } from "./dom.js";
 import { caseSwatch, choose, columns, report, series, textAt, valueAt } from "./data.js";
 import { dodged, rowAxis, valueAxis } from "./axes.js";
 import { chart, colour, fillWithCharts } from "./chart.js";
 
 function totalsTable() {
   const { columns: heads, rows } = report.totals;
-  const head = (c, n) => el(n ? "th" : "th.text", { title: c.meaning || null }, c.heading);
-  const line = ([label, ...cells]) => {
+  const line = ([label, ...texts]) => {
     const index = report.cases.indexOf(label);
-    const first = el("td.text", dot(index < 0 ? "neutral" : series(index)), label);
-    return el(
-      "tr",
-      first,
-      cells.map((text) => el("td", text)),
-    );
+    return [[dot(index < 0 ? "neutral" : series(index)), label], ...texts];
   };
-  const table = el("table", el("thead", el("tr", heads.map(head))), el("tbody", rows.map(line)));
-  return scrolling("Totals", table);
+  return figureTable("Totals", heads, rows.map(line));
 }
 
 function spreadChart(key) {
-  const { heading, better } = columns.get(key);
+  const { heading, better, meaning } = columns.get(key);
   const present = [...new Set(report.spread[key].map((range) => range.projection))].sort(
     (a, b) => a - b,
   );
@@ -85,6 +78,7 @@ function spreadChart(key) {
     chart(`${heading} by projection and format`, build, describe, (point) => choose(rowAt(point))),
     el(
       "p.note",
+      `${meaning}. `,
       "A dot is a projection's median tensor, and its line reaches to the two extremes.",
       undrawn && " Infinite figures, such as an exact tensor's SQNR, are not drawn.",
     ),

@@ -22,13 +22,16 @@ function cellLines(panel, key, n) {
     textAt("name", position),
     textAt("format", position) + figure,
     count > 1 && `The ${standsFor(key)} of ${counted(count, "tensor")} in this cell`,
+    panel.nonfinite[n] > 0 && "Holds NaN or Inf",
     failures > 0 && key !== "passed" && (count > 1 ? `${commas(failures)} failed` : "Failed"),
   ];
 }
 
 /** Arrow keys move a cursor to the next cell that holds a tensor, and Enter opens it. */
 function steer(node, panel, key) {
-  let at = 0;
+  // It starts at the top left, from where Right and Down both lead somewhere.
+  const isBefore = ([ax, ay], [bx, by]) => ax < bx || (ax === bx && ay < by);
+  let at = panel.cells.reduce((best, cell, n) => (isBefore(cell, panel.cells[best]) ? n : best), 0);
   function show() {
     const [x, y] = panel.cells[at];
     const line = { color: colour("link"), width: 3 };
@@ -72,7 +75,9 @@ function mapPanel(panel, key) {
   const hasBlanks = levels.includes(null);
   const cellAt = new Map(panel.cells.map((cell, n) => [String(cell), n]));
   const pointed = ({ x, y }) => cellAt.get(`${x},${y}`);
-  const crossed = key === "passed" ? [] : panel.cells.filter((_, n) => panel.failures[n]);
+  const spoilt = panel.cells.filter((_, n) => panel.nonfinite[n]);
+  const isCrossed = (n) => key !== "passed" && panel.failures[n] && !panel.nonfinite[n];
+  const crossed = panel.cells.filter((_, n) => isCrossed(n));
 
   function build(width) {
     const yaxis = rowAxis(projections, width);
@@ -87,20 +92,25 @@ function mapPanel(panel, key) {
     }
     const grey = [0, 1].map((edge) => [edge, colour("line")]);
     const blanks = hasBlanks ? [heat((n) => (levels[n] === null ? 0 : null), grey)] : [];
-    const crosses = {
-      x: crossed.map(([x]) => x),
-      y: crossed.map(([, y]) => y),
+    const marks = (cells, symbol, color, outline) => ({
+      x: cells.map(([x]) => x),
+      y: cells.map(([, y]) => y),
       mode: "markers",
       hoverinfo: "skip",
       marker: {
-        symbol: "x",
-        size: Math.max(5, Math.min(10, cellPx - 2)),
-        color: "white",
-        line: { color: "black", width: 1 },
+        symbol,
+        size: Math.max(6, Math.min(11, cellPx - 2)),
+        color,
+        line: { color: outline, width: 1 },
       },
-    };
+    });
     return {
-      traces: [heat((n) => levels[n], shades.scale()), crosses, ...blanks],
+      traces: [
+        heat((n) => levels[n], shades.scale()),
+        marks(crossed, "x", "white", "black"),
+        marks(spoilt, "triangle-up", colour("error"), "white"),
+        ...blanks,
+      ],
       layout: {
         height: 52 + projections.length * (projections.length > 16 ? 17 : 21),
         xaxis: { ...columnAxis(layers, plotPx), title: "layer" },
@@ -119,6 +129,7 @@ function mapPanel(panel, key) {
   const legend = el(
     "div.legend",
     crossed.length > 0 && el("span", "\u2716 failed"),
+    spoilt.length > 0 && el("span", el("span.alarm", "\u25b2"), " NaN or Inf"),
     hasBlanks && swatch("line", "no figure"),
     shades.key,
   );

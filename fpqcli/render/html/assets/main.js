@@ -11,31 +11,15 @@ import { mapSection } from "./layer_map.js";
 import { formatsSection } from "./formats.js";
 import { sizesSection } from "./sizes.js";
 import { tableSection } from "./table.js";
-import { onlyTensorSection, tensorDialog } from "./tensor.js";
-
-function themeButton() {
-  const system = matchMedia("(prefers-color-scheme: dark)");
-  const { dataset } = document.documentElement;
-  const isDark = () => (dataset.theme ? dataset.theme === "dark" : system.matches);
-  const label = () => (isDark() ? "Light" : "Dark");
-  function changed() {
-    button.textContent = label();
-    redrawCharts();
-  }
-  function onclick() {
-    dataset.theme = isDark() ? "light" : "dark";
-    changed();
-  }
-  const button = el("button", { onclick, title: "Switch between light and dark" }, label());
-  system.addEventListener("change", changed);
-  return button;
-}
+import { addressNotice, showOnlyTensor, tensorDialog } from "./tensor_panel.js";
+import { themeButton } from "./theme.js";
 
 const { tensorCount } = report.table;
+const onlyTensor = tensorCount === 1 && el("section.panel", { id: "tensor" });
 const sections = [
   ["Summary", summarySection()],
   ["Findings", findingsSection()],
-  ["Tensor", tensorCount === 1 && onlyTensorSection()],
+  ["Tensor", onlyTensor],
   ["Trade-off", report.tradeoff && tradeoffSection()],
   ["Trends", report.trends && trendsSection()],
   ["Layers", report.map && mapSection()],
@@ -55,9 +39,11 @@ document.getElementById("waiting").replaceWith(
   el("nav", bar),
   el(
     "main",
+    addressNotice,
     sections.map(([, node]) => node),
   ),
 );
 redrawCharts();
 sections.find(([, node]) => `#${node.id}` === location.hash)?.[1].scrollIntoView();
+if (onlyTensor) showOnlyTensor(onlyTensor);
 if (tensorCount > 1) tensorDialog();

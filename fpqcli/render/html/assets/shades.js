@@ -1,12 +1,13 @@
 // How the layer map colours a column: a level from 0 to 1 for each row, and the key to it.
 
 import { ramp, swatch } from "./dom.js";
-import { caseSwatch, failedAt, report, series, textAt, valueAt } from "./data.js";
+import { caseSwatch, report, series, textAt, valueAt } from "./data.js";
 import { spansDecades } from "./axes.js";
 import { colour, heatScale } from "./chart.js";
 
 /** A smaller spread than this is noise, and must not look like structure. */
 const LEAST_SPAN_DB = 0.25;
+const RESULT_SHADES = { passed: "calm", "not compared": "doubt", failed: "error" };
 
 function categories(names, indexAt, key) {
   const steps = (name, n) => [n, n + 1].map((edge) => [edge / names.length, colour(name)]);
@@ -52,8 +53,13 @@ function graded(column, rows) {
 
 export function shading(column, rows) {
   if (column.key === "passed") {
-    const key = [swatch("calm", "passed"), swatch("error", "failed")];
-    return categories(["calm", "error"], (p) => Number(failedAt(p)), key);
+    const results = Object.keys(RESULT_SHADES);
+    const shown = results.filter((result) => rows.some((p) => textAt("passed", p) === result));
+    return categories(
+      Object.values(RESULT_SHADES),
+      (p) => results.indexOf(textAt("passed", p)),
+      shown.map((result) => swatch(RESULT_SHADES[result], result)),
+    );
   }
   if (column.key === "format") {
     const indices = report.cases.map((_, n) => n);

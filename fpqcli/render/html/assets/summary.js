@@ -3,7 +3,7 @@
 import { dot, el, figureList } from "./dom.js";
 import { nameLink, report, series } from "./data.js";
 
-function card({ title, count, figures: [lead, ...figures], worst }) {
+function card({ title, count, figures: [lead, ...figures], worst, caveat }) {
   const index = report.cases.indexOf(title);
   return el(
     "div.panel.card.stack",
@@ -11,6 +11,7 @@ function card({ title, count, figures: [lead, ...figures], worst }) {
     lead &&
       el("p.lead", { title: lead.meaning }, el("b", lead.text), el("span.soft", lead.heading)),
     figureList("dl.figures", figures),
+    caveat && el("p.capped", caveat),
     worst &&
       el(
         "p.worst",
@@ -30,6 +31,7 @@ export function summarySection() {
     { id: "summary" },
     el("div", el("h1", source), el("p.soft", facts.join(" \u00b7 "))),
     verdict && el(`p.panel.verdict.${tone}`, el("strong", verdict), el("span", because)),
+    report.context.length > 0 && figureList("dl.context", report.context),
     cards.length > 0 &&
       el("div.cards", { style: cards.length === 4 ? "--least: 480px" : null }, cards.map(card)),
   );

@@ -1,6 +1,6 @@
 // Every row, to sort and filter. Only one page of them is ever in the document.
 
-import { checkbox, commas, counted, el, fill, menu, scrolling, section } from "./dom.js";
+import { cell, checkbox, commas, counted, el, fill, menu, scrolling, section } from "./dom.js";
 import {
   caseSwatch,
   choose,
@@ -8,16 +8,15 @@ import {
   detailed,
   failedAt,
   nameLink,
+  nanBadge,
   positions,
   report,
+  resultBadge,
   textAt,
 } from "./data.js";
 import { matcher } from "./filter.js";
 
 const PAGE_ROWS = 25;
-
-export const resultBadge = (p) =>
-  el(`span.badge.${failedAt(p) ? "error" : "good"}`, textAt("passed", p));
 
 /** Rows without the figure come last, whichever way it is sorted. */
 function sortedBy({ values }, direction) {
@@ -32,10 +31,11 @@ function firstDirection({ key, numeric, better }) {
 }
 
 function tableCell(column, position) {
-  if (column.key === "name") return el("td.text", nameLink(position));
-  if (column.key === "format") return el("td.text", caseSwatch(report.table.case[position]));
-  if (column.key === "passed") return el("td.text", resultBadge(position));
-  return el(column.numeric ? "td" : "td.text", column.text[position]);
+  const { key, heading, numeric, text } = column;
+  if (key === "name") return el("td.text.whole", nameLink(position), nanBadge(position));
+  if (key === "format") return cell("td.text", heading, caseSwatch(report.table.case[position]));
+  if (key === "passed") return cell("td.text", heading, resultBadge(position));
+  return cell(numeric ? "td" : "td.text", heading, text[position]);
 }
 
 function limitsNote() {
@@ -58,8 +58,12 @@ export function tableSection() {
   const main = report.table.leading.map((key) => columns.get(key));
   const state = { text: "", format: "", failedOnly: false, wide: false, page: 0 };
   const [head, body, status] = [el("tr"), el("tbody"), el("p.note", { role: "status" })];
-  const turn = (label, by) =>
-    el("button", { onclick: () => update({ page: state.page + by }) }, label);
+  // A button that is truly disabled would lose the focus.
+  function turn(label, by) {
+    const onclick = () => button.ariaDisabled === "true" || update({ page: state.page + by });
+    const button = el("button", { onclick }, label);
+    return button;
+  }
   const [previous, next] = [turn("Previous", -1), turn("Next", 1)];
   const shown = () => (state.wide ? [...new Set([...main, ...every])] : main);
   let sorted = positions;
@@ -110,12 +114,12 @@ export function tableSection() {
     fill(body, rows.slice(start, stop).map(line));
     const span = `${commas(start + 1)} to ${commas(stop)} of ${counted(rows.length, "row")}`;
     status.textContent = rows.length ? span : "No row matches.";
-    previous.disabled = start === 0;
-    next.disabled = stop === rows.length;
+    previous.ariaDisabled = start === 0;
+    next.ariaDisabled = stop === rows.length;
   }
 
   update({ wide: false });
-  if (anyFailed) sortBy(columns.get("passed"));
+  if (columns.get("passed")?.text.some((result) => result !== "passed")) sortBy(columns.get("passed"));
   const search = el("input", {
     type: "search",
     placeholder: "Filter: layers.*.mlp -gate",
@@ -135,7 +139,7 @@ export function tableSection() {
         checkbox("All columns", (wide) => update({ wide, page: state.page })),
     ],
     limitsNote(),
-    scrolling("Tensors", el("table", el("thead", head), body)),
+    scrolling("Tensors", el("table.stacks.sorts", el("thead", head), body)),
     el("div.pager", status, previous, next),
   );
 }

@@ -1,4 +1,4 @@
-// One tensor: in a dialog when it is chosen, or in the page when it is the only one.
+// One tensor: its figures, its findings and its blocks, in each of its formats.
 
 import { choices, commas, el, figureList } from "./dom.js";
 import {
@@ -6,29 +6,33 @@ import {
   columns,
   detailAt,
   detailed,
-  failedAt,
-  positions,
+  nanBadge,
   report,
+  resultBadge,
   series,
   siblings,
   textAt,
 } from "./data.js";
-import { fillWithCharts, hideTip } from "./chart.js";
+import { fillWithCharts } from "./chart.js";
 import { findingsAbout } from "./findings.js";
-import { resultBadge } from "./table.js";
-import { errorMap, scaleHistogram } from "./tensor_charts.js";
+import { firstDifference } from "./difference.js";
+import { errorMap } from "./error_map.js";
+import { scaleHistogram } from "./scale_histogram.js";
 import { worstBlocks } from "./worst_blocks.js";
 
 const SHEET_GROUPS = ["Output", "Error", "Scales", "Values", "Size", "Identity"];
 
-function blockFigures(detail, tone) {
+function blockFigures(detail, tone, firstBlock, onBlock) {
   if (!detail) {
     const why =
       `Scales and blocks are kept for the worst ${commas(detailed.tensorCount)} tensors, and this is not among them. ` +
       "To see them, write a report with --tensor and its name.";
     return detailed.tensorCount < report.measured && el("p.capped", why);
   }
-  const [blocks, chooseBlock] = detail.blocks?.length ? worstBlocks(detail.blocks, tone) : [];
+  if (detail.difference) return firstDifference(detail.difference);
+  const [blocks, chooseBlock] = detail.blocks?.length
+    ? worstBlocks(detail.blocks, tone, firstBlock, onBlock)
+    : [];
   return [
     detail.counts &&
       el(
@@ -41,8 +45,11 @@ function blockFigures(detail, tone) {
   ];
 }
 
-async function rowContents(position) {
-  const detail = await detailAt(position);
+function rowContents(position, detail, block, onBlock) {
+  const first = detail?.blocks?.findIndex(({ index }) => String(index) === block) ?? -1;
+  const missing =
+    `The address names block ${block}, which is not among the worst blocks that this report ` +
+    `keeps. fpq stats with --block ${block} shows it.`;
   const figures = (some) =>
     some
       .map((column) => ({
@@ -56,27 +63,29 @@ async function rowContents(position) {
     el("div", el("h3", name), figureList("dl", groups.get(name))),
   );
   return [
+    block !== undefined && first < 0 && el("p.capped.notice", missing),
     figures(main).length > 0 && figureList("dl.figures.key", figures(main)),
-    blockFigures(detail, series(report.table.case[position])),
+    blockFigures(detail, series(report.table.case[position]), Math.max(0, first), onBlock),
     el("div.columns.sheet", sheet),
   ];
 }
 
-/** `onRow` hears of each row that it comes to show. */
-function tensorView(first, button, onRow) {
+/** `onShown` hears of each row and block that it comes to show. */
+export function tensorView({ position: first, block: firstBlock, notice }, button, onShown) {
   const rows = siblings(first);
   const body = el("div.tensor");
   let latest;
-  async function show(position) {
+  async function show(position, block, note) {
     latest = position;
     body.ariaBusy = true;
-    const contents = await rowContents(position);
+    const detail = await detailAt(position);
     if (latest !== position || !body.isConnected) return;
-    fillWithCharts(body, contents);
+    onShown(position);
+    const contents = rowContents(position, detail, block, (index) => onShown(position, index));
+    fillWithCharts(body, note && el("p.capped.notice", note), contents);
     body.ariaBusy = false;
-    onRow?.(position);
   }
-  show(first);
+  show(first, firstBlock, notice);
   const label = (p) => [
     caseSwatch(report.table.case[p]),
     columns.has("passed") && [" ", resultBadge(p)],
@@ -87,7 +96,7 @@ function tensorView(first, button, onRow) {
   const title = el("h2.name", { id: "tensor-title" }, textAt("name", first));
   return el(
     "div.tensor",
-    el("header", el("div", title, el("p.soft", facts.join(" \u00b7 "))), button),
+    el("header", el("div", title, el("p.soft", facts.join(" \u00b7 "), nanBadge(first))), button),
     el(
       "div.tabs",
       choices(rows.map(label), rows.indexOf(first), (n) => show(rows[n])),
@@ -95,47 +104,4 @@ function tensorView(first, button, onRow) {
     button && findingsAbout(rows),
     body,
   );
-}
-
-export function onlyTensorSection() {
-  const loss = (p) => (failedAt(p) ? Infinity : (columns.get("mse")?.values[p] ?? 0));
-  const worst = positions.reduce((a, b) => (loss(b) > loss(a) ? b : a));
-  const node = el("section.panel", { id: "tensor" }, tensorView(worst));
-  document.addEventListener("choose", ({ detail: position }) => {
-    node.querySelectorAll(".tabs button")[position].click();
-    node.scrollIntoView();
-  });
-  return node;
-}
-
-/** The address names the row that is open, so that it can be sent to someone. */
-export function tensorDialog() {
-  const address = (hash) => history.replaceState(null, "", hash);
-  const dialog = el("dialog", {
-    "aria-labelledby": "tensor-title",
-    onclick: (event) => event.target === dialog && dialog.close(),
-    onclose: () => {
-      if (dialog.open) return;
-      fillWithCharts(dialog);
-      address(location.href.split("#")[0]);
-    },
-  });
-  function open(position) {
-    const close = el("button", { onclick: () => dialog.close() }, "Close");
-    fillWithCharts(
-      dialog,
-      tensorView(position, close, (row) => address(`#row-${row}`)),
-    );
-    dialog.showModal();
-    dialog.scrollTop = 0;
-    hideTip();
-  }
-  function follow() {
-    const position = Number(/^#row-(\d+)$/.exec(location.hash)?.[1]);
-    if (position < positions.length) open(position);
-  }
-  document.addEventListener("choose", (event) => open(event.detail));
-  addEventListener("hashchange", follow);
-  document.body.append(dialog);
-  follow();
 }

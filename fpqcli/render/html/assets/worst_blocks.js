@@ -1,10 +1,9 @@
 // A tensor's worst blocks, and the elements of one of them.
 
-import { choices, commas, el, scrolling, swatch } from "./dom.js";
+import { cell, choices, commas, el, scrolling, swatch } from "./dom.js";
 import { columnAxis } from "./axes.js";
 import { chart, colour, fillWithCharts } from "./chart.js";
-
-const ELEMENTS_ACROSS = 16;
+import { elementTable } from "./elements.js";
 
 /** Where an element is in the matrix, by whichever of its coordinates varies. */
 function places({ rows: [top, bottom], cols: [left, right], offsets }) {
@@ -41,13 +40,6 @@ function elementsOf(block, tone) {
     `value ${block.values[n]}`,
     `decoded ${block.decoded[n]} (code ${block.codes[n]})`,
   ];
-  function part(start) {
-    const own = x.slice(start, start + ELEMENTS_ACROSS);
-    const cell = (texts) => (n) => el(n === block.largest ? "td.largest" : "td", texts[n]);
-    const line = ([heading, texts]) =>
-      el("tr", el("th.text", { scope: "row" }, heading), own.map(cell(texts)));
-    return el("tbody", lines.map(line));
-  }
   const lines = [
     [axis, labels],
     ["value", block.values],
@@ -63,28 +55,27 @@ function elementsOf(block, tone) {
       el("div.legend", swatch("neutral", "value"), swatch(tone, "decoded")),
     ),
     chart(`Values of block ${block.index}, and what they decode to`, build, describe),
-    scrolling(
-      "Elements",
-      el("table.elements", x.filter((n) => n % ELEMENTS_ACROSS === 0).map(part)),
+    elementTable(lines, (n) => n === block.largest),
+    el(
+      "p.note",
+      "The element with the largest error is in red.",
+      size > labels.length &&
+        ` These are the ${labels.length} of its ${commas(size)} elements with most error.`,
     ),
-    size > labels.length &&
-      el(
-        "p.note",
-        `These are the ${labels.length} of its ${commas(size)} elements with most error.`,
-      ),
   ];
 }
 
-/** The figure, and a function that chooses one of its blocks. */
-export function worstBlocks(blocks, tone) {
+/** The figure, and a function that chooses one of its blocks. `onBlock` hears of each choice. */
+export function worstBlocks(blocks, tone, first, onBlock) {
   const body = el("div.stack");
   const show = (n) => {
     lines.forEach((line, other) => line.classList.toggle("chosen", other === n));
     fillWithCharts(body, elementsOf(blocks[n], tone));
+    onBlock(blocks[n].index);
   };
   const buttons = choices(
     blocks.map((_, n) => String(n + 1)),
-    0,
+    first,
     show,
   );
   const headings = [
@@ -115,10 +106,10 @@ export function worstBlocks(blocks, tone) {
       "tr.opens",
       { onclick },
       el("td.text", buttons[n]),
-      cells.map((text) => el("td", String(text))),
+      cells.map((text, at) => cell("td", headings[at], String(text))),
     );
   });
-  show(0);
+  show(first);
   const head = el(
     "tr",
     el("th.text", "rank"),
@@ -126,7 +117,7 @@ export function worstBlocks(blocks, tone) {
   );
   const table = scrolling(
     "Worst blocks",
-    el("table.blocks", el("thead", head), el("tbody", lines)),
+    el("table.blocks.stacks", el("thead", head), el("tbody", lines)),
   );
   return [
     el("figure.stack", el("figcaption", el("h3", "Worst blocks")), table, body),

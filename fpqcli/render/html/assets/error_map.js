@@ -1,6 +1,6 @@
-// A tensor's scales, and the map of its block error.
+// The map of a tensor's block error, with its worst blocks and its outliers marked.
 
-import { brief, commas, counted, el, ramp } from "./dom.js";
+import { brief, commas, el, ramp } from "./dom.js";
 import { chart, colour, heatScale } from "./chart.js";
 
 /** How Python writes a cell: its steps below the worst, from this character on. */
@@ -8,59 +8,46 @@ const FIRST_CELL = "(".charCodeAt(0);
 const EXACT_CELL = "~";
 /** Less than a decade between the best cell and the worst is noise. */
 const LEAST_MAP_SPAN_DB = 10;
+const MAP_HEIGHT = 300;
 
-export function scaleHistogram({ scales, counts, binned }, tone) {
-  const heading = el("figcaption", el("h3", "Block scales"));
-  const total = counts.reduce((a, b) => a + b, 0);
-  if (!total) return el("figure.stack", heading, el("p.note", "Every block decodes to zeros."));
-  const octaves = scales.map((text) => Math.log2(Math.max(Number(text), 2 ** -149)));
-  const gap = Math.min(
-    1,
-    ...octaves
-      .slice(1)
-      .map((x, n) => x - octaves[n])
-      .filter((d) => d > 0),
-  );
-  const [low, high] = [Math.floor(octaves[0] - 0.5), Math.ceil(octaves.at(-1) + 0.5)];
-  function build(width) {
-    const every = Math.ceil((high - low + 1) / (width / 80));
-    const tickvals = Array.from({ length: high - low + 1 }, (_, n) => low + n).filter(
-      (n) => n % every === 0,
-    );
-    const barWidth = Math.max(0.85 * gap, (high - low) / 300);
-    // Counts are on a log axis that starts below 1, so that a single stray block has a bar.
-    const top = Math.log10(Math.max(...counts, 10)) + 0.1;
-    return {
-      traces: [
-        { type: "bar", x: octaves, y: counts, width: barWidth, marker: { color: colour(tone) } },
-      ],
-      layout: {
-        height: 300,
-        hovermode: "x",
-        xaxis: {
-          title: "scale",
-          range: [low, high],
-          tickvals,
-          ticktext: tickvals.map((n) => `2<sup>${n}</sup>`),
-        },
-        yaxis: { title: "blocks", type: "log", range: [-0.3, top], dtick: 1, tickformat: "~s" },
-      },
-    };
-  }
-  const describe = ({ pointNumber: n }) => [
-    `${binned ? "scales from" : "scale"} ${scales[n]}`,
-    `${counted(counts[n], "block")} (${brief((100 * counts[n]) / total)}%)`,
-  ];
-  const note = `${counted(total, "block")}, leaving out any that decode to zeros.`;
+/** An arrow at the map's edge for each outlier, with its index unless a larger one's is in the way. */
+function outlierArrows({ axis, largest }, size, sidePx) {
+  const isColumn = axis === "column";
+  const labelled = [];
+  return largest.map(([index]) => {
+    const px = (index / size) * sidePx;
+    const hasRoom = labelled.every((other) => Math.abs(other - px) > (isColumn ? 32 : 13));
+    if (hasRoom) labelled.push(px);
+    const place = isColumn
+      ? { x: index + 0.5, y: 1, yref: "paper", ax: 0, ay: -9, yanchor: "bottom" }
+      : { y: index + 0.5, x: 1, xref: "paper", ax: 9, ay: 0, xanchor: "left" };
+    const look = { arrowhead: 2, arrowwidth: 1.5, arrowcolor: colour("ink"), borderpad: 0 };
+    const font = { color: colour("ink"), size: 11, weight: 700 };
+    return { ...place, ...look, font, text: hasRoom ? String(index) : "" };
+  });
+}
+
+function outlierNote({ axis, count, largest }) {
+  const listed = largest.map(([index, ratio]) => `${index} (${ratio})`).join(", ");
+  const more = count > largest.length ? `, and ${commas(count - largest.length)} more` : "";
   return el(
-    "figure.stack.histogram",
-    heading,
-    chart("Histogram of block scales", build, describe),
-    el("p.note", note, binned && " There are four bins to an octave."),
+    "p.note.outliers",
+    `Arrows mark the outlier ${axis}s, far larger than the median ${axis}: `,
+    el("b", listed),
+    `${more}.`,
   );
 }
 
-export function errorMap({ peak, stepDb, lastStep, cells, rows, cols, pool }, blocks, onBlock) {
+export function errorMap(map, blocks, onBlock) {
+  const { peak, stepDb, lastStep, cells, rows, cols, pool, outliers } = map;
+  const has = (axis) => outliers.some((found) => found.axis === axis);
+  const margin = { r: has("row") ? 54 : 26, t: has("column") ? 28 : 10 };
+  const arrows = (width) =>
+    outliers.flatMap((found) =>
+      found.axis === "column"
+        ? outlierArrows(found, cols.at(-1), width - 70 - margin.r)
+        : outlierArrows(found, rows.at(-1), MAP_HEIGHT - 44 - margin.t),
+    );
   const across = cols.length - 1;
   const steps = [...cells].map((c) => (c === EXACT_CELL ? null : c.charCodeAt(0) - FIRST_CELL));
   const errorAt = (step) => peak / 10 ** ((step * stepDb) / 10);
@@ -71,7 +58,7 @@ export function errorMap({ peak, stepDb, lastStep, cells, rows, cols, pool }, bl
     tickformat: "d",
     dtick: size < 10 ? 1 : undefined,
   });
-  const build = () => ({
+  const build = (width) => ({
     traces: [
       {
         type: "heatmap",
@@ -94,8 +81,8 @@ export function errorMap({ peak, stepDb, lastStep, cells, rows, cols, pool }, bl
       },
     ],
     layout: {
-      height: 300,
-      margin: { r: 26, t: 10 },
+      height: MAP_HEIGHT,
+      margin,
       plot_bgcolor: colour("sunken"),
       annotations: blocks
         .map((block, n) => ({
@@ -108,7 +95,8 @@ export function errorMap({ peak, stepDb, lastStep, cells, rows, cols, pool }, bl
           bgcolor: colour("panel"),
           font: { color: colour("ink"), size: 10, weight: 700 },
         }))
-        .reverse(),
+        .reverse()
+        .concat(arrows(width)),
       xaxis: { title: "column", range: [0, cols.at(-1)], ...wholeTicks(cols.at(-1)) },
       yaxis: { title: "row", range: [rows.at(-1), 0], ...wholeTicks(rows.at(-1)) },
     },
@@ -128,6 +116,7 @@ export function errorMap({ peak, stepDb, lastStep, cells, rows, cols, pool }, bl
     ];
   }
   const open = ({ curveNumber, pointNumber }) => curveNumber && onBlock(pointNumber);
+  const least = (span === lastStep ? "\u2264 " : "") + brief(errorAt(span));
   const each = isPooled ? `the worst of up to ${commas(pool[0] * pool[1])} blocks` : "one block";
   return el(
     "figure.stack.error-map",
@@ -136,14 +125,16 @@ export function errorMap({ peak, stepDb, lastStep, cells, rows, cols, pool }, bl
       el("h3", "Block error"),
       el(
         "div.legend",
-        ramp((span === lastStep ? "\u2264 " : "") + brief(errorAt(span)), brief(peak)),
+        ramp(least, `${brief(peak)} squared error`),
       ),
     ),
     chart("Map of block error", build, describe, open),
     el(
       "p.note",
-      `Squared error, on a log scale. A cell is ${each}.`,
+      "The stronger a cell's colour, the more quantizing changed the values in that part of the ",
+      `matrix. A cell is ${each}, by squared error on a log scale. Circles mark the worst blocks.`,
       steps.includes(null) && " Grey is exact.",
     ),
+    outliers.map(outlierNote),
   );
 }

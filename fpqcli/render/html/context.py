@@ -1,0 +1,83 @@
+"""What a report was made from, and what it was judged by."""
+
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from fpqcli.render.html.columns import column
+from fpqcli.render.text import counted, printable
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import Row
+from fpqcli.workflows.check.workflow import CheckRequest
+from fpqcli.workflows.lint.workflow import LintRequest
+from fpqcli.workflows.request import Request
+
+_HUB_CACHE = re.compile(r"(?:models|datasets)--([^/]+)/snapshots/[0-9a-f]+(.*)", re.DOTALL)
+_LONGEST_TITLE = 48
+_MAX_LIMITS = 12
+
+Fact = tuple[str, object]
+
+
+def title_of(report: CommandReport) -> str:
+    """Returns a short name for what the report is about."""
+    paths = [report.extra[side] for side in "ab"] if report.command == "diff" else [report.source]
+    names = list(map(_short_name, paths))
+    return printable(" and ".join(names if len(set(names)) == len(set(paths)) else paths))
+
+
+def _short_name(path: str) -> str:
+    """A model in the Hub's cache has its name on the Hub, and a long path its last two parts."""
+    if found := _HUB_CACHE.search(path):
+        return found[1].replace("--", "/", 1) + found[2].rstrip("/")
+    is_short = len(path) <= _LONGEST_TITLE or path.startswith("hf://")
+    return path if is_short else str(PurePosixPath(*PurePosixPath(path).parts[-2:]))
+
+
+def context_of(report: CommandReport, request: Request) -> list[Row]:
+    """Returns the inputs, settings and limits that a reader needs to weigh the report."""
+    facts = [*_inputs(report, request), *_settings(report, request)]
+    return [{"heading": label, "text": printable(str(text))} for label, text in facts if text]
+
+
+def _inputs(report: CommandReport, request: Request) -> Iterator[Fact]:
+    if report.command == "diff":
+        yield from ((side.upper(), report.extra[side]) for side in "ab")
+        yield "Must have the bytes of", " or ".join(report.extra["recipes"])
+        return
+    yield "Path", title_of(report) != printable(report.source) and report.source
+    yield from (("Reference", checkpoint.label) for checkpoint in report.inputs[1:2])
+    dump = getattr(request, "dump", None)
+    if isinstance(request, LintRequest):
+        dump = request.lint.dump and request.lint.dump.label
+    yield "Dump", dump and f"{dump}{', weights only' * getattr(request, 'weight_only', False)}"
+    yield "Configuration", request.configuration.path
+
+
+def _settings(report: CommandReport, request: Request) -> Iterator[Fact]:
+    yield "Only tensors that match", "  ".join(request.tensors[:_MAX_LIMITS])
+    yield "Left out", "  ".join(request.exclude[:_MAX_LIMITS])
+    if (more := sum(len(own[_MAX_LIMITS:]) for own in (request.tensors, request.exclude))) > 0:
+        yield "Not listed", counted(more, "more pattern")
+    yield "Fixed amax", getattr(request, "amax", None)
+    if isinstance(request, LintRequest):
+        yield "Engines", ", ".join(request.lint.engines)
+        yield "Tensor-parallel shards", request.lint.tp > 1 and request.lint.tp
+        yield "Ignored", ", ".join(f"{n:,} {code}" for code, n in report.extra["ignored"].items())
+    if isinstance(request, CheckRequest):
+        limits = list(_limits(request))
+        yield from (("Limit", limit) for limit in limits[:_MAX_LIMITS])
+        if len(limits) > _MAX_LIMITS:
+            yield "Not listed", counted(len(limits) - _MAX_LIMITS, "more limit")
+        gate = request.gate
+        how = f"a tensor may fall by {gate.tolerance_db:g} dB"
+        how = "this run was to update it, and was not compared with it" if gate.updating else how
+        yield "Baseline", gate.baseline_path and f"{gate.baseline_path}: {how}"
+
+
+def _limits(request: Request) -> Iterator[str]:
+    for rule in request.selection.rules:
+        for (side, metric, only), bound in rule.limits.items():
+            way = "at least" if side == "min" else "at most"
+            scope = f" in {only}" * bool(only) + f", for {rule.match}" * (rule.match != "*")
+            yield f"{column(metric).heading} {way} {bound:.15g}{scope}"

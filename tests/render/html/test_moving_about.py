@@ -1,0 +1,98 @@
+"""Addresses, the browser's history, the mouse, and a phone's screen."""
+
+import pytest
+
+from support.cli import saved
+from support.pages import click, eventually, table, tensor_panel, written
+from support.tensors import gaussian
+
+pytestmark = pytest.mark.usefixtures("workdir")
+NAMES = [f"model.language_model.layers.{n}.self_attn.q&k=#_proj.weight" for n in range(4)]
+
+
+def page_of(*flags):
+    tensors = {name: gaussian(4, 64, seed=n) / 300 for n, name in enumerate(NAMES)}
+    return written("stats", saved("m.safetensors", tensors), *flags)
+
+
+def box(locator):
+    return locator.evaluate("node => node.getBoundingClientRect().toJSON()")
+
+
+def is_open(page):
+    return page.evaluate("document.querySelector('dialog').open")
+
+
+def shown(page):
+    panel = tensor_panel(page)
+    parts = "h2", '.tabs [aria-pressed="true"]', "h3:not(figcaption h3, .sheet h3)"
+    return [panel.locator(part).text_content() for part in parts]
+
+
+def test_back_closes_a_tensor_and_only_a_click_outside_does_so_too(visit):
+    page = visit(page_of("--format", "nvfp4"))
+    start = page.url
+    page.get_by_label("Filter by name").fill("-layers.0")
+    page.locator("#tensors").get_by_role("button", name="underflow").click()
+    before, link = table(page, "#tensors"), page.locator("#tensors td button").first
+    link.click()
+    tensor_panel(page)
+    page.go_back()
+    eventually(lambda: not is_open(page))
+    assert (page.url, table(page, "#tensors"), len(before)) == (start, before, 3)
+
+    place = box(link)
+    page.mouse.dblclick(place["left"] + 5, place["top"] + 5, delay=60)
+    title = box(tensor_panel(page).locator("h2"))
+    assert is_open(page)
+    page.mouse.move(title["left"] + 200, title["top"] + 8)
+    page.mouse.down()
+    page.mouse.move(20, title["top"] + 8)
+    page.mouse.up()
+    assert is_open(page)
+    page.mouse.move(20, 500)
+    click(page)
+    eventually(lambda: not is_open(page) and page.url == start)
+
+
+def test_an_address_finds_the_same_tensor_and_block_in_another_report_or_says_why_not(visit):
+    page = visit(page_of(), address="#row-5")
+    assert shown(page)[:2] == [NAMES[2], "nvfp4"]
+    assert "only a row's number" in page.locator("dialog .notice").text_content()
+    page.locator(".blocks").get_by_role("button", name="3").click()
+    expected, address = shown(page), "#" + page.url.partition("#")[2]
+    assert expected[2] == f"Block {table(page, '.blocks')[2]['block']}"
+
+    page = visit(page_of("--format", "nvfp4", "--exclude", "*.0.*"), address=address)
+    assert (shown(page), page.locator("dialog .notice").count()) == (expected, 0)
+    start = page.url.partition("#")[0]
+    for old, new, notice in [
+        ("&block=", "&block=99", "not among the worst blocks"),
+        ("as=nvfp4", "as=mxfp8", "does not have this tensor as mxfp8"),
+        ("layers.2", "layers.0", f"{NAMES[0]}, which is not on this page"),
+        (address, "#row-5", "no row 5"),
+    ]:
+        page.goto(start + address.replace(old, new))
+        eventually(lambda n=notice: n in "".join(page.locator(".notice").all_text_contents()))
+    assert not is_open(page)
+    page = visit(page_of("--tensor", "*.2.*"), address=address)
+    assert shown(page) == expected
+
+
+def test_a_phone_shows_every_value_and_link_without_scrolling_sideways(visit):
+    page = visit(page_of("--format", "mxfp8"), width=390)
+    outside = """nodes => nodes.filter((node) => {
+        const { left, right } = node.getBoundingClientRect();
+        return left < 0 || right > innerWidth || node.scrollWidth > node.clientWidth + 1;
+    }).map((node) => node.textContent)"""
+    assert page.locator("nav a, nav button, td, .scroll").evaluate_all(outside) == []
+    page.locator("#tensors td button").first.click()
+    panel = tensor_panel(page)
+    assert panel.locator("td, .elements th, .scroll").evaluate_all(outside) == []
+    runs = panel.locator(".elements tbody").count()
+    headings = ["column", "value", "code", "decoded", "error"]
+    assert panel.locator(".elements th").all_text_contents() == headings * runs
+    assert panel.locator(".elements td").count() == 32 * len(headings)
+    panel.locator(".sheet dd").last.scroll_into_view_if_needed()
+    assert page.locator("dialog").evaluate("node => node.scrollTop") > 500
+    assert 0 <= box(panel.get_by_role("button", name="Close"))["top"] < 40
