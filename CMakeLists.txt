@@ -7,13 +7,14 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
 option(FPQ_CHECKED "Build with sanitizers, and the 16-lane kernels for any processor" OFF)
 
 set(CSRC kernels/csrc)
-nanobind_add_module(_native NOMINSIZE
+# nanobind keeps to Python's stable ABI from 3.12 on, and ignores STABLE_ABI before that.
+nanobind_add_module(_native NOMINSIZE STABLE_ABI
   ${CSRC}/bindings.cpp ${CSRC}/driver.cpp ${CSRC}/lost_pages.cpp ${CSRC}/pool.cpp
   ${CSRC}/survey.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)

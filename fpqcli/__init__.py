@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from fpqcli.runtime.packages import explaining_missing_torch
+
 if TYPE_CHECKING:
     from fpqcli.api import Report, check, diff, inspect, lint, plan, quantize, size, stats
     from fpqcli.errors import FpqError
@@ -26,7 +28,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module 'fpqcli' has no attribute {name!r}")
-        return getattr(import_module(f"fpqcli.{_MODULES[name]}"), name)
+        with explaining_missing_torch(f"fpqcli.{name}"):
+            return getattr(import_module(f"fpqcli.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return [*globals(), *__all__]

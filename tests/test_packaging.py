@@ -2,17 +2,42 @@
 
 import json
 import os
+import shlex
 import shutil
 import site
 import subprocess
 import sys
 import tarfile
+import tomllib
 import venv
 import zipfile
+from pathlib import Path
 
 import pytest
+import yaml
 
-from support.cli import ROOT, SAMPLES
+from support.cli import ROOT, SAMPLES, in_subprocess
+
+MODEL, EXPORT = SAMPLES / "model.safetensors", SAMPLES / "mixed"
+OUTSIDE = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+#: Each of these works without torch.
+LIGHT = (
+    f"stats {MODEL} -o report.html",
+    f"inspect {EXPORT}",
+    "size --shape 64x64",
+    f"init {EXPORT} --reference {MODEL}",
+    "check",
+    "lint",
+    f"diff {EXPORT} {EXPORT}",
+    f"quantize {MODEL} --format nvfp4 -o quantized",
+    "formats",
+)
+HEAVY = (
+    "selftest",
+    f"capture {EXPORT} --text {ROOT / 'LICENSE'} -o dump",
+    f"stats {MODEL} --backend reference",
+    f"stats {MODEL} --device cuda",
+)
 
 
 def run(*command, **options):
@@ -21,15 +46,70 @@ def run(*command, **options):
     return done.stdout
 
 
+def test_the_light_install_is_every_dependency_but_torch():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    light = (ROOT / "requirements-light.txt").read_text().splitlines()[1:]
+    assert light == [package for package in declared if not package.startswith("torch")]
+
+
+@pytest.mark.usefixtures("workdir")
+def test_without_torch_files_can_be_read_and_the_rest_says_what_to_install():
+    script = f"""
+import shlex, fpqcli, fpq_kernels, traceback
+sys.modules["torch"] = None
+from fpqcli.main import app
+print([app(shlex.split(line), standalone_mode=False) or 0 for line in {LIGHT + HEAVY}], end="!")
+for package, name in ((fpqcli, "capture"), (fpq_kernels, "quantize")):
+    try: getattr(package, name)
+    except ImportError as error: print(*traceback.format_exception_only(error), file=sys.stderr)
+"""
+    done = in_subprocess("--version", before=script)
+    assert f"{[0] * len(LIGHT) + [2] * len(HEAVY)}!" in done.stdout, done.stderr
+    assert done.stderr.count("pip install torch") == len(HEAVY) + 2, done.stderr
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """The sdist, and a wheel that is built from it."""
+    if not (shutil.which("git") and (ROOT / ".git").exists()):
+        pytest.skip("needs a git checkout")
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT)
+    (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
+    return {"wheel": wheel, "sdist": sdist}
+
+
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@pytest.mark.skipif(
-    not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs a git checkout"
-)
-def test_a_wheel_built_from_the_sdist_works_beside_transformers(tmp_path):
-    """The sdist holds the tracked files, so this also stands for an install from git."""
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
-    (wheel,), (sdist,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_the_action_and_the_hooks_install_each_source_without_torch(kind, built, workdir):
+    """This runs the action's own script, and downloads the light install's packages."""
+    commit = run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
+    source = built.get(kind, f"git+{ROOT.as_uri()}@{commit}")
+    script = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"][-1]["run"]
+    env = OUTSIDE | {"PYTHON": sys.executable, "GITHUB_ACTION_PATH": str(ROOT)}
+    env |= {"FPQ_SOURCE": str(source), "FPQ_VENV": str(workdir / "a venv")}
+
+    def action(arguments):
+        options = {"env": env | {"FPQ_ARGS": arguments}, "capture_output": True, "text": True}
+        return subprocess.run(["bash", "-e", "-c", script], **options)
+
+    done = action(f"stats {MODEL} --json --tensor '*.0.mlp.*' -o '$a b.csv'")
+    assert done.returncode == 0, done.stderr
+    assert (json.loads(done.stdout)["backend"], Path("$a b.csv").exists()) == ("cpu", True)
+    assert not list(workdir.glob("a venv/lib/*/site-packages/torch*"))
+    assert [action(line).returncode for line in LIGHT[1:]] == [0] * len(LIGHT[1:])
+    assert all("pip install torch" in action(line).stderr for line in HEAVY)
+    assert action("check --min sqnr_db=99").returncode == 1
+    for hook in yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text()):
+        program, *words = shlex.split(hook["entry"])
+        assert "PASSED" in run(ROOT / program, *words, env=env)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_wheel_built_from_the_sdist_works_beside_transformers(built, tmp_path):
+    wheel, sdist = built["wheel"], built["sdist"]
     packages = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in packages if "dist-info" not in name} == {"fpqcli", "fpq_kernels"}
     with tarfile.open(sdist) as archive:
@@ -45,7 +125,7 @@ def test_a_wheel_built_from_the_sdist_works_beside_transformers(tmp_path):
     # The dependencies are borrowed. A path in a .pth file does not activate the editable install.
     (own,) = home.glob("lib/python*/site-packages")
     (own / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    outside = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
+    outside = {"cwd": tmp_path, "env": OUTSIDE}
 
     # The page is made of files that are not Python, which the wheel must hold too.
     arguments = SAMPLES / "model.safetensors", "--json", "--output", "report.html"

@@ -35,7 +35,12 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = _MODULES.get(name, "api")
-    value = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+    try:
+        value = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+    except ModuleNotFoundError as error:
+        if error.name == "torch":
+            error.add_note(f"{__name__}.{name} needs torch. Run: pip install torch")
+        raise
     return value
 
 
