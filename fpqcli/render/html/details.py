@@ -12,12 +12,12 @@ from fpqcli.measuring.blocks.reader import BATCH_ITEMS, BlockReader
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.outliers.hotspots import value_lines
 from fpqcli.measuring.report import StatsReport
-from fpqcli.render.block_rows import block_rows
 from fpqcli.render.html.differences import first_difference
 from fpqcli.render.html.document import packed
 from fpqcli.render.html.listing import Listing
 from fpqcli.render.progress import ProgressBar
 from fpqcli.render.text import number
+from fpqcli.results.block_rows import block_rows
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
 
