@@ -16,6 +16,7 @@ from fpqcli.settings.parsing import parse_formats
 from fpqcli.settings.rules import Rule, Selection
 from fpqcli.workflows.check.verdict import DEFAULT_TOLERANCE_DB
 from fpqcli.workflows.check.workflow import CheckRequest, run_check
+from fpqcli.workflows.training_log import log_files
 
 CONFIG, BASELINE = Path("fpq.toml"), Path("fpq-baseline.json")
 
@@ -51,6 +52,9 @@ class InitRequest(CheckRequest):
 
     def __post_init__(self) -> None:
         _require_fresh_folder()
+        if log_files(self):
+            problem = "this is the log of a training run, which needs no baseline"
+            raise FileError(self.path, f"{problem}. `fpq check` gates it as it is.")
         super().__post_init__()
 
     @cached_property
@@ -70,6 +74,7 @@ class InitRequest(CheckRequest):
 def run_init(request: InitRequest, stage: Stages = silently) -> StatsReport:
     """Measures the checkpoint, and writes both files or, if it holds NaN or Inf, neither."""
     report = run_check(request, stage)
+    assert isinstance(report, StatsReport)
     findings = [finding for finding in report.findings if finding.code != "baseline-update"]
     written = [str(CONFIG), str(BASELINE)] * report.extra["passed"]
     try:

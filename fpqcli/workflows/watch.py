@@ -70,7 +70,7 @@ def make_watcher(
     choice = request.blocks
     watch = Watch(
         model=model,
-        folder=Path(request.path).expanduser(),
+        folder=Path(request.path),
         layers=replace(layers, taps=[t for t in layers.taps if formats.keys() & t.layers]),
         formats=formats,
         limits=request.checked_limits,

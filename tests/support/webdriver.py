@@ -19,7 +19,7 @@ const find = (steps, roots) => steps.reduce((nodes, { css, text, label, has, lea
     (!text || says(node.textContent, text)) && !(leaf && node.childElementCount) &&
     (!label || labels(node).some((own) => says(own, label))) && (!has || find(has, [node]).length));
 }, roots);
-return find(arguments[0], [document.body]);
+const nodes = find(arguments[0], [document.body]);
 """
 
 
@@ -61,13 +61,14 @@ class Locator(_Finder):
         return [self._then(at=n) for n in range(self.count())]
 
     def count(self):
-        return len(self._nodes())
+        return self.evaluate_all("nodes => nodes.length")
 
     def evaluate(self, function, argument=None):
-        return self._call(function, self._node(), argument)
+        assert eventually(self.count) == 1
+        return self._call(f"({function})(nodes[0], arguments[1])", argument)
 
     def evaluate_all(self, function):
-        return self._call(function, self._nodes())
+        return self._call(f"({function})(nodes)")
 
     def text_content(self):
         return self.evaluate("node => node.textContent")
@@ -99,16 +100,13 @@ class Locator(_Finder):
     def select_option(self, label):
         self.locator("option", has_text=re.compile(f"^{re.escape(label)}$"))._node().click()
 
-    def _call(self, function, *arguments):
-        script = f"return JSON.stringify(({function})(...arguments) ?? null)"
-        return json.loads(self._run(script, *arguments))
-
-    def _nodes(self):
-        return self._run(_FIND, self.steps)
+    def _call(self, expression, argument=None):
+        script = f"{_FIND} return JSON.stringify({expression} ?? null)"
+        return json.loads(self._run(script, self.steps, argument))
 
     def _node(self):
-        (node,) = eventually(self._nodes)
-        return node
+        assert eventually(self.count) == 1
+        return self._run(f"{_FIND} return nodes[0]", self.steps)
 
 
 class _Hands:

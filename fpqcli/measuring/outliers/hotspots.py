@@ -51,7 +51,7 @@ def value_lines(case: Case, backend: Backend[Any]) -> list[Lines]:
             found = backend.channel_values(scan.window(window))
             values.add(stacked_window(case, part, window), found)
     return [
-        Lines(("row", "column")[axis], values.amax[axis], _rms_ratios(energy), None)
+        Lines(("row", "column")[axis], values.amax[axis], rms_ratios(energy), None)
         for axis, energy in values.energy.items()
     ]
 

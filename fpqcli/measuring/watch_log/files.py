@@ -8,6 +8,7 @@ import msgspec
 
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding, Severity
+from fpqcli.runtime.paths import expanded
 
 VERSION = 1
 TENSOR_ROLES = ("input", "weight", "output_grad")
@@ -48,7 +49,7 @@ def blocks_file(folder: Path, rank: int, step: int) -> Path:
 
 def rank_files(location: str | None) -> dict[int, Path]:
     """The files of the log at a folder or a file, by rank. It is empty if that is no log."""
-    path = Path(location or "hf://").expanduser()
+    path = expanded(location or "hf://")
     try:
         files = list(path.iterdir()) if path.is_dir() else [path] * path.is_file()
     except (OSError, ValueError):

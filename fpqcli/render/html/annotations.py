@@ -4,7 +4,7 @@ from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.render.html.columns import CHANGE, NOT_COMPARED
 from fpqcli.render.html.differences import STATUSES
 from fpqcli.results.report import CommandReport
-from fpqcli.results.rows import Row
+from fpqcli.results.rows import Row, tensor_name
 
 
 def annotated_rows(report: CommandReport) -> list[Row]:
@@ -18,6 +18,8 @@ def annotated_rows(report: CommandReport) -> list[Row]:
         ]
     if report.command == "diff":
         return [row | _sides(row) for row in rows]
+    if "run" in report.extra:
+        return [row | {"name": tensor_name(row)} for row in rows]
     return rows
 
 

@@ -64,7 +64,9 @@ _IDENTIFYING = (
     "rank",
     "shape",
 )
-_HIDDEN = ("scale_histogram", "first_block_bytes")
+_HIDDEN = ("scale_histogram", "first_block_bytes", "hot_channels")
+#: A log has these only so that its ranks can be pooled.
+_HIDDEN += ("shard", "shared", "held_blocks", "skewness", "scale_log2_mean")
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,8 @@ def column(key: str) -> Column:
             f"The {column(metric.name).heading} that the baseline holds",
         )
         return Column(key, heading, "Error", metric.unit, meaning, metric.better)
+    if key == "flushed_pct":
+        return Column(key, "flushed blocks %", "Scales", "percent", MEANINGS[key], "lower")
     if key == "passed":
         return Column(key, "result", "Identity", better="higher")
     if key == "damage":

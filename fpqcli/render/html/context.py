@@ -64,6 +64,9 @@ def _settings(report: CommandReport, request: Request) -> Iterator[Fact]:
         yield "Engines", ", ".join(request.lint.engines)
         yield "Tensor-parallel shards", request.lint.tp > 1 and request.lint.tp
         yield "Ignored", ", ".join(f"{n:,} {code}" for code, n in report.extra["ignored"].items())
+    if "run" in report.extra:
+        yield "Tables and maps", "the last step at which each tensor was watched"
+        yield "Limit", report.command == "check" and "no alarm, on any figure that has no limit"
     if isinstance(request, CheckRequest):
         limits = list(_limits(request))
         yield from (("Limit", limit) for limit in limits[:_MAX_LIMITS])

@@ -54,7 +54,7 @@ def _shortfall(failure: Row) -> str | None:
     bound = limit if failure.get("baseline") is None else failure["baseline"]
     if value is None or bound is None or not math.isfinite(gap := value - bound):
         return None
-    if failure["code"] == "nonfinite":
+    if failure["code"] in ("nonfinite", "trend"):
         return None
     unit = {"dB": " dB", "percent": " points"}.get(column(failure["metric"]).unit, "")
     what = "limit" if failure["baseline"] is None else "baseline"

@@ -21,7 +21,8 @@ class LayerCharts:
         dumped = {r.case.tensor for r in results if "step" in r.row}
         timeless = {tensor.name: name_without_place(tensor) for tensor in dumped}
         names: list[str] = [timeless.get(row["name"]) or row["name"] for row in listing.rows]
-        self._grid = layer_grid(names, MAX_LAYERS, MAX_PROJECTIONS)
+        roles = 2 if "role" in listing.columns else 1  # A log has several rows for a projection.
+        self._grid = layer_grid(names, MAX_LAYERS, MAX_PROJECTIONS * roles)
         self._cells = [self._grid.cells[name] for name in names]
         self.projections = list(map(printable, self._grid.projections))
 

@@ -31,6 +31,7 @@ class Listing:
         self.columns = columns_of(self.rows, DIFF_COLUMNS if report.command == "diff" else None)
         wanted = report.wanted if isinstance(report, StatsReport) else None
         asked = [*wanted.metrics, *wanted.also, wanted.sort or ""] if wanted else []
+        asked += getattr(report, "metrics", ())
         asked = [key for key in asked if key in self.columns and self.columns[key].unit]
         self.figures = telling(self.columns, asked)
         self.is_full = len(self.rows) <= MAX_FULL_ROWS

@@ -9,6 +9,7 @@ MEANINGS = {
     "cosine": "How closely the decoded values point the same way as the original ones; 1 is best",
     "gain": "How large the decoded values are beside the original ones. Below 1, they shrink",
     "underflow_pct": "The share of values that were not zero, and decode to zero",
+    "flushed_pct": "The share of blocks that held data, and decode to all zeros",
     "overflow_pct": "The share of values that are too large for their scale, and are clipped",
     "output_sqnr_db": "How much stronger the layer's output is than the error that quantizing adds",
     "sensitivity": "How much this layer's error disturbs the loss, for each weight that it has",

@@ -4,7 +4,6 @@ from typing import TextIO
 
 from fpqcli.measuring.report import StatsReport
 from fpqcli.render.html.context import context_of
-from fpqcli.render.html.curves import tradeoff_of, trends_of
 from fpqcli.render.html.details import details_of, rows_with_detail
 from fpqcli.render.html.document import Document, packed
 from fpqcli.render.html.findings import findings_of, skipped_of
@@ -12,6 +11,8 @@ from fpqcli.render.html.layers import LayerCharts
 from fpqcli.render.html.listing import Listing
 from fpqcli.render.html.sizes import sizes_of
 from fpqcli.render.html.summary import cards_of, compares_formats, heading_of, totals_of
+from fpqcli.render.html.tradeoff import tradeoff_of
+from fpqcli.render.html.trends import changes_of, trends_of
 from fpqcli.results.report import CommandReport
 from fpqcli.workflows.request import Request
 
@@ -36,6 +37,7 @@ def page_of(report: CommandReport, request: Request, progress: TextIO | None) ->
         "map": layers.map(),
         "spread": layers.spread() if compares_formats(report) else None,
         "sizes": sizes_of(report, layers),
+        "changes": changes_of(report),
         "trends": trends_of(report),
         "tradeoff": tradeoff_of(report),
         "findings": findings_of(report, listing),

@@ -14,7 +14,7 @@ _PARTS = {"data_bytes": "data", "scale_bytes": "scales", "padding_bytes": "paddi
 def sizes_of(report: CommandReport, layers: LayerCharts) -> Row | None:
     """Returns the data of the size charts, or None if the report has no sizes."""
     rows = layers.listing.rows
-    if not any(row.get("total_bytes") for row in rows):
+    if "run" in report.extra or not any(row.get("total_bytes") for row in rows):
         return None
     bars = [
         _bar(column("format").text(total), {part: total[key] for key, part in _PARTS.items()})

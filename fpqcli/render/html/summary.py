@@ -6,7 +6,7 @@ from fpqcli.render.html.columns import NOT_COMPARED, column, columns_of, leading
 from fpqcli.render.html.context import title_of
 from fpqcli.render.html.differences import diff_cards
 from fpqcli.render.html.listing import Listing, failed
-from fpqcli.render.text import OVERALL, case_label, counted, large_count
+from fpqcli.render.text import OVERALL, case_label, counted, large_count, printable
 from fpqcli.render.verdicts import verdict_text
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
@@ -25,6 +25,9 @@ def heading_of(report: CommandReport, listing: Listing) -> Row:
     elements = sum(listing.rows[group[0]].get("numel") or 0 for group in listing.by_name.values())
     facts = [counted(len(listing.by_name), _noun(report))]
     facts += [f"{large_count(elements)} elements"] * bool(elements)
+    if run := report.extra.get("run"):
+        span = f"steps {run['first_step']:,} to {run['last_step']:,}"
+        facts[1:] = [span, f"{run['step_count']:,} watched", counted(run["ranks"], "rank")]
     passed = report.extra.get("passed")
     return {
         "command": report.command,
@@ -39,7 +42,7 @@ def heading_of(report: CommandReport, listing: Listing) -> Row:
 def _because(report: CommandReport, listing: Listing) -> str:
     if report.command == "diff" and report.extra["passed"]:
         return verdict_text(report).removeprefix("PASSED: ").capitalize()
-    failing = {row["name"] for row in report.rows if failed(row)}
+    failing = {row["name"] for row in listing.rows if failed(row)}
     failing |= {f.name for f in report.findings if f.severity == "error" and f.name}
     counts = Counter(finding.severity for finding in report.findings)
     errors = counted(counts["error"], "error") if counts["error"] else "No errors"
@@ -77,14 +80,20 @@ def totals_of(report: CommandReport, listing: Listing) -> Row:
     shown[1:1] = [columns[key] for key in ("tensor_count", "numel") if key in columns]
     return {
         "columns": [c.describe() for c in shown],
-        "rows": [[c.text(row) for c in shown] for row in rows],
+        "rows": [[_total_label(row), *(c.text(row) for c in shown[1:])] for row in rows],
     }
+
+
+def _total_label(total: Row) -> str:
+    return ", ".join(filter(None, [printable(total.get("role", "")), column("format").text(total)]))
 
 
 def cards_of(report: CommandReport, listing: Listing) -> list[Row]:
     """Returns a summary card for each total, or none if there are too many totals."""
     if report.command == "diff":
         return diff_cards(report)
+    if "run" in report.extra:  # A log's totals are by role, and what changed matters more.
+        return []
     rows = total_rows(report)
     return [_card(row, listing, _noun(report)) for row in rows if len(rows) <= _MAX_CARDS]
 

@@ -104,7 +104,9 @@ def test_the_table_sorts_and_filters_and_all_works_by_keyboard_on_a_narrow_scree
     tensors = model() | {"exact": torch.ones(8, 64)}
     path = written("stats", saved("m.safetensors", tensors))
     page = visit(path, width=390)
-    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert (
+        page.evaluate("document.documentElement.scrollWidth") <= page.evaluate("innerWidth") == 390
+    )
 
     def shown(heading):
         return [line[heading] for line in table(page, "#tensors")]
@@ -267,14 +269,14 @@ def test_a_dump_shows_each_tensors_trend_and_hot_channels(visit, dumped):
     page = visit(written("stats", "dump", "--format", "nvfp4", "--tensor", "*input"))
     page.get_by_label("Filter trends").fill("0.input")
     pick = page.locator(".picks button")
-    assert pick.locator("span").all_text_contents() == ["0.input", "4x"]
+    assert pick.locator("span").all_text_contents() == ["0.input", "amax growth"]
     pick.click()
     (line,) = traces(page.get_by_label("amax by step"))
     amax = dumped.abs().max().item()
     assert line["x"] == [0, 1, 2]
     assert line["y"] == pytest.approx([amax, 2 * amax, 4 * amax], rel=1e-2)
     rms = dumped.square().mean(0).sqrt().numpy()
-    ratio = re.fullmatch(r"7 at (\S+)x, in 3 of 3 steps", page.locator(".chips").text_content())[1]
+    ratio = re.fullmatch(r"7 at (\S+)x, in 3 steps", page.locator(".chips").text_content())[1]
     assert float(ratio) == pytest.approx(rms[7] / np.median(rms), rel=1e-2)
     assert (
         point_at(page.locator("#layers .chart"), 0, 0)[2] == "The worst of 3 tensors in this cell"

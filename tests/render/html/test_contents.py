@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fpqcli.render.html import curves, document, findings, listing, page
+from fpqcli.render.html import document, findings, listing, page, trends
 from support import oracle
 from support.cli import SAMPLES, codes, error, fpq, in_subprocess, peak_megabytes, report, saved
 from support.models import Net, batches, captured
@@ -82,7 +82,7 @@ def test_charts_cover_the_rows_that_the_table_has_no_room_for(monkeypatch):
 
 def test_findings_and_trends_beyond_their_room_are_counted(monkeypatch):
     monkeypatch.setattr(findings, "MAX_ITEMS", 3)
-    monkeypatch.setattr(curves, "MAX_TREND_POINTS", 4)
+    monkeypatch.setattr(trends, "MAX_TREND_POINTS", 4)
     for step in (1, 2):
         tensors = {f"t{n}": gaussian(2, 32) * step**n for n in range(5)}
         for x in tensors.values():

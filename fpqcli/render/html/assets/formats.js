@@ -8,7 +8,8 @@ import { chart, colour, fillWithCharts } from "./chart.js";
 function totalsTable() {
   const { columns: heads, rows } = report.totals;
   const line = ([label, ...texts]) => {
-    const index = report.cases.indexOf(label);
+    // In a log, a role comes before the format.
+    const index = report.cases.indexOf(label.split(", ").at(-1));
     return [[dot(index < 0 ? "neutral" : series(index)), label], ...texts];
   };
   return figureTable("Totals", heads, rows.map(line));

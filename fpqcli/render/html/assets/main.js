@@ -5,6 +5,7 @@ import { report } from "./data.js";
 import { redrawCharts } from "./chart.js";
 import { summarySection } from "./summary.js";
 import { findingsSection } from "./findings.js";
+import { changesSection } from "./changes.js";
 import { tradeoffSection } from "./tradeoff.js";
 import { trendsSection } from "./trends.js";
 import { mapSection } from "./layer_map.js";
@@ -17,11 +18,11 @@ import { themeButton } from "./theme.js";
 const { tensorCount } = report.table;
 const onlyTensor = tensorCount === 1 && el("section.panel", { id: "tensor" });
 const sections = [
-  ["Summary", summarySection()],
+  ["Summary", summarySection(report.changes && changesSection())],
+  ["Trends", report.trends && trendsSection()],
   ["Findings", findingsSection()],
   ["Tensor", onlyTensor],
   ["Trade-off", report.tradeoff && tradeoffSection()],
-  ["Trends", report.trends && trendsSection()],
   ["Layers", report.map && mapSection()],
   ["Formats", (report.spread || report.totals.rows.length > 0) && formatsSection()],
   ["Size", report.sizes && sizesSection()],

@@ -21,7 +21,8 @@ function card({ title, count, figures: [lead, ...figures], worst, caveat }) {
   );
 }
 
-export function summarySection() {
+/** `lead` is a section that matters more than the cards. */
+export function summarySection(lead) {
   const { source, facts, passed, verdict, because } = report.heading;
   const plan = (report.tradeoff ?? []).filter((point) => point.chosen);
   const cards = [...plan.map(({ figures }) => ({ title: "This plan", figures })), ...report.cards];
@@ -32,6 +33,7 @@ export function summarySection() {
     el("div", el("h1", source), el("p.soft", facts.join(" \u00b7 "))),
     verdict && el(`p.panel.verdict.${tone}`, el("strong", verdict), el("span", because)),
     report.context.length > 0 && figureList("dl.context", report.context),
+    lead,
     cards.length > 0 &&
       el("div.cards", { style: cards.length === 4 ? "--least: 480px" : null }, cards.map(card)),
   );

@@ -18,6 +18,7 @@ import { findingsAbout } from "./findings.js";
 import { firstDifference } from "./difference.js";
 import { errorMap } from "./error_map.js";
 import { scaleHistogram } from "./scale_histogram.js";
+import { trendFigure } from "./trends.js";
 import { worstBlocks } from "./worst_blocks.js";
 
 const SHEET_GROUPS = ["Output", "Error", "Scales", "Values", "Size", "Identity"];
@@ -65,6 +66,7 @@ function rowContents(position, detail, block, onBlock) {
   return [
     block !== undefined && first < 0 && el("p.capped.notice", missing),
     figures(main).length > 0 && figureList("dl.figures.key", figures(main)),
+    trendFigure(textAt("name", position), "Over the steps"),
     blockFigures(detail, series(report.table.case[position]), Math.max(0, first), onBlock),
     el("div.columns.sheet", sheet),
   ];

@@ -1,4 +1,4 @@
-// A dump's tensors over its steps.
+// Each tensor's figures over the steps of a dump or a training run.
 
 import { choices, commas, counted, el, fill, section } from "./dom.js";
 import { caseSwatch, report, series } from "./data.js";
@@ -11,6 +11,18 @@ const MAX_PICKS = 300;
 const caseOf = (line) => report.cases.indexOf(line.case);
 const rankText = ({ rank }) => (rank === null ? "" : `rank ${rank}`);
 
+/** A dashed line at the step at which a change began. */
+function beginning(step, steps) {
+  const isLate = step > (steps[0] + steps.at(-1)) / 2;
+  const line = { color: colour("error"), width: 1.5, dash: "dash" };
+  const label = { text: `step ${commas(step)}`, font: { color: colour("error") } };
+  const place = { x: step, y: 1, yref: "paper", yanchor: "bottom", showarrow: false };
+  return {
+    shapes: [{ type: "line", x0: step, x1: step, y0: 0, y1: 1, yref: "paper", line }],
+    annotations: [{ ...label, ...place, xanchor: isLate ? "right" : "left" }],
+  };
+}
+
 function trendChart(tensor, { key, heading, unit }) {
   // Formats of one tensor have the same amax, and would draw one line over another.
   const same = (a, b) => a.rank === b.rank && String(a.values[key]) === String(b.values[key]);
@@ -20,17 +32,19 @@ function trendChart(tensor, { key, heading, unit }) {
   );
   const values = lines.flatMap((line) => line.values[key]);
   if (!values.some(Number.isFinite)) return null;
-  const steps = [...new Set(lines.flatMap((line) => line.steps))];
+  const steps = [...new Set(lines.flatMap((line) => line.steps))].sort((a, b) => a - b);
   const build = () => ({
     traces: lines.map((line) => ({
       x: line.steps,
       y: line.values[key],
       mode: line.steps.length > 60 ? "lines" : "lines+markers",
       line: { color: colour(isShared ? "ink" : series(caseOf(line))), width: 2 },
-      marker: { size: 6 },
+      marker: { size: line.steps.length > 20 ? 4 : 6 },
     })),
     layout: {
-      height: 190,
+      height: 200,
+      margin: { t: 20 },
+      ...(key in tensor.began && beginning(tensor.began[key], steps)),
       xaxis: { title: "step", tickformat: "d", tickvals: steps.length <= 8 ? steps : undefined },
       yaxis: valueAxis({ heading, unit }, values),
     },
@@ -45,12 +59,12 @@ function trendChart(tensor, { key, heading, unit }) {
 
 function hotChannels(hot, _, all) {
   const whose = all.length > 1 ? ` on ${rankText(hot)}` : "";
-  if (!hot.count) return el("p.note", `No hot channel${whose}.`);
+  if (!hot.count) return el("p.note", `No channel stays hot${whose}.`);
   const chip = ([index, steps, ratio]) =>
     el(
       "li",
       el("b", String(index)),
-      el("span.soft", ` at ${ratio}x, in ${steps} of ${counted(hot.steps, "step")}`),
+      el("span.soft", ` at ${ratio}x, in ${counted(steps, "step")}`),
     );
   const more = hot.count - hot.channels.length;
   return [
@@ -59,29 +73,48 @@ function hotChannels(hot, _, all) {
   ];
 }
 
+const trendOf = new Map(report.trends?.tensors.map((tensor) => [tensor.name, tensor]));
+
+/** The charts of the tensor of this name, if the page has any. */
+export function trendFigure(name, title) {
+  const tensor = trendOf.get(name);
+  if (!tensor) return null;
+  const legend = el("div.legend", [...new Set(tensor.lines.map(caseOf))].map(caseSwatch));
+  return el(
+    "figure.stack",
+    el("figcaption.top", el("h3", title), legend),
+    el(
+      "div.columns",
+      { style: "--least: 280px" },
+      tensor.keys.map((key) => trendChart(tensor, report.trends.columns[key])),
+    ),
+    tensor.signal && el("p.note", "A dashed line marks the step at which that figure began to worsen."),
+    tensor.hot.map(hotChannels),
+  );
+}
+
+/** A tensor's name, which leads to its charts if the page has them. */
+export function trendLink(name) {
+  const onclick = () => document.dispatchEvent(new CustomEvent("trend", { detail: name }));
+  return trendOf.has(name) ? el("button.name", { onclick }, name) : el("span.name", name);
+}
+
 export function trendsSection() {
-  const { tensors, count, sampled, columns: figures } = report.trends;
-  const [picks, body] = [el("div.picks"), el("figure.stack")];
+  const { tensors, count, notes } = report.trends;
+  const [picks, body] = [el("div.picks"), el("div")];
   let chosen;
   function show(tensor) {
     chosen = tensor;
-    const legend = el("div.legend", [...new Set(tensor.lines.map(caseOf))].map(caseSwatch));
-    fillWithCharts(
-      body,
-      el("figcaption.top", el("h3", el("span.name", tensor.name)), legend),
-      el(
-        "div.columns",
-        { style: "--least: 280px" },
-        figures.map((column) => trendChart(tensor, column)),
-      ),
-      tensor.hot.map(hotChannels),
-    );
+    fillWithCharts(body, trendFigure(tensor.name, el("span.name", tensor.name)));
   }
   function list(text) {
     const matches = matcher(text);
     const found = tensors.filter((tensor) => matches(tensor.name));
     const shown = found.slice(0, MAX_PICKS);
-    const labels = shown.map((t) => [el("span.name", t.name), el("span.soft", t.growth)]);
+    const labels = shown.map((t) => [
+      el("span.name", t.name),
+      el(t.alarm ? "span.alarm" : "span.soft", t.signal),
+    ]);
     fill(
       picks,
       choices(labels, shown.indexOf(chosen), (n) => show(shown[n])),
@@ -92,20 +125,29 @@ export function trendsSection() {
   }
   show(tensors[0]);
   list("");
-  const oninput = (event) => list(event.target.value);
-  const search = { type: "search", placeholder: "Filter by name", "aria-label": "Filter trends" };
+  const search = el("input", {
+    type: "search",
+    placeholder: "Filter by name",
+    "aria-label": "Filter trends",
+    oninput: (event) => list(event.target.value),
+  });
+  document.addEventListener("trend", ({ detail: name }) => {
+    show(trendOf.get(name));
+    list((search.value = ""));
+    picks.querySelector('[aria-pressed="true"]')?.focus();
+    body.closest("section").scrollIntoView();
+  });
   const held = `${commas(tensors.length)} of ${counted(count, "tensor")}`;
   return section(
     "trends",
     "Over the steps",
-    el("input", { ...search, oninput }),
-    sampled &&
-      el("p.note", "Here an input's amax is of all tokens. Other figures are of those kept."),
+    search,
+    el("p.note", notes.length > 0 && notes.join(" ")),
     tensors.length < count &&
       el("p.capped", `The page has room for the trends of ${held}. --json has all.`),
     el(
       "div.trend",
-      el("div.stack", el("p.note", "By growth of amax, from the first step to the last"), picks),
+      el("div.stack", el("p.note", "Those that changed most come first"), picks),
       body,
     ),
   );
