@@ -41,7 +41,7 @@ class _Finder:
         return self._then(css=f"{role}:not([hidden])", text=_pattern(name))
 
     def get_by_text(self, text):
-        return self._then(css="main *", text=_pattern(text), leaf=True)
+        return self._then(css="*", text=_pattern(text), leaf=True)
 
     def get_by_label(self, text, exact=False):
         return self._then(css="input, select, [aria-label]", label=_pattern(text, exact))

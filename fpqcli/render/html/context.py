@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from fpqcli.render.html.columns import column
+from fpqcli.render.notes import group_text, skipped_summary
 from fpqcli.render.text import counted, printable
 from fpqcli.results.report import CommandReport
-from fpqcli.results.rows import Row
+from fpqcli.results.rows import Row, grouped
 from fpqcli.workflows.check.workflow import CheckRequest
 from fpqcli.workflows.lint.workflow import LintRequest
 from fpqcli.workflows.request import Request
@@ -15,6 +16,8 @@ from fpqcli.workflows.request import Request
 _HUB_CACHE = re.compile(r"(?:models|datasets)--([^/]+)/snapshots/[0-9a-f]+(.*)", re.DOTALL)
 _LONGEST_TITLE = 48
 _MAX_LIMITS = 12
+#: The findings which say that part of a training run was not watched.
+_GAPS = ("unwatched", "watch-stopped", "missing-ranks")
 
 Fact = tuple[str, object]
 
@@ -36,7 +39,7 @@ def _short_name(path: str) -> str:
 
 def context_of(report: CommandReport, request: Request) -> list[Row]:
     """Returns the inputs, settings and limits that a reader needs to weigh the report."""
-    facts = [*_inputs(report, request), *_settings(report, request)]
+    facts = [*_inputs(report, request), *_settings(report, request), *_gaps(report)]
     return [{"heading": label, "text": printable(str(text))} for label, text in facts if text]
 
 
@@ -76,6 +79,15 @@ def _settings(report: CommandReport, request: Request) -> Iterator[Fact]:
         how = f"a tensor may fall by {gate.tolerance_db:g} dB"
         how = "this run was to update it, and was not compared with it" if gate.updating else how
         yield "Baseline", gate.baseline_path and f"{gate.baseline_path}: {how}"
+
+
+def _gaps(report: CommandReport) -> Iterator[Fact]:
+    """What the report does not cover, which must be said before anyone scrolls."""
+    yield "Not measured", skipped_summary(report.skipped)
+    for group in grouped(
+        (f for f in report.findings if f.code in _GAPS), lambda f: f.code
+    ).values():
+        yield "Not measured", group_text(group)
 
 
 def _limits(request: Request) -> Iterator[str]:

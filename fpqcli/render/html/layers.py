@@ -21,7 +21,10 @@ class LayerCharts:
         dumped = {r.case.tensor for r in results if "step" in r.row}
         timeless = {tensor.name: name_without_place(tensor) for tensor in dumped}
         names: list[str] = [timeless.get(row["name"]) or row["name"] for row in listing.rows]
-        roles = 2 if "role" in listing.columns else 1  # A log has several rows for a projection.
+        roles = 1
+        if "role" in listing.columns:
+            # A log has several rows for a projection. The grid drops one ".weight" from a name.
+            roles, names = 2, [f"{name}.weight" for name in names]
         self._grid = layer_grid(names, MAX_LAYERS, MAX_PROJECTIONS * roles)
         self._cells = [self._grid.cells[name] for name in names]
         self.projections = list(map(printable, self._grid.projections))

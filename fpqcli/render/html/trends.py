@@ -60,7 +60,7 @@ def trends_of(report: CommandReport) -> Row | None:
         counts = Counter(map(tensor_name, report.rows))
     else:
         places = {name: n for n, name in enumerate(changes)}
-        trends = sorted(trends, key=lambda trend: places.get(trend["name"], len(places)))
+        trends = sorted(trends, key=lambda t: (places.get(t["name"], len(places)), -_growth(t)))
         counts = Counter(map(tensor_name, trends))
     held = list(_within_room(trends, counts))
     is_sampled = any(line["sampled"] for lines in held for line in lines)
@@ -99,6 +99,7 @@ def _tensor(lines: Sequence[Row], changes: Sequence[Row]) -> Row:
     return {
         "name": printable(tensor_name(lines[0])),
         "signal": changes[0]["signal"] if changes else "",
+        "growth": f"amax {number(growth)}x" if (growth := max(map(_growth, lines))) >= 0 else "",
         "alarm": any(change["alarm"] for change in changes),
         "keys": keys,
         "began": began,
@@ -109,6 +110,12 @@ def _tensor(lines: Sequence[Row], changes: Sequence[Row]) -> Row:
             if role not in PRODUCT_ROLES
         ],
     }
+
+
+def _growth(trend: Row) -> float:
+    """The last amax over the first, or -1 if there is no such ratio."""
+    first, last = trend["amax"][0], trend["amax"][-1]
+    return float(last / first) if first and last is not None else -1.0
 
 
 def _line(trend: Row, keys: Sequence[str]) -> Row:

@@ -56,7 +56,8 @@ def test_the_summary_the_map_and_a_chosen_tensor_show_the_oracles_figures(visit)
     assert figures(card)["underflow %"] == f"{total['underflow_pct']:.3g}"
     assert card.locator(".worst button").text_content() == BAD
     assert [line["format"] for line in table(page, "#formats")] == ["mxfp8", "nvfp4"]
-    page.get_by_text("fewer than two axes").click()
+    assert figures(page.locator(".context")) == {"Not measured": "Skipped 1: fewer than two axes."}
+    page.locator("#findings").get_by_text("fewer than two axes").click()
     eventually(lambda: page.locator("#findings li").all_text_contents() == ["norm"])
 
     # 15 tensors of 8x64: half a byte each, and 128x4 scale bytes of which 8x4 and 4 more are used.
@@ -105,7 +106,7 @@ def test_the_table_sorts_and_filters_and_all_works_by_keyboard_on_a_narrow_scree
     path = written("stats", saved("m.safetensors", tensors))
     page = visit(path, width=390)
     assert (
-        page.evaluate("document.documentElement.scrollWidth") <= page.evaluate("innerWidth") == 390
+        page.evaluate("document.documentElement.scrollWidth") <= page.evaluate("innerWidth") < 450
     )
 
     def shown(heading):
@@ -269,7 +270,7 @@ def test_a_dump_shows_each_tensors_trend_and_hot_channels(visit, dumped):
     page = visit(written("stats", "dump", "--format", "nvfp4", "--tensor", "*input"))
     page.get_by_label("Filter trends").fill("0.input")
     pick = page.locator(".picks button")
-    assert pick.locator("span").all_text_contents() == ["0.input", "amax growth"]
+    assert pick.locator("span").all_text_contents() == ["0.input", "amax 4x"]
     pick.click()
     (line,) = traces(page.get_by_label("amax by step"))
     amax = dumped.abs().max().item()

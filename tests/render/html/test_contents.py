@@ -93,8 +93,8 @@ def test_findings_and_trends_beyond_their_room_are_counted(monkeypatch):
     assert (group["code"], group["count"], len(group["items"])) == ("nonfinite", 10, 3)
     assert data["trends"]["count"] == 5
     assert [(t["name"], t["growth"]) for t in data["trends"]["tensors"]] == [
-        ("t4", "16x"),
-        ("t3", "8x"),
+        ("t4", "amax 16x"),
+        ("t3", "amax 8x"),
     ]
 
 

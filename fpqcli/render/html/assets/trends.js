@@ -88,7 +88,8 @@ export function trendFigure(name, title) {
       { style: "--least: 280px" },
       tensor.keys.map((key) => trendChart(tensor, report.trends.columns[key])),
     ),
-    tensor.signal && el("p.note", "A dashed line marks the step at which that figure began to worsen."),
+    tensor.signal !== "" &&
+      el("p.note", "A dashed line marks the step at which that figure began to worsen."),
     tensor.hot.map(hotChannels),
   );
 }
@@ -113,7 +114,7 @@ export function trendsSection() {
     const shown = found.slice(0, MAX_PICKS);
     const labels = shown.map((t) => [
       el("span.name", t.name),
-      el(t.alarm ? "span.alarm" : "span.soft", t.signal),
+      el(t.alarm ? "span.alarm" : "span.soft", t.signal || t.growth),
     ]);
     fill(
       picks,
