@@ -112,6 +112,7 @@ def test_a_wheel_built_from_the_sdist_works_beside_transformers(built, tmp_path)
     wheel, sdist = built["wheel"], built["sdist"]
     packages = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in packages if "dist-info" not in name} == {"fpqcli", "fpq_kernels"}
+    assert sum(name.endswith(".so") for name in zipfile.ZipFile(wheel).namelist()) == 1
     with tarfile.open(sdist) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
     assert set(run("git", "ls-files", "fpqcli", "kernels", cwd=ROOT).split()) <= packed

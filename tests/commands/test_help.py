@@ -33,6 +33,7 @@ def test_every_command_is_listed_under_a_question_and_has_examples():
         assert [words[0] for words in examples(command)] in ([command] * 2, [command] * 3)
 
 
+@pytest.mark.exhaustive
 def test_the_examples_run():
     save_language_model(language_model(), "model")
     write_text("sample.txt", 100)
