@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import site
@@ -50,6 +51,16 @@ def test_the_light_install_is_every_dependency_but_torch():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     light = (ROOT / "requirements-light.txt").read_text().splitlines()[1:]
     assert light == [package for package in declared if not package.startswith("torch")]
+
+
+def test_the_manual_uses_the_actions_inputs_and_the_hooks_that_exist():
+    manual = (ROOT / "docs/install.md").read_text()
+    workflow, config = map(yaml.safe_load, re.findall(r"```yml\n(.*?)```", manual, re.S))
+    inputs = yaml.safe_load((ROOT / "action.yml").read_text())["inputs"]
+    assert workflow["steps"][-1]["with"].keys() <= inputs.keys()
+    assert [name for name in inputs if f"| `{name}` |" not in manual] == []
+    hooks = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
+    assert config["repos"][0]["hooks"] == [{"id": hook["id"]} for hook in hooks]
 
 
 @pytest.mark.usefixtures("workdir")
