@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -46,6 +46,8 @@ _TELLING = (
     "codes_differ_pct",
     "scales_differ_pct",
     "block_sqnr_db",
+    "input_underflow_pct",
+    "input_overflow_pct",
     "underflow_pct",
     "max_abs_error",
     "scale_log2_std",
@@ -155,6 +157,9 @@ def column(key: str) -> Column:
             f"The {column(metric.name).heading} that the baseline holds",
         )
         return Column(key, heading, "Error", metric.unit, meaning, metric.better)
+    if key in ("input_overflow_pct", "input_underflow_pct"):
+        like = column(key.removeprefix("input_"))
+        return replace(like, key=key, heading=f"input {like.heading}")
     if key == "flushed_pct":
         return Column(key, "flushed blocks %", "Scales", "percent", MEANINGS[key], "lower")
     if key == "passed":

@@ -1,15 +1,18 @@
 """What a report was made from, and what it was judged by."""
 
 import re
-from collections.abc import Iterator
-from pathlib import PurePosixPath
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from fpqcli.render.html.columns import column
 from fpqcli.render.notes import group_text, skipped_summary
 from fpqcli.render.text import counted, printable
+from fpqcli.results.metrics import METRICS
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, grouped
+from fpqcli.settings.rules import Rule
 from fpqcli.workflows.check.workflow import CheckRequest
+from fpqcli.workflows.evaluate.request import EvalRequest
 from fpqcli.workflows.lint.workflow import LintRequest
 from fpqcli.workflows.request import Request
 
@@ -34,7 +37,7 @@ def _short_name(path: str) -> str:
     if found := _HUB_CACHE.search(path):
         return found[1].replace("--", "/", 1) + found[2].rstrip("/")
     is_short = len(path) <= _LONGEST_TITLE or path.startswith("hf://")
-    return path if is_short else str(PurePosixPath(*PurePosixPath(path).parts[-2:]))
+    return path if is_short else str(Path(*Path(path).parts[-2:]))
 
 
 def context_of(report: CommandReport, request: Request) -> list[Row]:
@@ -49,7 +52,14 @@ def _inputs(report: CommandReport, request: Request) -> Iterator[Fact]:
         yield "Must have the bytes of", " or ".join(report.extra["recipes"])
         return
     yield "Path", title_of(report) != printable(report.source) and report.source
-    yield from (("Reference", checkpoint.label) for checkpoint in report.inputs[1:2])
+    labels = [checkpoint.label for checkpoint in report.inputs]
+    yield "Reference", labels[1:] and report.extra.get("reference", labels[1])
+    if isinstance(request, EvalRequest):
+        files = ", ".join(map(str, filter(None, [*request.texts, request.tokens])))
+        yield "Text", files or f"sampled from the original model, with seed {request.seed}"
+    yield "Method", report.extra.get("method") != "nearest" and report.extra.get("method")
+    yield "Calibrated on", getattr(request, "calibrate", None)
+    yield "KV cache", getattr(request, "kv_cache", None)
     dump = getattr(request, "dump", None)
     if isinstance(request, LintRequest):
         dump = request.lint.dump and request.lint.dump.label
@@ -71,14 +81,22 @@ def _settings(report: CommandReport, request: Request) -> Iterator[Fact]:
         yield "Tables and maps", "the last step at which each tensor was watched"
         yield "Limit", report.command == "check" and "no alarm, on any figure that has no limit"
     if isinstance(request, CheckRequest):
-        limits = list(_limits(request))
+        limits = list(_limits(request.selection.rules))
         yield from (("Limit", limit) for limit in limits[:_MAX_LIMITS])
         if len(limits) > _MAX_LIMITS:
             yield "Not listed", counted(len(limits) - _MAX_LIMITS, "more limit")
         gate = request.gate
         how = f"a tensor may fall by {gate.tolerance_db:g} dB"
-        how = "this run was to update it, and was not compared with it" if gate.updating else how
-        yield "Baseline", gate.baseline_path and f"{gate.baseline_path}: {how}"
+        yield _baseline(gate.baseline_path, how, gate.updating)
+    if isinstance(request, EvalRequest):
+        own = request.gate
+        yield from (("Limit", limit) for limit in _limits([Rule(limits=own.limits)]))
+        yield _baseline(own.path, f"KL may rise by {own.tolerance_pct:g}%", own.updating)
+
+
+def _baseline(path: Path | None, tolerance: str, is_updating: bool) -> Fact:
+    how = "this run was to update it, and was not compared with it" if is_updating else tolerance
+    return "Baseline", path and f"{path}: {how}"
 
 
 def _gaps(report: CommandReport) -> Iterator[Fact]:
@@ -90,9 +108,10 @@ def _gaps(report: CommandReport) -> Iterator[Fact]:
         yield "Not measured", group_text(group)
 
 
-def _limits(request: Request) -> Iterator[str]:
-    for rule in request.selection.rules:
+def _limits(rules: Sequence[Rule]) -> Iterator[str]:
+    for rule in rules:
         for (side, metric, only), bound in rule.limits.items():
             way = "at least" if side == "min" else "at most"
             scope = f" in {only}" * bool(only) + f", for {rule.match}" * (rule.match != "*")
-            yield f"{column(metric).heading} {way} {bound:.15g}{scope}"
+            heading = column(metric).heading if metric in METRICS else metric
+            yield f"{heading} {way} {bound:.15g}{scope}"

@@ -9,6 +9,7 @@ from fpqcli.render.html.document import Document, packed
 from fpqcli.render.html.findings import findings_of, skipped_of
 from fpqcli.render.html.layers import LayerCharts
 from fpqcli.render.html.listing import Listing
+from fpqcli.render.html.quality import quality_of
 from fpqcli.render.html.sizes import sizes_of
 from fpqcli.render.html.summary import cards_of, compares_formats, heading_of, totals_of
 from fpqcli.render.html.tradeoff import tradeoff_of
@@ -27,10 +28,13 @@ def page_of(report: CommandReport, request: Request, progress: TextIO | None) ->
     listing = Listing(report)
     layers = LayerCharts(listing, results)
     heading = heading_of(report, listing)
+    quality = quality_of(report)
+    variants = [variant["name"] for variant in quality["variants"]] if quality else []
     data = {
         "heading": heading,
         "context": context_of(report, request),
-        "cases": list(listing.by_case),
+        "cases": list(dict.fromkeys([*listing.by_case, *variants])),
+        "quality": quality,
         "cards": cards_of(report, listing),
         "totals": totals_of(report, listing),
         "projections": layers.projections,

@@ -6,6 +6,7 @@ from fpqcli.render.html.columns import NOT_COMPARED, column, columns_of, leading
 from fpqcli.render.html.context import title_of
 from fpqcli.render.html.differences import diff_cards
 from fpqcli.render.html.listing import Listing, failed
+from fpqcli.render.html.quality import run_facts, variant_cards
 from fpqcli.render.text import OVERALL, case_label, counted, large_count, printable
 from fpqcli.render.verdicts import verdict_text
 from fpqcli.results.report import CommandReport
@@ -28,6 +29,8 @@ def heading_of(report: CommandReport, listing: Listing) -> Row:
     if run := report.extra.get("run"):
         span = f"steps {run['first_step']:,} to {run['last_step']:,}"
         facts[1:] = [span, f"{run['step_count']:,} watched", counted(run["ranks"], "rank")]
+    if report.command == "eval":
+        facts = run_facts(report)
     passed = report.extra.get("passed")
     return {
         "command": report.command,
@@ -46,7 +49,7 @@ def _because(report: CommandReport, listing: Listing) -> str:
     failing |= {f.name for f in report.findings if f.severity == "error" and f.name}
     counts = Counter(finding.severity for finding in report.findings)
     errors = counted(counts["error"], "error") if counts["error"] else "No errors"
-    where = f" in {counted(len(failing), 'tensor')}" if failing else ""
+    where = f" in {counted(len(failing), _noun(report))}" if failing else ""
     named = all(f.name for f in report.findings if f.severity == "error")
     warnings = f", {counted(counts['warning'], 'warning')}" if counts["warning"] else ""
     codes = {finding.code for finding in report.findings}
@@ -66,9 +69,9 @@ def compares_formats(report: CommandReport) -> bool:
     """Whether the page should compare formats with each other.
 
     A plan's page does not. It gives the finer format to the hardest layers, so that format would
-    look worse than it is. A diff compares two checkpoints instead.
+    look worse than it is. A diff compares two checkpoints instead, and an eval its variants.
     """
-    return report.command not in ("plan", "diff")
+    return report.command not in ("plan", "diff", "eval")
 
 
 def totals_of(report: CommandReport, listing: Listing) -> Row:
@@ -92,6 +95,8 @@ def cards_of(report: CommandReport, listing: Listing) -> list[Row]:
     """Returns a summary card for each total, or none if there are too many totals."""
     if report.command == "diff":
         return diff_cards(report)
+    if report.command == "eval":
+        return variant_cards(report) if len(report.rows) <= _MAX_CARDS else []
     if "run" in report.extra:  # A log's totals are by role, and what changed matters more.
         return []
     rows = total_rows(report)
@@ -120,4 +125,4 @@ def _card(total: Row, listing: Listing, noun: str) -> Row:
 
 
 def _noun(report: CommandReport) -> str:
-    return "layer" if report.command == "plan" else "tensor"
+    return {"plan": "layer", "eval": "variant"}.get(report.command, "tensor")

@@ -6,7 +6,7 @@ export const FONT = { family: getComputedStyle(document.body).fontFamily, size: 
 const pen = Object.assign(el("canvas").getContext("2d"), { font: `${FONT.size}px ${FONT.family}` });
 
 /** Text between two dollars would be taken for TeX. */
-const escaped = (text) => text.replace(/[&<>$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
+export const escaped = (text) => text.replace(/[&<>$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
 
 const textPx = (text) => pen.measureText(text).width;
 

@@ -6,6 +6,8 @@ import { redrawCharts } from "./chart.js";
 import { summarySection } from "./summary.js";
 import { findingsSection } from "./findings.js";
 import { changesSection } from "./changes.js";
+import { driftSection, qualitySection } from "./quality.js";
+import { damageSection } from "./damage.js";
 import { tradeoffSection } from "./tradeoff.js";
 import { trendsSection } from "./trends.js";
 import { mapSection } from "./layer_map.js";
@@ -21,6 +23,9 @@ const sections = [
   ["Summary", summarySection(report.changes && changesSection())],
   ["Trends", report.trends && trendsSection()],
   ["Findings", findingsSection()],
+  ["Quality", report.quality && qualitySection()],
+  ["Drift", report.quality && driftSection()],
+  ["Damage", report.quality && damageSection()],
   ["Tensor", onlyTensor],
   ["Trade-off", report.tradeoff && tradeoffSection()],
   ["Layers", report.map && mapSection()],

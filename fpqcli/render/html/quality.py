@@ -1,0 +1,114 @@
+"""The parts of the page that only `fpq eval` has."""
+
+from fpqcli.render.html.columns import column, compact
+from fpqcli.render.text import counted, number, printable
+from fpqcli.results.report import CommandReport
+from fpqcli.results.rows import Row, grouped
+
+#: The figures of a variant: the heading of each, its meaning, and its decimals if they are fixed.
+_FIGURES: dict[str, tuple[str, str, int | None]] = {
+    "kl_mean": ("KL", "How far the next-token predictions are from the original's, in nats", None),
+    "kl_stderr": ("error bar", "The standard error of KL, with each sequence as one sample", None),
+    "kl_median": ("median KL", "Half of the positions are further than this", None),
+    "kl_p99": ("99th percentile", "One position in a hundred is further than this", None),
+    "kl_max": ("largest KL", "The KL of the worst position", None),
+    "top1_agreement_pct": ("same top token %", "How often both pick the same next token", 1),
+    "perplexity": ("perplexity", "How surprised the variant is by the text", 2),
+    "perplexity_ratio": ("over the original's", "Its perplexity over the original's", 3),
+    "bits_per_element": ("bits/weight", "The mean over the linear layers, with their scales", 2),
+}
+_ON_CARDS = ("kl_mean", "kl_stderr", "top1_agreement_pct", "perplexity", "bits_per_element")
+_INPUTS = {"clips": "input_overflow_pct", "flushes": "input_underflow_pct"}
+_WORST_LAYERS = 5
+
+
+def _figure(key: str, row: Row) -> Row:
+    (heading, meaning, decimals), value = _FIGURES[key], row[key]
+    is_fixed = decimals is not None and value is not None and value < 1e4
+    text = f"{value:.{decimals}f}" if is_fixed else number(value)
+    return {"heading": heading, "meaning": meaning, "text": text}
+
+
+def variant_cards(report: CommandReport) -> list[Row]:
+    """Returns a summary card for each variant."""
+    return [
+        {
+            "title": row["variant"],
+            "count": _what_is_quantized(row),
+            "figures": [_figure(key, row) for key in _ON_CARDS],
+            "caveat": "It gives NaN or Inf, so it has no figures."
+            if row["kl_mean"] is None
+            else None,
+        }
+        for row in report.rows
+    ]
+
+
+def _what_is_quantized(row: Row) -> str:
+    return "weights only" if row["weight_only"] else "weights and inputs"
+
+
+def run_facts(report: CommandReport) -> list[str]:
+    """Returns what was run, for the line under the page's heading."""
+    text = report.extra["text"]
+    sequences = f"{counted(text['sequences'], 'sequence')} of {text['length']:,} tokens"
+    return [counted(len(report.rows), "variant"), sequences, f"{report.extra['dtype']} arithmetic"]
+
+
+def layer_rows(report: CommandReport) -> list[Row]:
+    """Returns a row for each linear layer of each variant, in the form of a tensor's row."""
+    return [
+        {"name": row["name"], "format": row["variant"], "orientation": "rowwise"}
+        | {key: row[key] for key in _INPUTS.values()}
+        for row in report.extra["layers"]
+        if row["kind"] == "linear"
+    ]
+
+
+def quality_of(report: CommandReport) -> Row | None:
+    """Returns each variant's quality, its drift by block, and its worst layers and tokens."""
+    if report.command != "eval":
+        return None
+    layers, tokens = (
+        grouped(report.extra[key], lambda row: row["variant"]) for key in ("layers", "worst_tokens")
+    )
+    floor = report.extra["noise_floor_kl"]
+    return {
+        "floor": compact(floor),
+        "floorText": number(floor, 2),
+        "perplexity": f"{report.rows[0]['reference_perplexity']:,.2f}",
+        "variants": [
+            _variant(row, layers.get(row["variant"], []), tokens.get(row["variant"], []))
+            for row in report.rows
+        ],
+    }
+
+
+def _variant(row: Row, layers: list[Row], tokens: list[Row]) -> Row:
+    blocks, linears = ([r for r in layers if r["kind"] == kind] for kind in ("block", "linear"))
+    return {
+        "name": row["variant"],
+        "weightOnly": row["weight_only"],
+        "bits": compact(row["bits_per_element"]),
+        "kl": compact(row["kl_mean"]),
+        "stderr": compact(row["kl_stderr"]),
+        "figures": [_figure(key, row) for key in _FIGURES],
+        "drift": {
+            "blocks": [block["block"] for block in blocks],
+            "values": [compact(block["sqnr_db"]) for block in blocks],
+            "text": list(map(column("sqnr_db").text, blocks)),
+        },
+        **{verb: _worst_layers(linears, key) for verb, key in _INPUTS.items()},
+        "tokens": list(map(_token, tokens)),
+    }
+
+
+def _worst_layers(layers: list[Row], key: str) -> list[list[str]]:
+    ranked = sorted((layer for layer in layers if layer[key]), key=lambda layer: -layer[key])
+    return [[printable(layer["name"]), number(layer[key])] for layer in ranked[:_WORST_LAYERS]]
+
+
+def _token(row: Row) -> Row:
+    texts = {key: printable(row[key]) for key in ("context", "reference_token", "variant_token")}
+    place = f"sequence {row['sequence']:,}, token {row['position']:,}"
+    return texts | {"kl": number(row["kl"]), "place": place}
