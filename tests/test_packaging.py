@@ -36,6 +36,7 @@ LIGHT = (
 HEAVY = (
     "selftest",
     f"capture {EXPORT} --text {ROOT / 'LICENSE'} -o dump",
+    f"eval {MODEL}",
     f"stats {MODEL} --backend reference",
     f"stats {MODEL} --device cuda",
 )

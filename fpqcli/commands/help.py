@@ -4,6 +4,7 @@
 QUESTIONS = {
     "What happens to these tensors, and how many bytes do they take?": ("inspect", "stats", "size"),
     "What is happening in my training run?": (),
+    "How much worse is the model?": ("eval",),
     "What are the best bytes for this budget?": ("capture", "plan", "quantize"),
     "Is this checkpoint sound, and did it get worse?": ("init", "check", "lint", "diff"),
     "What can fpq do on this machine?": ("formats", "selftest"),
@@ -47,6 +48,12 @@ _EXAMPLES = {
         "See whether two exports hold the same values.": "quantized other-quantized",
         "See whether an export has the bytes of these formats.": (
             "model quantized --format nvfp4,mxfp8"
+        ),
+    },
+    "eval": {
+        "Simulate MXFP8 and NVFP4 on a text.": "model --text sample.txt -o eval.html",
+        "Fail an export whose predictions are too far from its original's.": (
+            "quantized --reference model --text sample.txt --max kl_mean=0.2"
         ),
     },
     "capture": {
