@@ -26,6 +26,7 @@ from fpqcli.render.verdicts import verdict_text
 from fpqcli.results.failures import Failure, failures_of
 from fpqcli.results.json_text import as_plain
 from fpqcli.results.report import SCHEMA_VERSION, CommandReport
+from fpqcli.runtime.packages import NEEDS_TORCH, lacks_torch
 from fpqcli.workflows.check.workflow import CheckRequest, run_check
 from fpqcli.workflows.diff.workflow import DiffRequest, run_diff
 from fpqcli.workflows.evaluate.request import EvalRequest
@@ -230,6 +231,10 @@ def _run(
         report = workflow(request)
     except BackendError as error:
         raise FpqError(str(error)) from error
+    except ImportError as error:
+        if lacks_torch(error):
+            raise FpqError(NEEDS_TORCH) from error
+        raise
     write_outputs(report, request, None)
     head = {"schema_version": SCHEMA_VERSION, "command": report.command}
     document = as_plain(head | document_of(report))

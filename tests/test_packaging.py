@@ -71,13 +71,13 @@ import shlex, fpqcli, fpq_kernels, traceback
 sys.modules["torch"] = None
 from fpqcli.main import app
 print([app(shlex.split(line), standalone_mode=False) or 0 for line in {LIGHT + HEAVY}], end="!")
-for package, name in ((fpqcli, "capture"), (fpq_kernels, "quantize")):
-    try: getattr(package, name)
-    except ImportError as error: print(*traceback.format_exception_only(error), file=sys.stderr)
+for call in ("fpqcli.capture", "fpq_kernels.quantize", "fpqcli.evaluate('{MODEL}')"):
+    try: eval(call)
+    except Exception as error: print(*traceback.format_exception_only(error), file=sys.stderr)
 """
     done = in_subprocess("--version", before=script)
     assert f"{[0] * len(LIGHT) + [2] * len(HEAVY)}!" in done.stdout, done.stderr
-    assert done.stderr.count("pip install torch") == len(HEAVY) + 2, done.stderr
+    assert done.stderr.count("pip install torch") == len(HEAVY) + 3, done.stderr
 
 
 @pytest.fixture(scope="module")

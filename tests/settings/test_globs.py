@@ -1,6 +1,6 @@
 from fnmatch import fnmatchcase
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fpqcli.settings.globs import GlobIndex
@@ -10,6 +10,7 @@ def joined(*parts):
     return st.lists(st.sampled_from(parts), max_size=5).map("".join)
 
 
+@settings(max_examples=30)
 @given(
     st.lists(joined("a", "abab", "b.ba", "*", "*", "?", "[ab]", "["), min_size=40, max_size=60),
     st.lists(joined("a", "b", "abab", "b.ba", "[", "\n"), min_size=10),

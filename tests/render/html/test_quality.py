@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from fpqcli.models.streaming import tokens
 
+from fpqcli.models.streaming import tokens
 from support.cli import fpq
 from support.models import language_model, save_language_model, write_text
 from support.pages import figures, packed, point_at, table, traces, written
@@ -51,6 +51,7 @@ def test_quality_drift_layers_and_tokens_are_drawn_and_text_stays_text(visit, mo
     assert page.locator("img").count() == 0
 
 
+@pytest.mark.exhaustive
 def test_a_stored_model_with_no_quantized_inputs_names_its_reference(visit):
     fpq("quantize", "model", "--format", "nvfp4", "-o", "q")
     page = visit(written("eval", "q", "--reference", "model", *TEXT), width=390)
@@ -59,6 +60,7 @@ def test_a_stored_model_with_no_quantized_inputs_names_its_reference(visit):
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
+@pytest.mark.exhaustive
 def test_a_variant_that_gives_nan_has_no_figures():
     model = language_model()
     model.model.layers[0].input_layernorm.weight.data[0] = float("nan")

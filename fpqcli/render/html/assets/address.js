@@ -30,6 +30,6 @@ export function addressed() {
   if (!rows.length) return { notice: `The address names ${name}, which is not on this page.` };
   const position = rows.find((p) => label === null || caseAt(p) === label);
   if (position !== undefined) return { position, block: block ?? undefined };
-  const notice = `This report does not have this tensor as ${label}, so this is ${caseAt(rows[0])}.`;
+  const notice = `This page does not have this tensor as ${label}, so this is ${caseAt(rows[0])}.`;
   return { position: rows[0], notice };
 }

@@ -37,7 +37,11 @@ function damageOf({ weightOnly, clips, flushes, tokens }) {
       : el(
           "div.columns",
           worstLayers("clip", clips, "An input clips if it is too large for its scale."),
-          worstLayers("flush", flushes, "An input is flushed if it is so small that it becomes zero."),
+          worstLayers(
+            "flush",
+            flushes,
+            "An input is flushed if it is so small that it becomes zero.",
+          ),
         ),
     tokens.length > 0 && [
       el("h3", "Worst tokens"),

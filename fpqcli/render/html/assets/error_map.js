@@ -10,7 +10,7 @@ const EXACT_CELL = "~";
 const LEAST_MAP_SPAN_DB = 10;
 const MAP_HEIGHT = 300;
 
-/** An arrow at the map's edge for each outlier, with its index unless a larger one's is in the way. */
+/** An arrow at the map's edge for each outlier, with its index if there is room for that. */
 function outlierArrows({ axis, largest }, size, sidePx) {
   const isColumn = axis === "column";
   const labelled = [];
@@ -123,10 +123,7 @@ export function errorMap(map, blocks, onBlock) {
     el(
       "figcaption.top",
       el("h3", "Block error"),
-      el(
-        "div.legend",
-        ramp(least, `${brief(peak)} squared error`),
-      ),
+      el("div.legend", ramp(least, `${brief(peak)} squared error`)),
     ),
     chart("Map of block error", build, describe, open),
     el(

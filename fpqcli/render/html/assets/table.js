@@ -119,7 +119,8 @@ export function tableSection() {
   }
 
   update({ wide: false });
-  if (columns.get("passed")?.text.some((result) => result !== "passed")) sortBy(columns.get("passed"));
+  if (columns.get("passed")?.text.some((result) => result !== "passed"))
+    sortBy(columns.get("passed"));
   const search = el("input", {
     type: "search",
     placeholder: "Filter: layers.*.mlp -gate",
