@@ -66,7 +66,7 @@ _IDENTIFYING = (
     "rank",
     "shape",
 )
-_HIDDEN = ("scale_histogram", "first_block_bytes", "hot_channels")
+_HIDDEN: tuple[str, ...] = ("scale_histogram", "first_block_bytes", "hot_channels")
 #: A log has these only so that its ranks can be pooled.
 _HIDDEN += ("shard", "shared", "held_blocks", "skewness", "scale_log2_mean")
 

@@ -48,7 +48,7 @@ def _change(change: Row) -> Row:
 
 
 def _role_of(other: Row, change: Row) -> str:
-    return f" in {other['role']}" * (other["role"] != change["role"])
+    return "" if other["role"] == change["role"] else f" in {other['role']}"
 
 
 def trends_of(report: CommandReport) -> Row | None:

@@ -55,6 +55,7 @@ def test_back_closes_a_tensor_and_only_a_click_outside_does_so_too(visit):
     eventually(lambda: not is_open(page) and page.url == start)
 
 
+@pytest.mark.exhaustive
 def test_an_address_finds_the_same_tensor_and_block_in_another_report_or_says_why_not(visit):
     page = visit(page_of(), address="#row-5")
     assert shown(page)[:2] == [NAMES[2], "nvfp4"]

@@ -82,6 +82,7 @@ def test_nan_is_marked_and_never_looks_exact(visit):
     assert "it has no figures" in text
 
 
+@pytest.mark.exhaustive
 def test_a_card_links_the_worst_by_its_own_figure_and_the_page_names_the_dump(visit):
     """The first layer has the worse output, and the second matters more to the loss."""
     net = torch.nn.ModuleList(torch.nn.Linear(64, 8, bias=False) for _ in range(2))
@@ -117,6 +118,7 @@ def test_lint_does_not_pass_a_row_that_it_could_not_compare(visit):
     assert levels[0] == levels[1] != levels[2]
 
 
+@pytest.mark.exhaustive
 def test_a_check_names_what_it_was_judged_by_and_each_shortfall(visit):
     path = saved("hub/models--org--tiny-1b/snapshots/0a1b/model.safetensors", layers(2))
     Path("fpq.toml").write_text('[[rule]]\nmatch = "*.1.*"\nmax = { "underflow_pct@nvfp4" = 50 }')
