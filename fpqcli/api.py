@@ -172,6 +172,8 @@ def quantize(
     weight_only: bool = False,
     engines: OneOrMore = (),
     calibrate: StrPath | None = None,
+    steps: int | None = None,
+    length: int | None = None,
     kv_cache: str | None = None,
     device: str | None = None,
     requantize: bool = False,

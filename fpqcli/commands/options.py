@@ -63,6 +63,8 @@ SHARED = {
     "reference": Flag("--reference", "ORIGINAL", "The checkpoint that this one is compared with."),
     "dump": Flag("--dump", "DIR", "Layer inputs and gradients, from `fpq capture`."),
     "calibrate": Flag("--calibrate", "FILE", "Get the inputs by running this text, or `self`."),
+    "steps": Flag("--steps", "N", "The most sequences to run. Default: 16.", min=1),
+    "length": Flag("--length", "N", "Tokens in a sequence. Default: 512.", min=2),
     "kv_cache": Flag("--kv-cache", "FORMAT", "fp8: calibrate scales for the KV cache."),
     "engines": Flag("--engine", "NAME", "transformers, vllm, sglang or trtllm. Repeatable."),
     "method": Flag(

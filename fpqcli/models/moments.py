@@ -1,4 +1,4 @@
-"""What a calibration learns of a layer's inputs, and the bytes that it then chooses for a weight."""
+"""What a calibration learns of a layer's inputs, and the bytes that it then chooses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fpq_kernels.internal import Format, swap_if
+from fpq_kernels.searching import search_quantize
 from fpqcli.checkpoints.dumps import Recording
 from fpqcli.checkpoints.tensors import TensorInfo
+from fpqcli.models.gptq import gptq
 from fpqcli.models.job import chosen_device
 from fpqcli.models.sources import Source
-from fpq_kernels.searching import search_quantize
-from fpqcli.models.gptq import gptq
 
 #: GPTQ needs at least this many tokens, and one for every so many inputs.
 _LEAST_TOKENS, _INPUTS_PER_TOKEN = 32, 8
@@ -63,7 +63,7 @@ class Chosen(NamedTuple):
 
 
 def choose_bytes(weights: Sequence[Tensor], seen: InputMoments, fmt: Format) -> Chosen:
-    """Runs GPTQ if the full moments were kept and can bear it, and otherwise the weighted search."""
+    """Runs GPTQ if the full moments were kept and can bear it, or else the weighted search."""
     weight = torch.cat([part.float() for part in weights])
     if not np.isfinite(amax := float(weight.abs().max())):
         raise ValueError("it holds NaN or Inf")
@@ -87,8 +87,12 @@ def chosen_from_dump(
     """Runs GPTQ on the tokens that a dump kept. Also returns how many rows each weight has."""
     device, seen = chosen_device(device), InputMoments(True)
     for sample in recording.samples if recording else ():
-        seen.add(torch.from_numpy(np.array(sample.inputs.floats())).to(device).nan_to_num(0.0, 0.0, 0.0))
+        seen.add(
+            torch.from_numpy(np.array(sample.inputs.floats())).to(device).nan_to_num(0.0, 0.0, 0.0)
+        )
     is_transposed = bool(recording and recording.input_first)
-    sources = [Source(t, t.name, swap_if(is_transposed, t.view.matrix), 0, is_transposed) for t in tensors]
+    sources = [
+        Source(t, t.name, swap_if(is_transposed, t.view.matrix), 0, is_transposed) for t in tensors
+    ]
     weights = [source.read(band).to(device) for source in sources for band in source.bands]
     return choose_bytes(weights, seen, fmt), [source.shape[0] for source in sources]

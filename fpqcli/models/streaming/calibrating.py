@@ -1,4 +1,4 @@
-"""Runs a model over calibration tokens a block at a time, and chooses its weights' bytes on the way."""
+"""Runs a model over calibration tokens a block at a time, and chooses its weights' bytes."""
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -90,7 +90,7 @@ def calibrate_blocks(
             progress(1, last)
         if last in by_number and last not in done:
             with running(model):
-                for each, n in ((each, n) for each in passes for n in range(len(each.tokens))):
+                for each, n in ((p, k) for p in passes for k in range(len(p.tokens))):
                     for start in range(0, tokens.shape[1], _HEAD_TOKENS):
                         each.logits(n, slice(start, start + _HEAD_TOKENS))
             yield finished(last)

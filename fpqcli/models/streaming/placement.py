@@ -116,9 +116,15 @@ class Placement:
 
     def _gguf_rows(self, name: str, rows: int) -> NDArray[np.intp] | None:
         role = name.split(".")[-2]
-        if self.gguf_kind != "llama" or role not in ("q_proj", "k_proj"):
+        # The converter that reorders the rows also records the heads.
+        if "llama.attention.head_count" not in self.checkpoint.metadata or role not in (
+            "q_proj",
+            "k_proj",
+        ):
             return None
-        heads = self.config.num_attention_heads if role == "q_proj" else self.config.num_key_value_heads
+        heads = (
+            self.config.num_attention_heads if role == "q_proj" else self.config.num_key_value_heads
+        )
         return np.argsort(np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel())
 
     def _misfit(self, tensor: TensorInfo, shape: tuple[int, ...]) -> FileError:

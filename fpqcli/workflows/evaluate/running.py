@@ -118,7 +118,7 @@ def _simulated(
         found = scratch.enter_context(calibrated(request, checkpoint, selection, dump, stage, None))
         is_dynamic = not (request.is_weight_only or dump or request.calibrate)
         simulation = Simulation(found.assignment, is_dynamic, found.provider)
-        scales = found.cache and {n: own for n, (_, own) in found.cache.items()}
+        scales = {n: own for n, (_, own) in found.cache.items()} if found.cache else None
         variant = replace(simulation.variant(name), kv_scales=scales)
         yield StreamedModel(variant, context.dtype, context.device, context.cache)
         simulation.require_all_used()

@@ -10,8 +10,8 @@ from fpqcli.checkpoints.names import Key, key_of
 from fpqcli.checkpoints.tensors import model_config
 from fpqcli.engines import input_formats
 from fpqcli.errors import FileError, FpqError
-from fpqcli.models.streaming import rounding
 from fpqcli.models.sources import Source
+from fpqcli.models.streaming import rounding
 from fpqcli.models.streaming.variants import PLAIN, Scheme, Variant
 from fpqcli.settings.methods import DEFAULT_METHOD
 from fpqcli.settings.rules import DEFAULT_FORMATS, Selection

@@ -55,7 +55,9 @@ def calibrated(
         simulated=output is None,
     )
     if method == "gptq" and not (dump or request.calibrate):
-        raise FpqError("the method gptq needs the layers' inputs. Pass --calibrate FILE, --calibrate self or --dump DIR.")
+        raise FpqError(
+            "the method gptq needs the layers' inputs. Pass --calibrate FILE or --dump DIR."
+        )
     assignment = assigned(dump)
     if not assignment.groups or (request.calibrate is None and method != "gptq"):
         yield Calibrated(assignment)
@@ -70,7 +72,9 @@ def calibrated(
         records = work.records.values()
         if dump is None:
             found = assignment.layers.findings
-            assignment = assigned({name: amax for r in records for name, amax in r["amaxes"].items()})
+            assignment = assigned(
+                {name: amax for r in records for name, amax in r["amaxes"].items()}
+            )
             assignment.layers.findings += (f for f in found if f.code == "resumed")
         for name, why in (pair for record in records for pair in record["fallbacks"].items()):
             message = f"{why}, so its scales were searched in place of GPTQ."

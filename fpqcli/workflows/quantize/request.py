@@ -57,6 +57,11 @@ class WritingRequest(Request):
                 raise FpqError(
                     "--kv-cache needs --calibrate FILE, since a dump holds no keys or values."
                 )
+        for flag, value, least in zip(
+            ("--steps", "--length"), self.calibration_shape, (1, 2), strict=True
+        ):
+            if value is not None and value < least:
+                raise FpqError(f"{flag} must be {least} or more, not {value}.")
         if self.calibrate == "":
             raise FpqError("--calibrate is empty. Is a shell variable unset?")
         if self.calibrate in (None, "self"):

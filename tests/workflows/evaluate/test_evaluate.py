@@ -26,22 +26,27 @@ def test_the_drift_the_worst_token_and_the_noise_floor_are_those_of_plain_torch(
     model.model.layers[0].register_forward_hook(lambda *call: states.append(call[2].clone()))
     exact = log_probabilities(model, ids)
     for name, weight in model.named_parameters():
-        if "proj" in name:
-            weight.data = decoded(weight, "mxfp4").float()
+        if "o_proj" in name or "down_proj" in name:
+            weight.data = decoded(weight, "nvfp4").float()
     kl = (exact.exp() * (exact - log_probabilities(model, ids))).sum(-1)
 
-    found = report("eval", "m", *IDS, "--format", "mxfp4", "--weight-only")
+    flags = "--format", "nvfp4", "--weight-only", "--tensor", "*o_proj*", "--tensor", "*down*"
+    found = report("eval", "m", *IDS, *flags)
     assert found["layers"][0]["sqnr_db"] == pytest.approx(oracle.sqnr_db(*states), abs=0.01)
-    assert found["noise_floor_kl"] == pytest.approx(figures(exact, in_bf16, ids)["kl_mean"], rel=0.3)
+    assert found["noise_floor_kl"] == pytest.approx(
+        figures(exact, in_bf16, ids)["kl_mean"], rel=0.3
+    )
     worst, (sequence, position) = found["worst_tokens"][0], divmod(int(kl.argmax()), 24)
     assert (worst["sequence"], worst["position"]) == (sequence, position)
     assert worst["context"].endswith(f"w{ids[sequence, position]}")
     assert worst["reference_token"] == f"w{exact[sequence, position].argmax()}"
-    assert found == report("eval", "m", *IDS, "--format", "mxfp4", "--weight-only")
+    assert found == report("eval", "m", *IDS, *flags)
 
 
 def test_formats_rules_and_plans_are_variants_of_one_run():
-    Path("plan.toml").write_text('weight_only = true\n[[rule]]\nmatch = "*.mlp.*"\nformat = "nvfp4"\n')
+    Path("plan.toml").write_text(
+        'weight_only = true\n[[rule]]\nmatch = "*.mlp.*"\nformat = "nvfp4"\n'
+    )
     alone = evaluated("m")
     assert list(alone) == ["mxfp8", "nvfp4"]
     assert alone["nvfp4"] == evaluated("m", "--format", "nvfp4")["nvfp4"]
@@ -60,7 +65,9 @@ def test_too_little_text_to_tell_variants_apart_warns():
 
 def test_with_no_text_it_samples_the_same_one_each_time_and_says_so():
     state = torch.get_rng_state()
-    first, again, other = (fpqcli.evaluate("m", formats="mxfp8", steps=4, length=16, seed=n) for n in (0, 0, 1))
+    first, again, other = (
+        fpqcli.evaluate("m", formats="mxfp8", steps=4, length=16, seed=n) for n in (0, 0, 1)
+    )
     assert first.models == again.models != other.models
     assert [finding.code for finding in first.findings] == ["sampled-text"]
     assert first.models[0]["reference_perplexity"] < evaluated("m")["mxfp8"]["reference_perplexity"]
@@ -71,7 +78,18 @@ def test_a_gate_writes_junit_markdown_and_annotations(monkeypatch):
     write_text("text.txt", 100)
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     outputs = "--output", "r.xml", "--output", "r.md", "--output", "r.csv"
-    done = fpq("eval", "m", "--text", "text.txt", "--length", 20, "--max", "kl_mean=0.02", *outputs, status=1)
+    done = fpq(
+        "eval",
+        "m",
+        "--text",
+        "text.txt",
+        "--length",
+        20,
+        "--max",
+        "kl_mean=0.02",
+        *outputs,
+        status=1,
+    )
     assert "FAILED: 1 of 2 variants." in done.stdout
     assert "::error title=fpq eval (limit)::nvfp4: kl_mean is" in done.stderr
     assert max(map(len, done.stdout.splitlines())) <= 80
@@ -93,7 +111,9 @@ def test_a_baseline_knows_its_tokens_and_its_variants():
     Path("b.json").write_text(json.dumps(document))
     assert codes(report(*gate, status=1)) == ["baseline-fell"]
     assert report(*gate, "--tolerance-pct", 11)["passed"]
-    assert "baseline of `fpq eval`" in error("check", "m", "--baseline", "b.json", "--update-baseline")
+    assert "baseline of `fpq eval`" in error(
+        "check", "m", "--baseline", "b.json", "--update-baseline"
+    )
 
 
 @pytest.mark.parametrize(
