@@ -15,6 +15,7 @@ from fpqcli.checkpoints.layouts import read_tensors
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
+from fpqcli.runtime.paths import expanded
 
 #: A key of a dump's metadata. It can take megabytes for each file, and only `open_dump` reads it.
 MEAN_SQUARES = "input_mean_squares"
@@ -81,7 +82,7 @@ def find_folder(location: str, opened: list[Path]) -> tuple[Folder, str]:
         from fpqcli.checkpoints.hub import locate
 
         return locate(location)
-    if (path := Path(location).expanduser()).is_dir():
+    if (path := expanded(location)).is_dir():
         return LocalFolder(path, opened), ""
     found = _HUB_NAME.fullmatch(location)
     if (

@@ -77,7 +77,7 @@ class EvalRequest(WritingRequest):
         tolerance = DEFAULT_TOLERANCE_PCT if self.tolerance_pct is None else self.tolerance_pct
         if not 0 <= tolerance < math.inf:
             raise FpqError(f"--tolerance-pct must be zero or more, and finite, not {tolerance}.")
-        path = Path(self.baseline).expanduser()
+        path = Path(self.baseline)
         old = load_quality_baseline(path, self.update_baseline)
         self.protect([path])
         self.protect([], *[path] * self.update_baseline)

@@ -5,39 +5,29 @@ import { report } from "./data.js";
 import { redrawCharts } from "./chart.js";
 import { summarySection } from "./summary.js";
 import { findingsSection } from "./findings.js";
+import { changesSection } from "./changes.js";
+import { driftSection, qualitySection } from "./quality.js";
+import { damageSection } from "./damage.js";
 import { tradeoffSection } from "./tradeoff.js";
 import { trendsSection } from "./trends.js";
 import { mapSection } from "./layer_map.js";
 import { formatsSection } from "./formats.js";
 import { sizesSection } from "./sizes.js";
 import { tableSection } from "./table.js";
-import { onlyTensorSection, tensorDialog } from "./tensor.js";
-
-function themeButton() {
-  const system = matchMedia("(prefers-color-scheme: dark)");
-  const { dataset } = document.documentElement;
-  const isDark = () => (dataset.theme ? dataset.theme === "dark" : system.matches);
-  const label = () => (isDark() ? "Light" : "Dark");
-  function changed() {
-    button.textContent = label();
-    redrawCharts();
-  }
-  function onclick() {
-    dataset.theme = isDark() ? "light" : "dark";
-    changed();
-  }
-  const button = el("button", { onclick, title: "Switch between light and dark" }, label());
-  system.addEventListener("change", changed);
-  return button;
-}
+import { addressNotice, showOnlyTensor, tensorDialog } from "./tensor_panel.js";
+import { themeButton } from "./theme.js";
 
 const { tensorCount } = report.table;
+const onlyTensor = tensorCount === 1 && el("section.panel", { id: "tensor" });
 const sections = [
-  ["Summary", summarySection()],
-  ["Findings", findingsSection()],
-  ["Tensor", tensorCount === 1 && onlyTensorSection()],
-  ["Trade-off", report.tradeoff && tradeoffSection()],
+  ["Summary", summarySection(report.changes && changesSection())],
   ["Trends", report.trends && trendsSection()],
+  ["Findings", findingsSection()],
+  ["Quality", report.quality && qualitySection()],
+  ["Drift", report.quality && driftSection()],
+  ["Damage", report.quality && damageSection()],
+  ["Tensor", onlyTensor],
+  ["Trade-off", report.tradeoff && tradeoffSection()],
   ["Layers", report.map && mapSection()],
   ["Formats", (report.spread || report.totals.rows.length > 0) && formatsSection()],
   ["Size", report.sizes && sizesSection()],
@@ -55,9 +45,11 @@ document.getElementById("waiting").replaceWith(
   el("nav", bar),
   el(
     "main",
+    addressNotice,
     sections.map(([, node]) => node),
   ),
 );
 redrawCharts();
 sections.find(([, node]) => `#${node.id}` === location.hash)?.[1].scrollIntoView();
+if (onlyTensor) showOnlyTensor(onlyTensor);
 if (tensorCount > 1) tensorDialog();
