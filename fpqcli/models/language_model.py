@@ -17,6 +17,7 @@ from fpqcli.models.job import chosen_device
 from fpqcli.models.linear_layers import find_layers
 from fpqcli.models.recorder import recording
 from fpqcli.models.steps import Sampling
+from fpqcli.runtime.paths import expanded
 
 try:
     import transformers as transformers
@@ -118,7 +119,7 @@ def _has_fast_bfloat16(device: str) -> bool:
 @contextmanager
 def loading(location: str) -> Iterator[Callable[..., Any]]:
     """Yields a function that loads one of transformers' classes from a folder or a hub name."""
-    path, revision = Path(location).expanduser(), None
+    path, revision = expanded(location), None
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for long names)
         raise FileError(location, "this is a file. Pass the model's folder, with its config.json.")
     if os.path.isdir(path):  # noqa: PTH112

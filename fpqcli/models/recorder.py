@@ -17,6 +17,7 @@ from fpqcli.models.job import first_line, rank_and_size, require_count
 from fpqcli.models.linear_layers import Layers, OwnLayers, find_layers
 from fpqcli.models.steps import DumpStep, Sampling
 from fpqcli.models.taps import Tap
+from fpqcli.runtime.paths import expanded
 
 #: Steps that may wait for their backward pass at once. Each holds a file open.
 _MAX_WAITING = 256
@@ -47,7 +48,7 @@ def capture(
     found = find_layers(model, include, exclude, layers)
     if found.unattached:
         warnings.warn(found.unattached_text("capture"), stacklevel=2)
-    return recording(model, Path(path).expanduser(), found, Sampling(every, max_tokens))
+    return recording(model, expanded(path), found, Sampling(every, max_tokens))
 
 
 @contextmanager

@@ -129,7 +129,8 @@ def test_an_output_never_replaces_an_input():
     ):
         assert re.search("never writes over|a model.s files", error("stats", "dir", flag, target))
     other = saved("other.safetensors", {"w": gaussian(2, 32)})
-    assert "never writes over" in error("stats", other, "--reference", "dir", "--dump-blocks", path)
+    refusal = error("stats", other, "--reference", "dir", "--dump-blocks", path)
+    assert re.search("never writes over|a model.s files", refusal)
     assert path.read_bytes() == before
 
 

@@ -12,6 +12,7 @@ from fpqcli.errors import FileError, FpqError
 from fpqcli.models.language_model import loading, quietly, sequences, transformers
 from fpqcli.models.streaming.lockstep import running
 from fpqcli.models.streaming.model import StreamedModel
+from fpqcli.runtime.paths import expanded
 from fpqcli.runtime.progress import Progress
 
 #: Sampling reads the whole model for each position, so it takes many short sequences.
@@ -21,7 +22,7 @@ _SAMPLING_CACHE_BYTES = 1 << 30
 
 def tokenizer_of(location: str) -> Any:
     """Loads the tokenizer in a model's folder, or beside its file."""
-    path = Path(location).expanduser()
+    path = expanded(location)
     with loading(str(path.parent) if path.is_file() else location) as load:
         tokenizer = load(transformers.AutoTokenizer)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -53,7 +54,7 @@ def tokens_of_file(
 ) -> Tensor:
     """The first `steps` rows of a .npy file of ids, cut to `length`."""
     try:
-        ids: Any = np.lib.format.open_memmap(path.expanduser(), "r")
+        ids: Any = np.lib.format.open_memmap(expanded(path), "r")
     except (OSError, ValueError, EOFError) as error:
         raise FileError(path, f"cannot read it as a .npy file ({error}).") from None
     if ids.dtype.kind not in "iu" or ids.ndim != 2 or not len(ids) or ids.shape[1] < 2:

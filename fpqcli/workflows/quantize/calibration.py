@@ -14,6 +14,7 @@ from fpqcli.checkpoints.tensors import Checkpoint
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 from fpqcli.runtime.devices import require_gpu
+from fpqcli.runtime.paths import expanded
 from fpqcli.runtime.progress import Stages
 from fpqcli.settings.rules import Selection
 from fpqcli.workflows.quantize.assignment import Assignment, assign
@@ -94,7 +95,7 @@ def _work_folder(output: Path | None) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="fpq-") as scratch:
             yield Path(scratch)
         return
-    target = output.expanduser().resolve()
+    target = expanded(output).resolve()
     root = target.with_name(f".{target.name}.fpq-resume")
     try:
         yield root

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fpqcli.engines import ENGINES
 from fpqcli.errors import FpqError
+from fpqcli.runtime.paths import expanded
 from fpqcli.settings.methods import DEFAULT_METHOD, METHODS
 from fpqcli.settings.parsing import each_of, one_of
 from fpqcli.workflows.capture import read_texts
@@ -66,5 +67,5 @@ class WritingRequest(Request):
             raise FpqError("--calibrate is empty. Is a shell variable unset?")
         if self.calibrate in (None, "self"):
             return None
-        self.protect([path := Path(self.calibrate or "").expanduser()])
+        self.protect([path := expanded(self.calibrate or "")])
         return read_texts([path])

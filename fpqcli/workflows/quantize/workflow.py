@@ -14,6 +14,7 @@ from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
 from fpqcli.results.report import CommandReport
 from fpqcli.runtime.drafts import Destination
+from fpqcli.runtime.paths import expanded
 from fpqcli.runtime.progress import Stages, silently
 from fpqcli.settings.plan_file import is_weight_only_plan
 from fpqcli.workflows.quantize.calibration import calibrated
@@ -94,7 +95,7 @@ def run_quantize(request: QuantizeRequest, stage: Stages = silently) -> CommandR
 def _companions(checkpoint: Checkpoint, output: Path, findings: list[Finding]) -> Companions:
     """Only a configuration marks the folder of a file as a model's."""
     folder, member = find_folder(checkpoint.label, [])
-    target = Path(os.path.realpath(output.expanduser()))
+    target = Path(os.path.realpath(expanded(output)))
     whole = folder.path.resolve() if isinstance(folder, LocalFolder) and not member else None
     if whole and target.is_relative_to(whole):
         raise FileError(output, "fpq never writes into its input. Name a folder outside it.")
