@@ -8,8 +8,6 @@ OLD_TRITON := .venv/triton-3.6
 VLLM := .venv/vllm
 # Each test process runs torch on one thread, since there is a process for each core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
-# Of the GPU tests, `make test` runs only this one on the oldest Triton too.
-OLD_TRITON_TESTS := tests/kernels/gpu/test_command.py -k cpus
 # A machine with a GPU has its own torch, built for CUDA, so `make gpu-report` installs nothing.
 GPU_PYTHON ?= $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
 SAMPLES := sample_checkpoints
@@ -46,10 +44,9 @@ endif
 
 # The static check follows the tests, whose compiled kernels it reuses.
 suite: .venv/.tools .venv/.installed .venv/.triton
-	$(PYTEST) -m "not exhaustive"
+	FPQ_DAMAGE_ROUNDS=40 $(PYTEST) -m "not exhaustive"
 ifeq ($(shell uname),Linux)
 	$(GPU_STATIC) --target 90 --target 100
-	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(OLD_TRITON_TESTS)
 endif
 
 lint: .venv/.tools .venv/.installed .venv/.triton

@@ -14,16 +14,11 @@ import pytest
 from safetensors.torch import load_file
 
 import fpqcli
-from fpqcli.checkpoints.opening import open_checkpoint
-from fpqcli.runtime.progress import silently
-from fpqcli.settings.rules import Rule, Selection
-from fpqcli.workflows.quantize.assignment import assign
-from fpqcli.workflows.quantize.manifest import manifest_of
 from fpqcli.workflows.quantize.ready import CacheScales
-from fpqcli.workflows.quantize.workflow import QuantizeRequest, write_result
 from support.cli import ROOT, fpq, saved
 from support.models import ARCHITECTURES, saved_architecture, write_text
 from support.oracle import sqnr_db
+from support.writing import write_nvfp4
 
 PYTHON = Path(os.environ.get("FPQ_VLLM_PYTHON") or ROOT / ".venv/vllm/bin/python")
 pytestmark = [
@@ -131,12 +126,8 @@ def root(tmp_path_factory):
         write(kind, name, **options)
         if edit:
             edit(root / f"models/{name}")
-    selection = Selection([Rule(formats=("nvfp4",))])
     scales = {f"model.layers.{n}.self_attn": CacheScales(0.25 + n, 0.5 + n) for n in range(2)}
-    manifest = manifest_of(assign(open_checkpoint(f"{root}/models/llama"), selection), scales)
-    write_result(
-        QuantizeRequest(folder=root / "models/cache", config=config), manifest, None, silently
-    )
+    write_nvfp4(f"{root}/models/llama", root / "models/cache", cache_scales=scales)
 
     (root / "results").mkdir()
     script, folders = Path(__file__).with_name("vllm_loader.py"), sorted(root.glob("models/*"))

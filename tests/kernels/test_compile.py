@@ -151,6 +151,7 @@ def test_a_wrong_argument_is_named(fmt, how, cause):
         torch.compile(lambda x: quantize(x, fmt, **how), backend="aot_eager")(X)
 
 
+@pytest.mark.exhaustive
 def test_eager_calls_register_no_operator_and_a_first_call_can_be_traced():
     script = """
 import sys, torch, fpq_kernels

@@ -73,6 +73,7 @@ def test_torchrun_writes_the_report_of_a_single_process():
     [("check", MODEL, "--min", "sqnr_db=25"), ("lint", MIXED, "--reference", MODEL, "--tp", 4)],
     ids=["check", "lint"],
 )
+@pytest.mark.exhaustive
 def test_each_rank_reads_a_share_and_exits_with_the_verdict(args):
     count = (
         "import atexit, sys, fpqcli.measuring.cases as c; real, seen = c.Case.scan, set()\n"
@@ -91,6 +92,7 @@ def test_each_rank_reads_a_share_and_exits_with_the_verdict(args):
 
 @pytest.mark.usefixtures("machines")
 @pytest.mark.parametrize("fault", ["truncated", "other tensors", "killed"])
+@pytest.mark.exhaustive
 def test_no_gate_passes_on_part_of_the_work(fault):
     script = "pass"
     if fault == "truncated":

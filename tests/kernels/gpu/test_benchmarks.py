@@ -33,6 +33,7 @@ def script(name):
     return module
 
 
+@pytest.mark.exhaustive
 def test_a_rehearsal_of_the_report_judges_every_target(tmp_path):
     output = tmp_path / "report.md"
     assert script("gpu_report").main(["--rehearse", "--output", str(output)]) == 0

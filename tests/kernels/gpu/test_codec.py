@@ -75,6 +75,7 @@ def test_every_bf16_value_beside_its_neighbours_and_beside_strangers(device, fmt
         (89, "mxfp6:e3m2:ceil", FP32, True, "dense", (150, 70)),
     ],
 )
+@pytest.mark.exhaustive
 def test_any_orientation_strides_and_edges(device, fmt, dtype, columnwise, strides, shape):
     for kind, layout in zip(KINDS, cycle(SCALE_LAYOUTS), strict=False):
         x = restrided(hard_tensor(kind, shape, dtype, 2), strides, device)
@@ -82,6 +83,7 @@ def test_any_orientation_strides_and_edges(device, fmt, dtype, columnwise, strid
 
 
 @on("fmt", [(90, "mxfp8"), (90, "nvfp4:2d")])
+@pytest.mark.exhaustive
 def test_small_empty_and_many_dimensional_shapes(device, fmt):
     shapes = [(), (1,), (33,), (1, 1), (1, 256), (17, 1), (0, 32), (32, 0), (0,), (2, 3, 5, 32)]
     for shape, layout in zip(shapes * 2, cycle(SCALE_LAYOUTS), strict=False):
@@ -138,6 +140,7 @@ def test_data_that_starts_at_an_odd_address(device):
 
 
 @on("fmt columnwise", LISTED[::3], exhaustive=LISTED)
+@pytest.mark.exhaustive
 def test_every_listed_format(device, fmt, columnwise):
     for kind, layout in zip(KINDS, cycle(SCALE_LAYOUTS), strict=False):
         x = hard_tensor(kind, (144, 160), BF16, 4).to(device)

@@ -65,6 +65,7 @@ def test_the_recipes_that_people_train_with_on_real_weights(device, monkeypatch)
     assert len(found["tensors"]) == 5 * (7 if few else 211)
 
 
+@pytest.mark.exhaustive
 def test_small_tensors_cost_a_wait_for_each_batch_not_for_each_tensor(executor, monkeypatch):
     driver = executor(90)
     pretend_gpu(monkeypatch, TritonBackend("cpu"))

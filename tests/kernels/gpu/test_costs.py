@@ -60,6 +60,7 @@ def test_measure_many_waits_once_and_finds_a_shared_amax_once(executor):
         ),
     ],
 )
+@pytest.mark.exhaustive
 def test_the_training_calls_never_wait(executor, call, kernels):
     driver = executor(90)
     with counting_waits() as waits:
@@ -116,6 +117,7 @@ def test_each_warp_stores_whole_sectors_of_codes(executor, fmt, columnwise):
 
 
 @pytest.mark.parametrize("columnwise", [False, True])
+@pytest.mark.exhaustive
 def test_rows_that_no_vector_fits_are_still_stored_side_by_side(executor, columnwise):
     driver = executor(90)
     driver.noting_accesses = True

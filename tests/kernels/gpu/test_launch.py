@@ -134,10 +134,10 @@ def test_every_combination_of_options_has_kernels(executor):
 
 
 @dataclass(frozen=True)
-class Searching(Format):
+class Dithering(Format):
     """What a later release might make of Format."""
 
-    search: bool = False
+    dither: bool = False
 
 
 @pytest.mark.parametrize(
@@ -150,11 +150,11 @@ class Searching(Format):
         ("fp8", {"element": E2M1}),
         ("nvfp4", {"scale_max": 300.0}),
         ("nvfp4:4over6", {"rht": True}),
-        ("nvfp4", {"search": True}),
+        ("nvfp4", {"dither": True}),
     ],
 )
 def test_an_option_that_the_kernels_do_not_know_is_left_to_the_reference(name, change):
-    known = Searching(**vars(parse_format(name)))
+    known = Dithering(**vars(parse_format(name)))
     assert has_kernels(known)
     assert not has_kernels(replace(known, **change))
 
@@ -226,7 +226,7 @@ def test_tritons_own_launcher_delivers_the_arguments_of_every_kernel(tmp_path):
     here = Path(__file__).parent
     build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", here / "libcuda.c", "-o"]
     subprocess.run([*build, tmp_path / "libcuda.so.1"], check=True)
-    paths = [str(here.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [*map(str, here.parents[:2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = {"TRITON_LIBCUDA_PATH": str(tmp_path), "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, here / "real_launcher.py"]
     run = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)

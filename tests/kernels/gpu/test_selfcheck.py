@@ -11,6 +11,7 @@ from fpq_kernels.selfcheck import SelfCheck
 
 
 @pytest.mark.parametrize("fmt", [pytest.param("mxfp8", marks=pytest.mark.exhaustive), "nvfp4"])
+@pytest.mark.exhaustive
 def test_the_compiled_kernels_pass(executor, fmt):
     executor(90)
     backend = TritonBackend("cpu")

@@ -52,6 +52,7 @@ def test_ordinary_values(device, fmt):
         (80, "mxfp4:floor", FP16, False, "gaps", (19, 131)),
     ],
 )
+@pytest.mark.exhaustive
 def test_hard_values_in_any_orientation(device, fmt, dtype, columnwise, strides, shape):
     for kind in KINDS:
         x = restrided(hard_tensor(kind, shape, dtype, 2), strides, device)
@@ -59,6 +60,7 @@ def test_hard_values_in_any_orientation(device, fmt, dtype, columnwise, strides,
 
 
 @on("", [(90,)])
+@pytest.mark.exhaustive
 def test_tiles_along_rows(device):
     for kind in ORDINARY:
         assert_same_sums(hard_tensor(kind, (70, 144), FP16, 3).to(device), "nvfp4:2d")
@@ -87,6 +89,7 @@ def test_a_given_amax_that_clips_or_flushes(device):
 
 
 @on("", [(90,)])
+@pytest.mark.exhaustive
 def test_zeros_and_empty_shapes(device):
     for shape in ((4, 64), (1, 1), (0, 32), (32, 0), ()):
         assert_same_sums(torch.zeros(shape, dtype=BF16, device=device), "mxfp8")
@@ -102,6 +105,7 @@ def test_zeros_and_empty_shapes(device):
         (90, "nvfp4:4over6:2d", False),
     ],
 )
+@pytest.mark.exhaustive
 def test_every_listed_format(device, fmt, columnwise):
     for kind in KINDS:
         x = hard_tensor(kind, (144, 160), BF16, 8).to(device)
@@ -160,6 +164,7 @@ def test_describe_and_amax(device, dtype, strides, shape):
 
 
 @on("", [(90,)])
+@pytest.mark.exhaustive
 def test_describe_loses_nothing_to_an_offset_or_a_leading_outlier(device):
     x = gaussian(96, 144).to(device)
     assert_same_values(x + 1e6)
@@ -181,6 +186,7 @@ def test_describe_loses_nothing_to_an_offset_or_a_leading_outlier(device):
         (90, "fp8:128x128", False),
     ],
 )
+@pytest.mark.exhaustive
 def test_single_blocks_their_map_and_the_worst(device, fmt, columnwise, monkeypatch):
     x, how = hard_tensor("nonfinite", (144, 160), BF16, 7), {"columnwise": columnwise, "seed": 3}
     monkeypatch.setattr(TritonBackend, "max_items", 128 * 160)  # Two bands.
@@ -205,6 +211,7 @@ def assert_same_blocks(actual, expected):
     [(90, 0)],
     exhaustive=[(100, 5), *((TARGETS[n % 5], n) for n in range(len(STORED_FORMATS)))],
 )
+@pytest.mark.exhaustive
 def test_any_stored_codes_and_scales(device, index):
     fmt, shape = STORED_FORMATS[index], (70, 147)
     backend, reference = TritonBackend(device), ReferenceBackend()
@@ -220,6 +227,7 @@ def test_any_stored_codes_and_scales(device, index):
 
 
 @on("kind", [(90, "nvfp4")], exhaustive=[(90, kind) for kind in TRANSFORMER_ENGINE])
+@pytest.mark.exhaustive
 def test_a_tensor_of_transformer_engine_stays_on_its_device(device, kind):
     x, values, _ = TRANSFORMER_ENGINE[kind]()
     original = torch.from_numpy(values * 1.1).float()

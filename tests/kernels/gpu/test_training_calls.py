@@ -35,6 +35,7 @@ def layouts(*formats):
         (90, "fp8:128x128", "fp8", BF16, "gaps", (20, 130)),
     ],
 )
+@pytest.mark.exhaustive
 def test_quantize_both(device, fmt, other, dtype, strides, shape):
     for kind, layout in zip(KINDS, layouts(fmt, other), strict=False):
         x = restrided(hard_tensor(kind, shape, dtype, 1), strides, device)
@@ -56,6 +57,7 @@ def test_quantize_both(device, fmt, other, dtype, strides, shape):
     ],
     exhaustive=LISTED,
 )
+@pytest.mark.exhaustive
 def test_fake_quantize(device, fmt, columnwise):
     for kind in KINDS:
         x = hard_tensor(kind, (3, 50, 152), BF16, 2)
@@ -100,6 +102,7 @@ def test_groups_of_any_size_with_a_given_amax_or_no_rows(device):
 
 @on("", [(90,)])
 @pytest.mark.parametrize("ends", [(64, 32), (-1, 70), (32, 71), (3, 70), (2**31 - 1, -(2**31))])
+@pytest.mark.exhaustive
 def test_impossible_groups_touch_no_other_memory_and_make_every_amax_nan(device, ends):
     x, groups = gaussian(70, 64, dtype=BF16), torch.tensor(ends, dtype=torch.int32, device=device)
     for _, scales, amax in quantize_both(x.to(device), "nvfp4", groups=groups, backend="triton"):

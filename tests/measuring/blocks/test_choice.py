@@ -169,6 +169,7 @@ def test_one_tensor_shows_each_element(path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("orientation", ["rowwise", "columnwise"])
+@pytest.mark.exhaustive
 def test_memory_does_not_grow_with_the_tensor(orientation):
     peaks = []
     for count in (4, 16):

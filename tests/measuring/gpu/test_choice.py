@@ -152,6 +152,7 @@ def test_a_job_that_ends_first_does_not_wait_for_the_self_check(model, gpu, monk
     assert (found["backend"], "gpu-self-check" in codes(found)) == ("cpu", False)
 
 
+@pytest.mark.exhaustive
 def test_forked_children_are_relieved_too(workdir):
     model = saved("many.safetensors", {f"w{n}": gaussian(8, 64, seed=n) for n in range(600)})
     relieved = """

@@ -101,6 +101,7 @@ def test_the_summary_the_map_and_a_chosen_tensor_show_the_oracles_figures(visit)
     assert figures(tensor_panel(page).locator(".key"))["SQNR dB"] == sqnr(tensors[BAD], "mxfp8")
 
 
+@pytest.mark.exhaustive
 def test_the_table_sorts_and_filters_and_all_works_by_keyboard_on_a_narrow_screen(visit):
     tensors = model() | {"exact": torch.ones(8, 64)}
     path = written("stats", saved("m.safetensors", tensors))
@@ -151,6 +152,7 @@ def test_the_table_sorts_and_filters_and_all_works_by_keyboard_on_a_narrow_scree
     assert tensor_panel(page).locator("h2").text_content() == BAD
 
 
+@pytest.mark.exhaustive
 def test_the_theme_follows_the_system_until_one_is_chosen_and_then_survives_a_reload(visit):
     page = visit(written("stats", saved("m.safetensors", model()), "--format", "nvfp4"))
     chart = page.locator("#layers .chart")

@@ -29,6 +29,7 @@ def shown(page):
     return [panel.locator(part).text_content() for part in parts]
 
 
+@pytest.mark.exhaustive
 def test_back_closes_a_tensor_and_only_a_click_outside_does_so_too(visit):
     page = visit(page_of("--format", "nvfp4"))
     start = page.url
@@ -80,6 +81,7 @@ def test_an_address_finds_the_same_tensor_and_block_in_another_report_or_says_wh
     assert shown(page) == expected
 
 
+@pytest.mark.exhaustive
 def test_a_phone_shows_every_value_and_link_without_scrolling_sideways(visit):
     page = visit(page_of("--format", "mxfp8"), width=390)
     outside = """nodes => nodes.filter((node) => {

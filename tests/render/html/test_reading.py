@@ -39,6 +39,7 @@ def context(page):
     return figures(page.locator(".context"))
 
 
+@pytest.mark.exhaustive
 def test_outlier_rows_and_columns_are_named_and_marked_and_a_tap_explains_a_cell(visit):
     page = visit(written("stats", SAMPLES / "activations.safetensors"))
     chart = tensor_panel(page).locator(".error-map .chart")

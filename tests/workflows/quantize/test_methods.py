@@ -16,16 +16,12 @@ from safetensors.torch import load_file
 import fpqcli
 from fpq_kernels import dequantize, quantize
 from fpq_kernels.searching import search_quantize
-from fpqcli.checkpoints.opening import open_checkpoint
-from fpqcli.runtime.progress import silently
-from fpqcli.workflows.quantize.assignment import assign
-from fpqcli.workflows.quantize.manifest import manifest_of
 from fpqcli.workflows.quantize.ready import CacheScales, Encoded
-from fpqcli.workflows.quantize.workflow import QuantizeRequest, write_result
 from support.cli import codes, error, fpq, report, rows, saved
 from support.models import Net, captured, observed
 from support.oracle import cast
 from support.tensors import gaussian
+from support.writing import write_nvfp4
 
 pytestmark = pytest.mark.usefixtures("workdir")
 QUANTIZE = ("quantize", "net.safetensors", "--output", "out", "--force")
@@ -139,9 +135,7 @@ def test_layers_that_engines_build_in_high_precision_stay():
 
 
 def written_from(provider, inputs=None, cache_scales=None):
-    request = QuantizeRequest(folder=Path("out"), formats=["nvfp4"], force=True)
-    assignment = assign(open_checkpoint("net.safetensors"), request.selection, inputs)
-    write_result(request, manifest_of(assignment, cache_scales), None, silently, provider)
+    write_nvfp4("net.safetensors", Path("out"), provider, inputs, cache_scales)
     return load_file("out/model.safetensors")
 
 

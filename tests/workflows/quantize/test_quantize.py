@@ -197,7 +197,9 @@ def test_a_quantized_checkpoint_or_a_folder_of_them_is_refused():
     assert "already quantized" in error("quantize", "out", *again)
     Path("out/config.json").unlink()
     assert "a.weight is already nvfp4" in error("quantize", "out", *again)
-    assert "folder of checkpoints" in error("quantize", ".", *again)
+    assert "folder of checkpoints" in error(
+        "quantize", ".", "--format", "mxfp8", "--output", "../again"
+    )
 
 
 def test_force_replaces_only_what_fpq_wrote():
