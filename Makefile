@@ -36,6 +36,7 @@ test: .venv/.tools .venv/.installed .venv/.triton
 test-all: lint gate .venv/.vllm
 	$(PYTEST)
 ifeq ($(shell uname),Linux)
+	$(PIP) --no-deps --upgrade --target $(OLD_TRITON) triton==3.6.0
 	$(GPU_STATIC) --all --target 90 --target 100
 	$(GPU_STATIC)
 	PYTHONPATH=$(OLD_TRITON) $(PYTEST) -m "not exhaustive" tests/kernels/gpu
@@ -92,7 +93,6 @@ samples: .venv/.installed
 .venv/.triton: .venv/.created
 ifeq ($(shell uname),Linux)
 	$(PIP) triton
-	$(PIP) --no-deps --upgrade --target $(OLD_TRITON) triton==3.6.0
 endif
 	@touch $@
 

@@ -96,6 +96,7 @@ def test_inspect_and_size_fetch_only_headers_and_configuration(hub):
     assert hub.sent < Path("m/model.safetensors").stat().st_size / 5
 
 
+@pytest.mark.exhaustive
 def test_stats_downloads_once(hub):
     for location in ("hf://org/model", "hf://models/org/model/model.safetensors"):
         assert json.loads(hub.fpq("stats", location, "--json").stdout) == report("stats", "m")

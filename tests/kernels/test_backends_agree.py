@@ -79,6 +79,7 @@ def assert_agreement(x, fmt, columnwise, layout="compact", amax=None, seed=None)
     amax=st.sampled_from([None, None, None, 0.0, 1e-42, 0.37, 6.0, 3e38]),
     seed=st.integers(0, 2**64),
 )
+@pytest.mark.exhaustive
 def test_any_shape_strides_and_values(
     isa, fmt, shape, kind, dtype, strides, columnwise, layout, amax, seed
 ):

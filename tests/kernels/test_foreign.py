@@ -130,6 +130,7 @@ def test_what_cannot_be_measured_is_named(call, error, cause):
         call()
 
 
+@pytest.mark.exhaustive
 def test_neither_library_is_imported():
     script = """
 import sys, types, torch, fpq_kernels

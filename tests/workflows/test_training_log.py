@@ -110,10 +110,9 @@ def test_a_shortened_name_keeps_its_step(width):
     assert ("step_123456" in text, len(text) <= width) == (True, True)
 
 
-@pytest.mark.parametrize(
-    ("steps", "healthy"),
-    [(60, False), *(pytest.param(300, way, marks=pytest.mark.exhaustive) for way in (False, True))],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("steps", [60, 300])
+@pytest.mark.parametrize("healthy", [False, True])
 def test_the_example_puts_both_faults_first_and_a_healthy_run_raises_nothing(steps, healthy):
     runpy.run_path(str(ROOT / "examples/watch_training.py"))["train"]("log", steps, healthy)
     found = fpqcli.check("log")

@@ -29,6 +29,7 @@ def assert_round_trip_agrees(x, fmt, **how):
 
 
 @on("fmt", MAIN)
+@pytest.mark.exhaustive
 def test_hard_values_in_every_layout(device, fmt):
     for kind, layout in zip(KINDS, cycle(SCALE_LAYOUTS), strict=False):
         x = hard_tensor(kind, (70, 160), BF16, 1).to(device)

@@ -40,6 +40,7 @@ def on_gpu_and_cpu(device, monkeypatch, *args):
 
 
 @on("", [(90,)])
+@pytest.mark.exhaustive
 def test_the_report_and_its_worst_blocks_are_the_cpus(device, monkeypatch):
     tensors = {
         "a": hard_tensor("nonfinite", (144, 160), torch.bfloat16, 0),

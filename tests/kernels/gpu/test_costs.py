@@ -30,6 +30,7 @@ def names(driver):
         ("nvfp4", ["find_amax", "measure", "measure", "finish"]),
     ],
 )
+@pytest.mark.exhaustive
 def test_measure_waits_once_and_asks_torch_only_for_zeros(executor, fmt, kernels):
     driver = executor(90)
     with Recording() as recording, counting_waits() as waits:

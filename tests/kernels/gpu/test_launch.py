@@ -219,6 +219,7 @@ def test_the_last_tile_of_2_to_the_38_elements(executor, fmt, arch, dtype, colum
     assert_same_bits(out[2], expected[2])
 
 
+@pytest.mark.exhaustive
 def test_tritons_own_launcher_delivers_the_arguments_of_every_kernel(tmp_path):
     """The cached launch calls an interface that Triton does not promise to keep."""
     if shutil.which("cc") is None or torch.version.cuda:

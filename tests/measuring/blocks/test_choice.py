@@ -57,6 +57,7 @@ def test_block_zero_is_the_default_dump(path, fmt, width):
 
 @pytest.mark.parametrize("fmt", FORMATS)
 @pytest.mark.parametrize("columnwise", [False, True])
+@pytest.mark.exhaustive
 def test_every_form_agrees_with_quantize(path, fmt, columnwise, monkeypatch):
     how = "--orientation", "columnwise" if columnwise else "rowwise", "--seed", "3"
     stored = quantize(X, fmt, columnwise=columnwise, seed=3, backend="reference")

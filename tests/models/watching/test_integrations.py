@@ -27,6 +27,7 @@ INPUTS = [x.requires_grad_() for x in batches(6, 64)]
         ),
     ],
 )
+@pytest.mark.exhaustive
 def test_compiled_code_is_watched_with_one_more_graph(backend, how):
     def run(folder, compiler):
         torch.compiler.reset()

@@ -268,6 +268,7 @@ def dumped(workdir):
     return x
 
 
+@pytest.mark.exhaustive
 def test_a_dump_shows_each_tensors_trend_and_hot_channels(visit, dumped):
     page = visit(written("stats", "dump", "--format", "nvfp4", "--tensor", "*input"))
     page.get_by_label("Filter trends").fill("0.input")
@@ -322,6 +323,7 @@ def test_a_single_tensor_is_shown_in_the_page_even_with_nan_and_zeros(visit):
     ]
 
 
+@pytest.mark.exhaustive
 def test_a_page_with_no_room_for_everything_says_what_it_left_out(visit, monkeypatch):
     monkeypatch.setattr(listing, "MAX_ROWS", 8)
     monkeypatch.setattr(listing, "MAX_FULL_ROWS", 4)

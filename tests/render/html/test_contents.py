@@ -43,6 +43,7 @@ def test_every_run_writes_the_same_bytes_without_importing_torch_or_plotly():
     assert Path("a.html").read_bytes() == written(*args, "--threads", 3).read_bytes()
 
 
+@pytest.mark.exhaustive
 def test_a_thousand_tensors_fit_in_ten_megabytes_with_all_their_detail():
     """Random values deflate worst. The maps of one format get as many cells as those of two."""
     values = gaussian(1127, 320, dtype=torch.bfloat16)

@@ -20,6 +20,7 @@ def _model(workdir):
     write_text("text.txt", 60)
 
 
+@pytest.mark.exhaustive
 def test_quality_drift_layers_and_tokens_are_drawn_and_text_stays_text(visit, monkeypatch):
     monkeypatch.setattr(tokens, "decoder_of", lambda _: lambda ids: f"<img src=x>\n{ids[-1]}")
     args = "eval", "model", *TEXT, "--max", "kl_mean@nvfp4=1e-9", "-o", "r.json"

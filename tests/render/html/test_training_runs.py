@@ -26,6 +26,7 @@ def watched(steps=20):
     return amaxes
 
 
+@pytest.mark.exhaustive
 def test_a_log_leads_with_what_changed_and_its_trend_marks_the_step(visit):
     amaxes = watched()
     page = visit(written("check", "log", status=1))
