@@ -9,7 +9,7 @@ from typing import Any
 _LOCATIONS = ("path", "reference", "baseline", "model", "a", "b", "calibrate")
 
 
-def expanded(path: str | Path) -> Path:
+def expanded(path: str | os.PathLike[str]) -> Path:
     """Returns the path with `~` or `~user` expanded. If there is no such user it is left alone."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser would raise)
 
