@@ -50,6 +50,11 @@ def hard_input(shape: Pair, dtype: str, kind: str) -> Tensor:
     return x.to(getattr(torch, dtype))
 
 
+def _first_cause(error: BaseException) -> BaseException:
+    """Triton wraps an error once for each function on the way to it, and quotes source first."""
+    return _first_cause(error.__cause__) if error.__cause__ else error
+
+
 class SelfCheck:
     """Compares a back end with a trusted one.
 
@@ -125,7 +130,8 @@ class SelfCheck:
                 try:
                     found, expected = (run(backend, x.to(device)) for backend, device in self.sides)
                 except Exception as error:  # a compiler or driver can raise anything
-                    yield f"{case}: {type(error).__name__}: {str(error).strip()[:300]}"
+                    cause = _first_cause(error)
+                    yield f"{case}: {type(cause).__name__}: {str(cause).strip()[-300:]}"
                     return
                 for key, value in expected.items():
                     if not _agree(key, found[key], value):

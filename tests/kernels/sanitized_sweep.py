@@ -15,7 +15,7 @@ native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(native)
 
 from fpq_kernels.cpu.backend import CpuBackend  # noqa: E402
-from fpq_kernels.cpu.plan import find_cases  # noqa: E402
+from fpq_kernels.cpu.plan import make_plan  # noqa: E402
 from fpq_kernels.formats import parse_format  # noqa: E402
 from fpq_kernels.geometry import Geometry  # noqa: E402
 from fpq_kernels.host import HostMatrix  # noqa: E402
@@ -53,7 +53,7 @@ def survey(kernels, x, recipe):
 
 def exercise(kernels, x, fmt, columnwise, layout):
     geometry = Geometry(fmt, x.shape, columnwise, layout)
-    plan = find_cases(kernels.isa, geometry, x.dtype, x.array.strides)
+    plan = make_plan(kernels.isa, geometry, x.dtype, x.array.strides)
     data = np.zeros(geometry.data_shape, np.uint8)
     scales = np.zeros(math.prod(geometry.scale_shape) * fmt.scale_bytes, np.uint8)
     amax, y = np.zeros(geometry.amax_shape, np.float32), np.zeros_like(x.array)
@@ -78,7 +78,7 @@ def exercise_both(kernels, x, fmt):
     plans, arrays = [], []
     for columnwise in (False, True):
         geometry = Geometry(fmt, x.shape, columnwise)
-        plans.append(find_cases(kernels.isa, geometry, x.dtype, x.array.strides))
+        plans.append(make_plan(kernels.isa, geometry, x.dtype, x.array.strides))
         shapes = geometry.data_shape, geometry.scale_shape, 4
         arrays.append([np.zeros(shape, np.uint8) for shape in shapes])
     targets = [(*map(address, results), False) for results in arrays]

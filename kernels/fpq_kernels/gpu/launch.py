@@ -30,6 +30,7 @@ OLDEST_ARCH = 80
 MAX_PROGRAMS = 2**31 - 1
 #: A lock for each kernel, so that threads compile different ones at once, but none twice.
 _LOADING: dict[object, threading.Lock] = {}
+_PARSING = threading.RLock()
 
 _VALUES = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32"}
 _SCALARS = {tl.int32: "i32", tl.int64: "i64", tl.constexpr: "constexpr"}
@@ -96,6 +97,22 @@ def cached(plan: Callable[..., Job], device: int, *arguments: object) -> Launch:
     return plan(*arguments).on(device)
 
 
+class _Source(ASTSource):  # type: ignore[misc]
+    """A kernel whose Python source is read by one thread at a time.
+
+    Up to Python 3.11.7, `ast.parse` can fail if two threads are in it (CPython issue 106905). The
+    slow stages of a compilation come later, and still run side by side.
+    """
+
+    def hash(self) -> Any:
+        with _PARSING:
+            return super().hash()
+
+    def make_ir(self, *arguments: Any) -> Any:
+        with _PARSING:
+            return super().make_ir(*arguments)
+
+
 def _compile(kernel: Any, spec: Spec, constants: tuple[Any, ...]) -> Any:
     """Values and codes that are moved in vectors are promised to be aligned."""
     parameters = inspect.signature(kernel.fn).parameters
@@ -118,7 +135,7 @@ def _compile(kernel: Any, spec: Spec, constants: tuple[Any, ...]) -> Any:
             signature[name] = _POINTERS.get(name) or _device_type(parameter.annotation)
     hints = {path: [["tt.divisibility", VECTOR_BYTES]] for path in aligned}
     return triton.compile(
-        ASTSource(kernel, signature, given, hints),
+        _Source(kernel, signature, given, hints),
         target=GPUTarget("cuda", spec.arch, 32),
         # Fusing a product into a sum would skip a rounding that the reference makes.
         options={

@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,10 +16,14 @@ import torch
 
 pytest.importorskip("triton", reason="triton is not installed")
 
+from triton.runtime.jit import JITFunction
+
 from fpq_kernels import dequantize, measure, quantize
 from fpq_kernels.elements import E2M1
 from fpq_kernels.formats import Format, parse_format
+from fpq_kernels.gpu import plans
 from fpq_kernels.gpu.backend import TritonBackend
+from fpq_kernels.gpu.launch import Job
 from fpq_kernels.gpu.support import has_kernels
 from gpu.agreement import assert_same_bytes, assert_same_sums
 from gpu.executor.driver import DEVICE
@@ -233,3 +239,22 @@ def test_tritons_own_launcher_delivers_the_arguments_of_every_kernel(tmp_path):
     run = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert run.stdout == " ".join(sorted(KERNELS)) + "\n"
+
+
+def test_threads_that_compile_at_once_parse_in_turn(monkeypatch, tmp_path):
+    """Two threads in `ast.parse` can fail, up to Python 3.11.7."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    inside, seen, parse = [], [], JITFunction.parse
+
+    def slow_parse(self):
+        inside.append(self)
+        time.sleep(0.01)
+        seen.append(len(inside))
+        inside.pop()
+        return parse(self)
+
+    monkeypatch.setattr(JITFunction, "parse", slow_parse)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(Job.compile, [plans.finish(2, 1, 4, arch) for arch in (90, 100)]))
+    assert len(seen) >= 2
+    assert set(seen) == {1}

@@ -20,14 +20,17 @@ INPUTS = [x.requires_grad_() for x in batches(6, 64)]
 @pytest.mark.parametrize(
     ("backend", "how"),
     [
-        *(("aot_eager", how) for how in ("whole", "blocks", "checkpointed", "by call")),
+        ("aot_eager", "whole"),
+        *(
+            pytest.param("aot_eager", how, marks=pytest.mark.exhaustive)
+            for how in ("blocks", "checkpointed", "by call")
+        ),
         *(
             pytest.param("inductor", how, marks=pytest.mark.exhaustive)
             for how in ("whole", "checkpointed")
         ),
     ],
 )
-@pytest.mark.exhaustive
 def test_compiled_code_is_watched_with_one_more_graph(backend, how):
     def run(folder, compiler):
         torch.compiler.reset()

@@ -24,7 +24,6 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
         pytest.param(("tp-compiled", "fsdp-compiled"), marks=pytest.mark.exhaustive),
     ],
 )
-@pytest.mark.exhaustive
 def test_the_ranks_figures_pool_to_those_of_one_process(kinds):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launcher += [
