@@ -117,7 +117,7 @@ def test_a_baseline_knows_its_tokens_and_its_variants():
 
 
 @pytest.mark.parametrize(
-    ("ids", "flags", "message"),
+    ("tokens", "flags", "message"),
     [
         (np.ones((2, 8)), [], "not ids of [sequences, length]"),
         (np.full((2, 8), 64), [], "gives the id 64"),
@@ -129,6 +129,6 @@ def test_a_baseline_knows_its_tokens_and_its_variants():
         (np.ones((2, 8), int), ["--dtype", "int8"], "there is no 'int8'"),
     ],
 )
-def test_bad_input_names_its_cause(ids, flags, message):
-    np.save("ids.npy", ids)
+def test_bad_input_names_its_cause(tokens, flags, message):
+    np.save("ids.npy", tokens)
     assert message in error("eval", "m", *IDS, *flags)
