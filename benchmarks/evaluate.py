@@ -7,6 +7,7 @@ import contextlib
 import json
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ import fpqcli
 import language
 import synthetic
 import timing
-from scale import peak_megabytes, timed
+from scale import peak_megabytes
 
 LAYERS, VOCABULARY, HIDDEN = 16, 64_000, 4096
 
@@ -27,18 +28,27 @@ def times() -> None:
     original, tokens = language.load(model), torch.from_numpy(np.load(ids))
     fpqcli.quantize(model, formats="nvfp4", calibrate="self", steps=8, length=8, output="q")
 
-    def run(formats: str, steps: int = 8) -> float:
-        return timed(lambda: fpqcli.evaluate(model, tokens=ids, formats=formats, steps=steps))
+    @torch.inference_mode()
+    def forward() -> None:
+        for row in tokens:
+            original(row[None], use_cache=False)
 
-    with torch.inference_mode():
-        original(tokens[:1])
-        plain = timed(lambda: [original(row[None], use_cache=False).logits.shape for row in tokens])
-    one, two, quarter = run("nvfp4"), run("nvfp4,nvfp4:1x32"), run("nvfp4", 2)
+    def independent() -> None:
+        fpqcli.quantize(model, formats="nvfp4", output="again", force=True)
+        language.independent_figures(original, Path("q"), ids)
+
+    run = partial(fpqcli.evaluate, model, tokens=ids)
+    jobs = {
+        "plain": forward,
+        "one": partial(run, formats="nvfp4"),
+        "two": partial(run, formats="nvfp4,nvfp4:1x32"),
+        "quarter": partial(run, formats="nvfp4", steps=2),
+        "independent": independent,
+    }
+    plain, one, two, quarter, peer = timing.timed(jobs, 3).values()
     timing.within(
         "One more NVFP4 variant, with its inputs", two - one, "a plain forward pass", plain, 1.5
     )
-    peer = timed(lambda: fpqcli.quantize(model, formats="nvfp4", output="again"))
-    peer += timed(lambda: language.independent_figures(original, Path("q"), ids))
     timing.faster("The same", two - one, "the independent path, less its original", peer - plain, 3)
     timing.faster("A whole run with one variant", one, "the whole independent path", peer, 3)
     timing.within("Four times the tokens", one, "1,024 tokens", quarter, 4)

@@ -1,7 +1,6 @@
 """The model, the texts and the independent path that the benchmarks of model quality share."""
 
 import io
-import re
 import sysconfig
 from contextlib import redirect_stderr
 from pathlib import Path
@@ -22,19 +21,11 @@ def downloaded(name: str = MODEL) -> str:
 
 
 def texts() -> tuple[str, dict[str, str]]:
-    """What calibration sees, and what it does not. Some topics repeat others' paragraphs."""
-    paragraphs = (
-        " ".join(p.split()) for _, text in sorted(topics.items()) for p in text.split("\n\n")
-    )
-    prose = [
-        paragraph
-        for paragraph in dict.fromkeys(paragraphs)
-        if len(paragraph) > 120 and len(re.findall(r"[^\W\d_]| ", paragraph)) > 0.9 * len(paragraph)
-    ]
-    third = len(prose) // 3
-    licence = Path(sysconfig.get_path("stdlib"), "LICENSE.txt").read_text()
-    held_out = {"manual": "\n\n".join(prose[2 * third :]), "licence": licence}
-    return "\n\n".join(prose[:third]), held_out
+    """What calibration sees, and two other kinds of text. All come with Python."""
+    library = Path(sysconfig.get_path("stdlib"))
+    unseen = {"licence": library / "LICENSE.txt", "code": library / "argparse.py"}
+    manual = "\n\n".join(text for _, text in sorted(topics.items()))
+    return manual, {kind: file.read_text(encoding="utf-8") for kind, file in unseen.items()}
 
 
 def saved_ids(model: str, text: str, shape: tuple[int, int], path: Path) -> Path:

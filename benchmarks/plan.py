@@ -44,13 +44,16 @@ def last_layers(model: str) -> dict[str, str]:
 
 
 class Bench:
-    """Calibrates on a manual, and judges on a licence."""
+    """Calibrates on a manual, and judges on a licence and on code."""
 
     def __init__(self, name: str) -> None:
         self.model = language.downloaded(name)
         self.text, unseen = language.texts()
         Path("text.txt").write_text(self.text, encoding="utf-8")
-        self.ids = language.saved_ids(self.model, unseen["licence"], UNSEEN, Path("unseen.npy"))
+        self.ids = {
+            kind: language.saved_ids(self.model, text, UNSEEN, Path(f"{kind}.npy"))
+            for kind, text in unseen.items()
+        }
         self.sizes = dict(zip(("steps", "length"), CALIBRATION, strict=True))
 
     def write(self, folder: str, **options: object) -> float:
@@ -70,9 +73,15 @@ class Bench:
             capture_output=True,
         )
 
-    def stored(self, folder: str, weight_only: bool = False) -> dict:
-        options = {"reference": self.model, "tokens": self.ids, "weight_only": weight_only}
-        return fpqcli.evaluate(folder, **options).models[0]
+    def rows(self, model: str, **options: object) -> dict[str, dict]:
+        """The figures of one variant, by the kind of text."""
+        return {
+            kind: fpqcli.evaluate(model, tokens=ids, **options).models[0]
+            for kind, ids in self.ids.items()
+        }
+
+    def stored(self, folder: str, weight_only: bool = False) -> dict[str, dict]:
+        return self.rows(folder, reference=self.model, weight_only=weight_only)
 
     def methods(self, rival: str | None) -> None:
         self.capture()
@@ -89,8 +98,9 @@ class Bench:
         over("Weight-only `search`", self.stored("search", True), "`nearest`", weights, 0.5)
         over("Weight-only `gptq`", self.stored("gptq-weights"), "`nearest`", weights, 0.35)
         over("`gptq` with NVFP4 inputs", best, "`nearest`", both, 0.6)
-        theirs, _ = language.independent_figures(language.load(self.model), Path("gptq"), self.ids)
-        agrees = abs(theirs - best["kl_mean"]) <= best["kl_stderr"]
+        original = language.load(self.model)
+        theirs, _ = language.independent_figures(original, Path("gptq"), self.ids["code"])
+        agrees = abs(theirs - best["code"]["kl_mean"]) <= best["code"]["kl_stderr"]
         timing.line(
             "The same", f"{theirs:.4f}", "by compressed-tensors", "", "the error bar", agrees
         )
@@ -126,11 +136,9 @@ class Bench:
         """For a model of Conv1D layers, which no checkpoint can hold."""
         self.capture("--no-gradients", f"--max-tokens={CALIBRATION[1]}")
 
-        def run(method: str, weight_only: bool) -> dict:
-            options = {"formats": "nvfp4", "dump": "dump", "tokens": self.ids}
-            return fpqcli.evaluate(
-                self.model, method=method, weight_only=weight_only, **options
-            ).models[0]
+        def run(method: str, weight_only: bool) -> dict[str, dict]:
+            options = {"formats": "nvfp4", "dump": "dump", "weight_only": weight_only}
+            return self.rows(self.model, method=method, **options)
 
         weights = run("nearest", True)
         over("Weight-only `search`", run("search", True), "`nearest`", weights, 0.5)
@@ -141,9 +149,12 @@ class Bench:
 
 
 def over(work: str, ours: dict, peer: str, theirs: dict, target: float) -> None:
-    a, b = (f"{row['kl_mean']:.4f} +- {row['kl_stderr']:.4f}" for row in (ours, theirs))
-    ratio = ours["kl_mean"] / theirs["kl_mean"]
-    timing.line(work, a, f"{peer}, {b}", f"{ratio:.2f}", f"{target:g}", ratio <= target)
+    for kind in ours:
+        rows = ours[kind], theirs[kind]
+        a, b = (f"{row['kl_mean']:.4f} +- {row['kl_stderr']:.4f}" for row in rows)
+        ratio = rows[0]["kl_mean"] / rows[1]["kl_mean"]
+        figures = a, f"{peer}, {b}", f"{ratio:.2f}", f"{target:g}"
+        timing.line(f"{work}, on {kind}", *figures, ratio <= target)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,11 @@ pytest.importorskip("triton", reason="triton is not installed")
 from fpq_kernels.backend import select_backend
 from fpq_kernels.formats import parse_format
 from fpq_kernels.gpu.backend import TritonBackend
+from fpq_kernels.gpu.launch import Job
 from fpq_kernels.selfcheck import SelfCheck
 
 
-@pytest.mark.parametrize("fmt", [pytest.param("mxfp8", marks=pytest.mark.exhaustive), "nvfp4"])
+@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4"])
 @pytest.mark.exhaustive
 def test_the_compiled_kernels_pass(executor, fmt):
     executor(90)
@@ -19,3 +20,14 @@ def test_the_compiled_kernels_pass(executor, fmt):
     check = SelfCheck(backend, "cpu", select_backend("cpu"))
     for job in (check.measuring, check.surveying):
         assert list(job(parse_format(fmt), False, "bfloat16")) == []
+
+
+def test_a_kernel_that_does_not_compile_is_reported_by_its_first_cause(executor, monkeypatch):
+    def failing(*_, **__):
+        raise RuntimeError("at 35:19, in the caller") from SystemError("the real cause")
+
+    executor(90)
+    monkeypatch.setattr(Job, "on", failing)
+    check = SelfCheck(TritonBackend("cpu"), "cpu", select_backend("cpu"))
+    (problem,) = check.measuring(parse_format("mxfp6"), False, "float16")
+    assert problem.endswith("SystemError: the real cause")
