@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fpq_kernels.internal import patches, select_backend
 from fpqcli.checkpoints.containers.archive import Array, Items
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION, item_type
-from fpqcli.checkpoints.layouts.rescalings import AWQ_FACTOR
+from fpqcli.checkpoints.layouts.rescalings import AWQ_FACTOR, SMOOTHED_NORMS
 from fpqcli.checkpoints.tensors import ByParts, Checkpoint, TensorInfo, model_config, plain_tensor
 from fpqcli.engines.roles import module_of
 from fpqcli.errors import FileError
@@ -18,7 +18,7 @@ from fpqcli.measuring.cases import BAND_ITEMS, decode
 from fpqcli.settings.rules import Selection
 
 #: The keys of config.json, and the files beside it, that describe an earlier quantization.
-_OLD_KEYS = ("quantization_config", "compression_config", "quantization")
+_OLD_KEYS = ("quantization_config", "compression_config", "quantization", SMOOTHED_NORMS)
 OLD_FILES = ("hf_quant_config.json", "quantize_config.json", "recipe.yaml")
 
 
@@ -68,7 +68,7 @@ def _decoded(tensor: TensorInfo, dtype: str, checkpoint: Checkpoint) -> TensorIn
     fits = factors is None or (
         factors.dtype in HIGH_PRECISION and factors.numel == tensor.view.matrix[1]
     )
-    if change and not (fits and (change.factors or change.what == AWQ_FACTOR)):
+    if change and not (fits and (change.factors or change.norm or change.what == AWQ_FACTOR)):
         raise FileError(source, f"{tensor.name} has {change.what}, which fpq cannot undo. {advice}")
     if tensor.padded_to > 1:
         raise FileError(source, f"{tensor.name} is padded, and its shape is not stored. {advice}")

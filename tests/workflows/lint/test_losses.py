@@ -134,6 +134,20 @@ def test_two_wrong_rows_among_thousands():
     assert "2 of the 4,096 rows are far from the original's, the first at 700" in model.messages
 
 
+@pytest.mark.parametrize(
+    ("gain", "noise", "is_damaged"),
+    [(1, 0.7, False), (0, 0, True), (0, 1, True), (-1, 0, True), (0.4, 0, True), (1, 2, True)],
+)
+def test_a_calibrated_row_may_be_noisy_but_must_keep_its_gain(gain, noise, is_damaged):
+    model, weight = Model(CT), (gaussian(4096, 64) * 0.02).bfloat16()
+    errors = gaussian(4096, 64, seed=1) * 0.02
+    calibrated = weight + 0.06 * errors
+    calibrated[700] = gain * weight[700] + noise * errors[700]
+    model.original[f"{DOWN}.weight"] = weight
+    model.arrays |= stored(CT, DOWN, calibrated.bfloat16())
+    assert model.findings(*REFERENCE) == [("damaged-rows", f"{DOWN}.weight")] * is_damaged
+
+
 @pytest.mark.parametrize("rule", ["rceil", "floor", "even"])
 def test_every_usual_mx_rule_passes(rule):
     data, scales, _ = quantize(weight := gaussian(64, 256), f"mxfp4:{rule}")

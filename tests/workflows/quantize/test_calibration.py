@@ -116,6 +116,11 @@ def test_smoothing_shrinks_a_loud_channel_and_only_its_norms_may_differ():
         > 12
     )
     assert fpqcli.lint("q", reference="m")
+    fpq("quantize", "q", "--requantize", "--format", "bfloat16", "--output", "plain")
+    plain = load_file("plain/model.safetensors")
+    name = "model.layers.1.self_attn.q_proj.weight"
+    assert torch.equal(plain[norm], new[norm])
+    assert (plain[name] * shrunk - old[name]).norm() < 0.25 * old[name].norm()
     for name in (norm, "model.norm.weight"):
         save_file(new | {name: new[name] * 2}, "q/model.safetensors")
         assert not fpqcli.lint("q", reference="m")

@@ -13,6 +13,9 @@ from fpqcli.measuring.outliers.channels import MAX_LINES
 #: A damaged row's error is over these shares of its own energy and of a usual row's, and this many
 #: times what its format must cost it.
 _OF_OWN, _OF_USUAL, _OVER_FORMAT = 0.25, 0.01, 4.0
+#: GPTQ can give a few rows that much error too. It then costs the median row more than this many
+#: times what plain rounding does, and leaves each row's gain near 1 and its error bounded.
+_CALIBRATED_MEDIAN, _CALIBRATED_GAIN, _CALIBRATED_OF_OWN = 1.1, 0.3, 2.0
 
 
 class RowErrors:
@@ -41,9 +44,13 @@ class RowErrors:
             return None
         usual = np.median(self.energy[self.energy > 0])
         bad = (self.error > _OF_OWN * self.energy) & (self.error > _OF_USUAL * usual)
-        for recipe in peers:
-            if bad.any():
-                bad &= self.error > _OVER_FORMAT * self._errors_of(recipe)
+        if not bad.any():
+            return None
+        rounded = np.array([self._errors_of(recipe) for recipe in peers])
+        bad &= self.error > _OVER_FORMAT * rounded.max(0)
+        if bad.any() and np.mean(self.error > _CALIBRATED_MEDIAN * rounded.min(0)) > 0.5:
+            is_off = abs(self._products(part) - self.energy) > _CALIBRATED_GAIN * self.energy
+            bad &= is_off | (self.error > _CALIBRATED_OF_OWN * self.energy)
         if not bad.any():
             return None
         where = f" of expert {part}" * (self.case.tensor.view.parts > 1)
@@ -58,3 +65,12 @@ class RowErrors:
         other = RowErrors(self.case, self.scan, self.backend)
         self.scan.measure([recipe], kernel=other.measure)
         return np.asarray(other.error)
+
+    def _products(self, part: int) -> Floats:
+        """Each row's dot product with its original. Over the row's energy, that is its gain."""
+        recipe, total = self.case.recipe(part), np.zeros_like(self.energy)
+        for window in self.scan.windows([recipe]):
+            pair = self.scan.window(window), self.backend.decode(recipe.for_window(*window))
+            x, q = (self.backend.to_host(matrix).to_float32() for matrix in pair)
+            total[window[self.axis]] += np.multiply(x, q, dtype=np.float64).sum(1 - self.axis)
+        return total
