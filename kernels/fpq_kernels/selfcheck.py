@@ -51,7 +51,11 @@ def hard_input(shape: Pair, dtype: str, kind: str) -> Tensor:
 
 
 def _first_cause(error: BaseException) -> BaseException:
-    """Triton wraps an error once for each function on the way to it, and quotes source first."""
+    """Returns the error that began a chain of errors.
+
+    Triton wraps a compiler error once for each calling function, and the wrappers only quote
+    source. The first one's text also starts with source, so its reason is at the end.
+    """
     return _first_cause(error.__cause__) if error.__cause__ else error
 
 

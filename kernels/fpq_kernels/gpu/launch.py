@@ -30,6 +30,7 @@ OLDEST_ARCH = 80
 MAX_PROGRAMS = 2**31 - 1
 #: A lock for each kernel, so that threads compile different ones at once, but none twice.
 _LOADING: dict[object, threading.Lock] = {}
+#: Held while Triton parses any kernel's source. `_Source` says why.
 _PARSING = threading.RLock()
 
 _VALUES = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32"}

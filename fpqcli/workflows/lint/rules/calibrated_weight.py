@@ -13,7 +13,7 @@ from fpq_kernels.internal import Backend, Cells, ErrorSums, Floats, Recipe, Scan
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import Case
 
-#: On SmolLM2-135M, GPTQ was up to 6 dB short with the usual 1% damping, and 9 dB with smoothing.
+#: On SmolLM2-135M, GPTQ was up to 6 dB short with the usual 1% damping, and 9.2 with smoothing.
 MOST_SHORT_DB = 10.0
 #: As multiples of the error of plain rounding: the most for the best column, and the least for
 #: the median block.

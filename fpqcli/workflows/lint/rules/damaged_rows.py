@@ -13,9 +13,12 @@ from fpqcli.measuring.outliers.channels import MAX_LINES
 #: A damaged row's error is over these shares of its own energy and of a usual row's, and this many
 #: times what its format must cost it.
 _OF_OWN, _OF_USUAL, _OVER_FORMAT = 0.25, 0.01, 4.0
-#: GPTQ can give a few rows that much error too. It then costs the median row more than this many
-#: times what plain rounding does, and leaves each row's gain near 1 and its error bounded.
-_CALIBRATED_MEDIAN, _CALIBRATED_GAIN, _CALIBRATED_OF_OWN = 1.1, 0.3, 2.0
+#: GPTQ can give a few sound rows that much error too. A weight is taken to be calibrated if most of
+#: its rows have more than this many times the error of plain rounding.
+_CALIBRATED_MEDIAN = 1.1
+#: A row of such a weight is damaged only if its gain is further than this from 1, or if its error
+#: is more than this many times its own energy.
+_CALIBRATED_GAIN, _CALIBRATED_OF_OWN = 0.3, 2.0
 
 
 class RowErrors:
