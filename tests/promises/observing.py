@@ -37,6 +37,11 @@ RUNS = (
     "lint quantized --reference model",
     "plan model --dump dump --bits 6",
     "quantize model --config plan.toml --dump dump --output again",
+    "diff quantized quantized",
+    "lint smoothed --reference model",
+    "eval model --tokens ids.npy --format nvfp4 --weight-only --baseline eval.json",
+    "stats log",
+    "check log --min sqnr_db=5",
 )
 FORMATS = ("mxfp8", "mxfp4:floor", "nvfp4", "nvfp4:2d:rht:sr", "nvfp4:4over6", "fp8:1x128")
 

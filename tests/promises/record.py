@@ -13,6 +13,10 @@ from contextlib import chdir
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
+import torch
+
+import fpqcli
 from promises import observing
 from support.models import language_model, save_language_model, write_text
 
@@ -21,7 +25,18 @@ STORING = (
     "check model --baseline baseline.json --update-baseline",
     "plan model --dump dump --bits 6 --output plan.toml",
     "quantize model --config plan.toml --dump dump --output quantized",
+    "quantize model --format nvfp4 --method gptq --calibrate long.txt --output smoothed",
+    "eval model --tokens ids.npy --format nvfp4 --weight-only "
+    "--baseline eval.json --update-baseline",
 )
+
+
+def write_watch_log(model, ids):
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with fpqcli.watch(model, "log", optimizer=optimizer, include="*.down_proj", formats="nvfp4"):
+        for batch in ids[:3, None]:
+            model(batch, labels=batch).loss.backward()
+            optimizer.step()
 
 
 def main():
@@ -29,10 +44,14 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         save_language_model(language_model(num_hidden_layers=1), "model")
         write_text("text.txt", 64)
+        ids = write_text("long.txt", 768).view(-1, 48)
+        np.save("ids.npy", ids.numpy())
+        write_watch_log(language_model(num_hidden_layers=1).train(), ids)
         for command in STORING:
             result = observing.fpq(command)
             assert result.exit_code == 0, result.output
-        Path("text.txt").unlink()
+        for text in Path().glob("*.txt"):
+            text.unlink()
         shutil.copytree(".", folder)
         observed = {
             "flags": observing.flags(),

@@ -20,21 +20,21 @@ RELEASES = {
 }
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 #: Text for people, and what depends on the machine.
-FREE_KEYS = {"message", "meaning", "reason", "backend"}
+FREE_KEYS = {"message", "meaning", "reason", "backend", "noise_floor_kl"}
 
 
-def broken(today, released, where=""):
+def broken(today, released, where="", tolerance=2e-5):
     """Yields each place at which today's value does not hold all that the released one did."""
     if isinstance(released, dict) and isinstance(today, dict):
         for key, value in released.items():
             if key not in today:
                 yield f"{where}/{key} is gone"
             elif key not in FREE_KEYS:
-                yield from broken(today[key], value, f"{where}/{key}")
+                yield from broken(today[key], value, f"{where}/{key}", tolerance)
     elif isinstance(released, list) and isinstance(today, list) and len(today) == len(released):
         for index, pair in enumerate(zip(today, released, strict=True)):
-            yield from broken(*pair, f"{where}/{index}")
-    elif today != (pytest.approx(released, 2e-5) if isinstance(released, float) else released):
+            yield from broken(*pair, f"{where}/{index}", tolerance)
+    elif today != (pytest.approx(released, tolerance) if type(released) is float else released):
         yield f"{where} was {released!r}, and is {today!r}"
 
 
@@ -91,7 +91,8 @@ def test_a_run_on_what_was_stored_gives_the_same_status_and_json(released, comma
     if command == "formats":  # A later release may list more.
         known = {row["format"] for row in before["json"]["formats"]}
         today["json"]["formats"] = [r for r in today["json"]["formats"] if r["format"] in known]
-    assert list(broken(today, before)) == []
+    # A model's products are summed in another order on another processor.
+    assert list(broken(today, before, tolerance=1e-3 if command.startswith("eval") else 2e-5)) == []
 
 
 @each_release
