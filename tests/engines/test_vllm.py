@@ -14,7 +14,7 @@ import pytest
 from safetensors.torch import load_file
 
 import fpqcli
-from fpqcli.workflows.quantize.ready import CacheScales
+from fpqcli.quantizing.ready import CacheScales
 from support.cli import ROOT, fpq, saved
 from support.models import ARCHITECTURES, saved_architecture, write_text
 from support.oracle import sqnr_db

@@ -4,10 +4,10 @@ import shutil
 
 from fpqcli.checkpoints.opening import open_checkpoint
 from fpqcli.checkpoints.writing.model_folder import Companions
+from fpqcli.quantizing.assignment import assign
+from fpqcli.quantizing.manifest import manifest_of
+from fpqcli.quantizing.writer import write_checkpoint
 from fpqcli.settings.rules import Rule, Selection
-from fpqcli.workflows.quantize.assignment import assign
-from fpqcli.workflows.quantize.manifest import manifest_of
-from fpqcli.workflows.quantize.writer import write_checkpoint
 
 
 def write_nvfp4(source, folder, provider=None, inputs=None, cache_scales=None):

@@ -13,8 +13,8 @@ from fpqcli.settings.parsing import limit_flags, one_of, parse_limits
 from fpqcli.settings.rules import LimitKey
 from fpqcli.workflows.capture import read_texts
 from fpqcli.workflows.evaluate.gate import DEFAULT_TOLERANCE_PCT, QualityGate, load_quality_baseline
-from fpqcli.workflows.quantize.request import WritingRequest
 from fpqcli.workflows.request import VERDICT_SUFFIXES, Texts
+from fpqcli.workflows.writing_request import WritingRequest
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 

@@ -13,11 +13,11 @@ from fpqcli.errors import FileError, FpqError
 from fpqcli.models.sources import Source
 from fpqcli.models.streaming import rounding
 from fpqcli.models.streaming.variants import PLAIN, Scheme, Variant
+from fpqcli.quantizing.assignment import Assignment
+from fpqcli.quantizing.layers import weight_range
+from fpqcli.quantizing.ready import Provider
 from fpqcli.settings.methods import DEFAULT_METHOD
 from fpqcli.settings.rules import DEFAULT_FORMATS, Selection
-from fpqcli.workflows.quantize.assignment import Assignment
-from fpqcli.workflows.quantize.layers import weight_range
-from fpqcli.workflows.quantize.ready import Provider
 
 
 def selections_of(selection: Selection, is_stored: bool) -> dict[str, Selection]:

@@ -17,10 +17,10 @@ from fpqcli.measuring.cases import Case
 from fpqcli.measuring.format_sizes import format_size
 from fpqcli.measuring.output_error.products import Trial
 from fpqcli.measuring.output_error.sums import OutputSums
+from fpqcli.quantizing.layers import LinearLayers, weight_range
 from fpqcli.results.rows import Row, identity, size_keys
 from fpqcli.settings.methods import DEFAULT_METHOD, format_under
 from fpqcli.workflows.plan.engine_limits import EngineLimits
-from fpqcli.workflows.quantize.layers import LinearLayers, weight_range
 
 DEFAULT_CANDIDATES = ("nvfp4", "mxfp8")
 

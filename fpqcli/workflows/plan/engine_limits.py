@@ -7,8 +7,8 @@ from fpqcli.checkpoints.tensors import model_types
 from fpqcli.engines.fusion import FusedLayers
 from fpqcli.engines.refusals import Use, refusals
 from fpqcli.engines.roles import layer_kind
-from fpqcli.workflows.quantize import compressed_tensors, gpt_oss
-from fpqcli.workflows.quantize.layers import LinearLayers
+from fpqcli.quantizing.layers import LinearLayers
+from fpqcli.quantizing.targets import compressed_tensors, gpt_oss
 
 
 class EngineLimits:

@@ -8,8 +8,8 @@ from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.checkpoints.writing.header import HeaderEntry, empty_bytes, entry_bytes
 from fpqcli.checkpoints.writing.model_folder import METADATA
 from fpqcli.measuring.format_sizes import format_size
-from fpqcli.workflows.quantize.compressed_tensors import WrittenScheme, arrays_of, can_hold
-from fpqcli.workflows.quantize.manifest import most_shards
+from fpqcli.quantizing.manifest import most_shards
+from fpqcli.quantizing.targets.compressed_tensors import WrittenScheme, arrays_of, can_hold
 
 
 class FileSizes:

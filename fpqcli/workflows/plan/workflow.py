@@ -12,6 +12,8 @@ from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 from fpqcli.measuring.output_error.products import measure_outputs
+from fpqcli.quantizing.layers import find_layers
+from fpqcli.quantizing.targets import compressed_tensors
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, format_and_orientation, grouped, size_totals
 from fpqcli.runtime.devices import host_backend
@@ -22,9 +24,7 @@ from fpqcli.workflows.plan.budget import Budget, parse_budget
 from fpqcli.workflows.plan.candidates import Candidates, predicted_damages
 from fpqcli.workflows.plan.file_sizes import FileSizes
 from fpqcli.workflows.plan.knapsack import Option
-from fpqcli.workflows.quantize import compressed_tensors
-from fpqcli.workflows.quantize.layers import find_layers
-from fpqcli.workflows.quantize.request import WritingRequest
+from fpqcli.workflows.writing_request import WritingRequest
 
 _MAX_POINTS = 256
 

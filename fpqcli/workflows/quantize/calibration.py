@@ -13,13 +13,13 @@ from fpqcli.checkpoints.dumps import Dump
 from fpqcli.checkpoints.tensors import Checkpoint
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
+from fpqcli.quantizing.assignment import Assignment, assign
+from fpqcli.quantizing.ready import CacheScales, Provider
 from fpqcli.runtime.devices import require_gpu
 from fpqcli.runtime.paths import expanded
 from fpqcli.runtime.progress import Stages
 from fpqcli.settings.rules import Selection
-from fpqcli.workflows.quantize.assignment import Assignment, assign
-from fpqcli.workflows.quantize.ready import CacheScales, Provider
-from fpqcli.workflows.quantize.request import WritingRequest
+from fpqcli.workflows.writing_request import WritingRequest
 
 
 @dataclass

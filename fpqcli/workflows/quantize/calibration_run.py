@@ -18,11 +18,11 @@ from fpqcli.engines.roles import module_of
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 from fpqcli.models.moments import Chosen, chosen_from_dump
+from fpqcli.quantizing.assignment import Assignment
+from fpqcli.quantizing.ready import Encoded
+from fpqcli.quantizing.saved_work import SavedWork
 from fpqcli.runtime.progress import Stages
-from fpqcli.workflows.quantize.assignment import Assignment
-from fpqcli.workflows.quantize.ready import Encoded
-from fpqcli.workflows.quantize.request import WritingRequest
-from fpqcli.workflows.quantize.saved_work import SavedWork
+from fpqcli.workflows.writing_request import WritingRequest
 
 #: The sequences and the length of a model's own text. Its seed is not that of `eval`'s own text.
 _SAMPLED_SHAPE, _SEED = (32, 256), 2**31

@@ -12,17 +12,17 @@ from fpqcli.checkpoints.tensors import Checkpoint, model_config
 from fpqcli.checkpoints.writing.model_folder import Companions, find_companions, why_not_replaceable
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
+from fpqcli.quantizing.decoding import OLD_FILES
+from fpqcli.quantizing.loadable import engine_verdicts
+from fpqcli.quantizing.manifest import manifest_of
+from fpqcli.quantizing.writer import needed_bytes, write_checkpoint
 from fpqcli.results.report import CommandReport
 from fpqcli.runtime.drafts import Destination
 from fpqcli.runtime.paths import expanded
 from fpqcli.runtime.progress import Stages, silently
 from fpqcli.settings.plan_file import is_weight_only_plan
 from fpqcli.workflows.quantize.calibration import calibrated
-from fpqcli.workflows.quantize.decoding import OLD_FILES
-from fpqcli.workflows.quantize.loadable import engine_verdicts
-from fpqcli.workflows.quantize.manifest import manifest_of
-from fpqcli.workflows.quantize.request import WritingRequest
-from fpqcli.workflows.quantize.writer import needed_bytes, write_checkpoint
+from fpqcli.workflows.writing_request import WritingRequest
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,10 +8,10 @@ from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.checkpoints.writing.header import entry_bytes, lay_out
 from fpqcli.checkpoints.writing.model_folder import METADATA
 from fpqcli.errors import FpqError
+from fpqcli.quantizing.assignment import assign
+from fpqcli.quantizing.manifest import manifest_of
 from fpqcli.results.rows import Row, grouped
 from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection
-from fpqcli.workflows.quantize.assignment import assign
-from fpqcli.workflows.quantize.manifest import manifest_of
 
 #: With more matrices than this, the first tensor of each kind stands for those of the other layers
 #: and experts. That takes a small part of the time, and the headers' share is then an estimate.

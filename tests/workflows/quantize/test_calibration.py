@@ -13,7 +13,7 @@ from fpq_kernels.internal import parse_format
 from fpqcli.models import moments
 from fpqcli.models.gptq import gptq
 from fpqcli.models.streaming.rounding import from_bytes
-from fpqcli.workflows.quantize.saved_work import SavedWork
+from fpqcli.quantizing.saved_work import SavedWork
 from support.cli import codes, error, fpq, report
 from support.models import language_model, save_language_model, write_text
 from support.quality import evaluated

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import fpqcli
 from fpq_kernels import dequantize, quantize
 from fpq_kernels.searching import search_quantize
-from fpqcli.workflows.quantize.ready import CacheScales, Encoded
+from fpqcli.quantizing.ready import CacheScales, Encoded
 from support.cli import codes, error, fpq, report, rows, saved
 from support.models import Net, captured, observed
 from support.oracle import cast

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from fpqcli.errors import writing
+from fpqcli.quantizing.ready import Encoded
 from fpqcli.runtime.drafts import drafted, new_text_file
-from fpqcli.workflows.quantize.ready import Encoded
 
 
 class SavedWork:

@@ -13,15 +13,15 @@ from fpqcli.checkpoints.writing.header import CODES
 from fpqcli.engines.fusion import FusedLayers
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
+from fpqcli.quantizing.decoding import decoded_checkpoint
+from fpqcli.quantizing.layers import REQUANTIZE_ADVICE, LinearLayers, find_layers
+from fpqcli.quantizing.stacks import restacked
+from fpqcli.quantizing.targets import compressed_tensors
+from fpqcli.quantizing.targets.compressed_tensors import WrittenScheme
 from fpqcli.results.rows import grouped
 from fpqcli.settings.methods import DEFAULT_METHOD, format_under
 from fpqcli.settings.parsing import scaled_format
 from fpqcli.settings.rules import Selection
-from fpqcli.workflows.quantize import compressed_tensors
-from fpqcli.workflows.quantize.compressed_tensors import WrittenScheme
-from fpqcli.workflows.quantize.decoding import decoded_checkpoint
-from fpqcli.workflows.quantize.layers import REQUANTIZE_ADVICE, LinearLayers, find_layers
-from fpqcli.workflows.quantize.stacks import restacked
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -16,14 +16,14 @@ from fpqcli.checkpoints.writing.header import HeaderEntry
 from fpqcli.engines import roles
 from fpqcli.engines.targets import knows_all_unquantized
 from fpqcli.errors import FileError
+from fpqcli.quantizing.assignment import Assignment, ScaleGroup
+from fpqcli.quantizing.decoding import is_decoded
+from fpqcli.quantizing.ready import CacheScales
+from fpqcli.quantizing.stacks import Stack, with_layers
+from fpqcli.quantizing.targets import compressed_tensors, gpt_oss
+from fpqcli.quantizing.targets.compressed_tensors import Arrays
 from fpqcli.results.report import CommandReport, Skipped
 from fpqcli.results.rows import Row, grouped, identity, size_keys, size_totals
-from fpqcli.workflows.quantize import compressed_tensors, gpt_oss
-from fpqcli.workflows.quantize.assignment import Assignment, ScaleGroup
-from fpqcli.workflows.quantize.compressed_tensors import Arrays
-from fpqcli.workflows.quantize.decoding import is_decoded
-from fpqcli.workflows.quantize.ready import CacheScales
-from fpqcli.workflows.quantize.stacks import Stack, with_layers
 
 #: A shard's header, which readers hold whole, grows with its tensors.
 _SHARD_BYTES, _SHARD_TENSORS = 5 * 10**9, 10_000

@@ -15,10 +15,10 @@ from fpqcli.engines.stacked_experts import StackedModel, stacked_model
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import BAND_ITEMS
+from fpqcli.quantizing.stacks import Stack, find_stacks, selection_of_layers, with_layers
 from fpqcli.results.report import Skipped
 from fpqcli.results.rows import grouped
 from fpqcli.settings.rules import Selection
-from fpqcli.workflows.quantize.stacks import Stack, find_stacks, selection_of_layers, with_layers
 
 REQUANTIZE_ADVICE = "Start from the high-precision original, or use `fpq quantize --requantize`."
 _EXPERT_STACK = re.compile(r"expert|moe\.(in|out)put_linear")

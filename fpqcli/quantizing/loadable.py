@@ -9,8 +9,8 @@ from fpqcli.engines.never_quantized import ROUTER_MAY_BE_QUANTIZED, is_plain_tow
 from fpqcli.engines.refusals import Use, refusals
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
+from fpqcli.quantizing.manifest import Manifest
 from fpqcli.results.rows import Row
-from fpqcli.workflows.quantize.manifest import Manifest
 
 
 def engine_verdicts(

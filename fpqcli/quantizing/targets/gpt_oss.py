@@ -3,7 +3,7 @@
 from typing import Any
 
 from fpqcli.checkpoints.writing.header import HeaderEntry
-from fpqcli.workflows.quantize.stacks import Stack
+from fpqcli.quantizing.stacks import Stack
 
 METHOD = "mxfp4"
 BLOCK = 32

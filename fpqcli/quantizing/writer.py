@@ -15,16 +15,16 @@ from fpqcli.checkpoints.writing.header import HeaderEntry, empty_bytes, entry_by
 from fpqcli.checkpoints.writing.model_folder import Companions
 from fpqcli.checkpoints.writing.shard import Shard
 from fpqcli.measuring.cases import BAND_ITEMS
+from fpqcli.quantizing.assignment import ScaleGroup
+from fpqcli.quantizing.layers import weight_range
+from fpqcli.quantizing.manifest import Item, Manifest, array_of, arrays_in
+from fpqcli.quantizing.ready import Encoded, Provider
+from fpqcli.quantizing.stacks import Stack
+from fpqcli.quantizing.targets import gpt_oss
+from fpqcli.quantizing.targets.compressed_tensors import global_scale
 from fpqcli.runtime.progress import Advance, Progress
 from fpqcli.runtime.read_ahead import reading_ahead
 from fpqcli.settings.methods import DEFAULT_METHOD
-from fpqcli.workflows.quantize import gpt_oss
-from fpqcli.workflows.quantize.assignment import ScaleGroup
-from fpqcli.workflows.quantize.compressed_tensors import global_scale
-from fpqcli.workflows.quantize.layers import weight_range
-from fpqcli.workflows.quantize.manifest import Item, Manifest, array_of, arrays_in
-from fpqcli.workflows.quantize.ready import Encoded, Provider
-from fpqcli.workflows.quantize.stacks import Stack
 
 if TYPE_CHECKING:
     from fpq_kernels.internal import CpuBackend

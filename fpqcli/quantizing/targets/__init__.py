@@ -1,0 +1,1 @@
+"""The layouts in which a quantized checkpoint can be written."""
