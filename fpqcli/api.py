@@ -34,7 +34,7 @@ from fpqcli.workflows.evaluate.workflow import run_eval
 from fpqcli.workflows.inspect import run_inspect
 from fpqcli.workflows.lint.workflow import LintRequest, run_lint
 from fpqcli.workflows.plan.workflow import PlanRequest, run_plan
-from fpqcli.workflows.quantize.workflow import QuantizeRequest, run_quantize
+from fpqcli.workflows.quantize import QuantizeRequest, run_quantize
 from fpqcli.workflows.request import Request
 from fpqcli.workflows.size.workflow import SizeRequest, run_size
 from fpqcli.workflows.stats import StatsRequest, run_stats

@@ -27,7 +27,8 @@ HOW_TO_CAPTURE = (
 )
 #: In one step's header, of which they then take 45 MB. safetensors refuses one over 100 MB.
 _MOST_MEAN_SQUARES = 1 << 23
-_MEMBER = re.compile(r"rank_[0-9]+(/step_[0-9]+\.safetensors)?")
+#: A rank's folder holds its steps, and perhaps the draft and the lock of a run that was killed.
+_MEMBER = re.compile(r"rank_[0-9]+(/step_[0-9]+\.safetensors|/\.fpq-[0-9a-f-]+\.(tmp|lock))?")
 
 
 @dataclass(frozen=True, slots=True)

@@ -153,6 +153,9 @@ class _HubFile(File):
         cached = hub.try_to_load_from_cache(name, path, repo_type=kind, revision=commit)
         self.local = LocalFile(Path(cached)) if isinstance(cached, str) else None
 
+    def identity(self) -> object:
+        return self.url  # It names the commit.
+
     def read(self, offset: int, count: int) -> bytes:
         if self.local:
             return self.local.read(offset, count)

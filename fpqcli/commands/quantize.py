@@ -3,7 +3,7 @@
 from fpqcli.commands.options import Flag
 from fpqcli.commands.running import Display, command, run_and_show
 from fpqcli.render.terminal.quantize import show_quantized
-from fpqcli.workflows.quantize.workflow import QuantizeRequest, run_quantize
+from fpqcli.workflows.quantize import QuantizeRequest, run_quantize
 
 
 @command(

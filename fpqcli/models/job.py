@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from fpq_kernels.transfer import indexed
 from fpqcli.errors import FpqError
 
 
@@ -19,8 +20,10 @@ def rank_and_size() -> tuple[int, int]:
 
 
 def chosen_device(device: str) -> str:
-    """Resolves "auto". Running a model is enough work for any GPU to pay."""
-    return device if device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    """Resolves "auto", and gives a GPU its index. Running a model is enough work for any GPU."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return indexed(device)
 
 
 def require_count(name: str, value: object, least: int) -> None:

@@ -101,7 +101,7 @@ def is_quantized(x: Any) -> bool:
 def dense(x: Any, dtype: torch.dtype | None = None) -> Tensor:
     """The values of a matrix that may be quantized."""
     if is_quantized(x):
-        parts = stored_parts((copies_of(x) or [])[0], None, None)
+        parts = stored_parts((copies_of(x) or [])[0], None)
         x = torch.cat([decoded(part) for part in parts])
     values: Tensor = x.detach()
     return values.to(dtype or values.dtype)

@@ -1,1 +1,1 @@
-"""What a quantized model is: its layers' schemes, their bytes, and the checkpoint that holds them."""
+"""What a quantized model is: the schemes of its layers, their bytes, and its checkpoint."""

@@ -1,30 +1,38 @@
 """Says which weights get which format, which share a tensor scale, and their inputs' ranges."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from fpq_kernels.internal import Format
+from fpq_kernels.internal import Floats, Format
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
-from fpqcli.checkpoints.dumps import Dump, Recording, member_name
-from fpqcli.checkpoints.names import NameIndex
-from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, conv1d_weights, model_config
+from fpqcli.checkpoints.dumps import Dump, Recording
+from fpqcli.checkpoints.tensors import (
+    Checkpoint,
+    TensorInfo,
+    conv1d_weights,
+    model_config,
+    text_config,
+)
 from fpqcli.checkpoints.writing.header import CODES
 from fpqcli.engines.fusion import FusedLayers
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
 from fpqcli.quantizing.decoding import decoded_checkpoint
+from fpqcli.quantizing.encoded import CacheScales, Provider
+from fpqcli.quantizing.inputs import Inputs, tokens_for_ranges
 from fpqcli.quantizing.layers import REQUANTIZE_ADVICE, LinearLayers, find_layers
+from fpqcli.quantizing.methods import DEFAULT_METHOD
+from fpqcli.quantizing.methods.method import Method
 from fpqcli.quantizing.stacks import restacked
 from fpqcli.quantizing.targets import compressed_tensors
 from fpqcli.quantizing.targets.compressed_tensors import WrittenScheme
 from fpqcli.results.rows import grouped
-from fpqcli.settings.methods import DEFAULT_METHOD, format_under
 from fpqcli.settings.parsing import scaled_format
 from fpqcli.settings.rules import Selection
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class ScaleGroup:
     """Weights that an engine joins into one matrix, so they share a scheme and a tensor scale."""
 
@@ -40,89 +48,147 @@ class ScaleGroup:
 
 @dataclass
 class Assignment:
-    """What `fpq quantize` does with each weight of a checkpoint."""
+    """A quantized model: what `fpq quantize` does with each weight of a checkpoint."""
 
+    #: The checkpoint as it was opened, before any decoding.
+    source: Checkpoint
     layers: LinearLayers
-    method: str
+    method: Method
+    inputs: Inputs
+    #: Whether the inputs stay in high precision even if their ranges are known.
+    weight_only: bool
     #: It is empty if the checkpoint is only to be decoded.
     groups: list[ScaleGroup] = field(default_factory=list)
     #: What the dump holds about each weight that it knows.
     recordings: dict[TensorInfo, Recording] = field(default_factory=dict)
-    #: The norms that a calibration smoothed, by name.
+    #: A calibration sets these: the norms that it smoothed, by name; the scales of an FP8 KV cache;
+    #: and the bytes that it chose.
     norms: dict[str, TensorInfo] = field(default_factory=dict)
+    cache_scales: list[CacheScales] = field(default_factory=list)
+    provider: Provider = lambda _: None
+
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether the model must be run on text, or a solver on a dump's tokens."""
+        return bool(self.groups) and (self.inputs.origin is not None or self.method.needs_moments)
 
     def with_norms(self, checkpoint: Checkpoint) -> Checkpoint:
         """The checkpoint with each smoothed norm in place of its original."""
         return replace(checkpoint, tensors=[self.norms.get(t.name, t) for t in checkpoint.tensors])
 
-    def weights_of(self, modules: Iterable[str]) -> dict[str, TensorInfo]:
-        """Finds the checkpoint's weight for each of a live model's layers that has one."""
-        own = {name: TensorInfo(member_name(name, "weight"), None, "", "plain") for name in modules}
-        matrices = [t for t in self.layers.checkpoint.tensors if len(t.shape or ()) == 2]
-        index = NameIndex(matrices, own.values())
-        return {name: found for name, t in own.items() if (found := index.named(t.name))}
+    def column_importance(self, tensor: TensorInfo, fmt: Format) -> Floats | None:
+        """The mean square of each of a weight's inputs, if its scale search is to go by them."""
+        recording = self.recordings.get(tensor)
+        is_weighted = self.method.weighs_columns and fmt.search
+        return recording.mean_squares() if recording and is_weighted else None
+
+    def set_input_ranges(self, amaxes: Mapping[TensorInfo, float]) -> None:
+        """Quantizes the inputs of each layer whose largest input magnitude is known."""
+        ranges: dict[TensorInfo, float] = {}
+        for unit in () if self.weight_only else self.layers.units:
+            ranges |= (found := self.layers.fusions.input_ranges(unit, amaxes.get))
+            _warn(self.layers, [] if found else unit, "so its inputs stay in high precision")
+        for group in (group for group in self.groups if group.tensors[0] in ranges):
+            group.scheme = group.scheme._replace(activations=True)
+            group.input_amax = ranges[group.tensors[0]]
+
+    def tokens_needed(self, widths: Mapping[ScaleGroup, int]) -> tuple[int, str]:
+        """The fewest tokens that will do, and what for. `widths` has each group's inputs."""
+        formats = {group.scheme.format for group in widths}
+        needs = {
+            "calibrating input scales": not self.weight_only
+            and any(f.has_tensor_scale for f in formats),
+            "calibrating the KV cache": self.inputs.kv_cache,
+            f"the method {self.method.name}": self.method.needs_moments
+            or (self.method.weighs_columns and any(f.search for f in formats)),
+        }
+        hidden_size = text_config(self.source.archives[0][1]).get("hidden_size")
+        usual = tokens_for_ranges(hidden_size if type(hidden_size) is int else min(widths.values()))
+        counts = {purpose: usual for purpose, is_needed in needs.items() if is_needed}
+        # A dump keeps few of its tokens, so there a wide layer falls back to the search instead.
+        if (
+            not self.inputs.dump
+            and (most := self.method.least_tokens(max(widths.values()))) > usual
+        ):
+            counts[f"the method {self.method.name}"] = most
+        return max(
+            ((count, purpose) for purpose, count in counts.items()),
+            key=lambda need: need[0],
+            default=(0, ""),
+        )
 
 
 def assign(
-    checkpoint: Checkpoint,
+    source: Checkpoint,
     selection: Selection,
-    inputs: Dump | Mapping[str, float] | None = None,
+    method: Method = DEFAULT_METHOD,
+    inputs: Inputs | None = None,
     *,
-    method: str = DEFAULT_METHOD,
     weight_only: bool = False,
     requantize: bool = False,
     simulated: bool = False,
 ) -> Assignment:
     """Gives each linear layer its scheme, from headers alone.
 
-    `inputs` is a dump, or the largest input magnitude of each layer by its name in the live model.
-    Inputs are quantized wherever it knows their range, unless `weight_only` is set. A model that is
-    only `simulated` may have formats and Conv1D layers that no checkpoint could hold.
+    Inputs are quantized wherever a dump has their range, unless `weight_only` is set. A model that
+    is only `simulated` may have formats and Conv1D layers that no checkpoint could hold.
     """
+    inputs, label = inputs or Inputs(), source.label
+    if method.needs_moments and not inputs.are_known:
+        problem = f"the method {method.name} needs the layers' inputs"
+        raise FpqError(f"{problem}. Pass --calibrate FILE or --dump DIR.")
     named = [name for rule in selection.rules for name in rule.formats or ()]
     if not named:
         raise FpqError("name a format with --format nvfp4, or pass a plan with --config plan.toml.")
-    if prefix := checkpoint.archives[0][0]:
+    if prefix := source.archives[0][0]:
         problem = f"it is a folder of checkpoints, such as {prefix.rstrip('/')}"
-        raise FileError(checkpoint.label, f"{problem}. Pass one model's folder or file.")
-    is_decoded = requantize and any(tensor.copies for tensor in checkpoint.tensors)
-    if is_decoded:
-        checkpoint = decoded_checkpoint(checkpoint, selection)
+        raise FileError(label, f"{problem}. Pass one model's folder or file.")
+    is_decoded = requantize and any(tensor.copies for tensor in source.tensors)
+    checkpoint = decoded_checkpoint(source, selection) if is_decoded else source
     _require_plain(checkpoint)
     if is_decoded and all(name in HIGH_PRECISION for name in named):
-        return Assignment(LinearLayers.none_of(restacked(checkpoint), selection), method)
+        layers = LinearLayers.none_of(restacked(checkpoint), selection)
+        return Assignment(source, layers, method, inputs, True)
 
-    result = Assignment(layers := find_layers(checkpoint, selection), method)
-    if isinstance(inputs, Dump):
-        result.recordings = inputs.recordings(layers.checkpoint)
-        amaxes = {tensor: found.amax for tensor, found in result.recordings.items()}
-    else:
-        found = result.weights_of(inputs).items() if inputs else ()
-        amaxes = {tensor: inputs[name] for name, tensor in found} if inputs else {}
-    format_of = partial(_format_of, layers.selection, checkpoint.label, simulated)
-    transposed = {tensor for tensor, own in result.recordings.items() if own.input_first}
+    layers = find_layers(checkpoint, selection)
+    result = Assignment(source, layers, method, inputs, weight_only or layers.has_own_mxfp4)
+    if inputs.dump:
+        result.recordings = inputs.dump.recordings(layers.checkpoint)
+    format_of = partial(_format_of, layers.selection, label, simulated)
+    transposed = {
+        tensor for tensor, recording in result.recordings.items() if recording.input_first
+    }
     layers.keep_unquantized_if(
         partial(_obstacle, format_of, transposed | conv1d_weights(checkpoint.tensors), simulated)
     )
-    layers.require_any(checkpoint.label)
-
-    with_inputs = inputs is not None and not (weight_only or layers.has_own_mxfp4)
+    layers.require_any(label)
     for unit in layers.units:
         fmt = format_of(unit)
         assert fmt is not None
         if layers.has_own_mxfp4 and fmt.family != "mxfp4":
             problem = f"{unit[0].name} is given {fmt}, but gpt-oss's other experts mxfp4"
-            raise FileError(checkpoint.label, f"{problem}. Engines need mxfp4 for them all.")
-        ranges = layers.fusions.input_ranges(unit, amaxes.get) if with_inputs else {}
-        scheme = WrittenScheme(format_under(method, fmt), bool(ranges))
-        if with_inputs and not ranges:
-            _warn(layers, unit, "so its inputs stay in high precision")
-        elif isinstance(inputs, Dump) and method == "search" and scheme.format.search:
-            unseen = [tensor for tensor in unit if tensor not in amaxes]
-            _warn(layers, unseen, "so the search gives all its inputs the same weight")
-        for tensors in layers.fusions.scale_sets(unit):
-            result.groups.append(ScaleGroup(tensors, scheme, fmt, ranges.get(tensors[0], 0.0)))
+            raise FileError(label, f"{problem}. Engines need mxfp4 for them all.")
+        scheme = WrittenScheme(method.format_for(fmt), False)
+        result.groups += (ScaleGroup(own, scheme, fmt) for own in layers.fusions.scale_sets(unit))
+    if inputs.dump:
+        _use_dump(result, inputs.dump)
     return result
+
+
+def _use_dump(assignment: Assignment, dump: Dump) -> None:
+    recordings, method = assignment.recordings, assignment.method
+    seen = {g: recordings[g.tensors[0]] for g in assignment.groups if g.tensors[0] in recordings}
+    # A row of any other kind of model may be a whole example, which says more than a token does.
+    if seen and "hidden_size" in text_config(assignment.source.archives[0][1]):
+        needed, purpose = assignment.tokens_needed({g: r.in_features for g, r in seen.items()})
+        if (tokens := max(recording.tokens for recording in recordings.values())) < needed:
+            problem = f"it saw only {tokens:,} tokens, and {purpose} takes at least {needed:,}"
+            raise FileError(dump.label, f"{problem}. Capture it again on a longer text.")
+    assignment.set_input_ranges({tensor: r.amax for tensor, r in recordings.items()})
+    for group in assignment.groups if method.weighs_columns and not method.needs_moments else ():
+        if group.scheme.format.search and (assignment.weight_only or group.scheme.activations):
+            unseen = [tensor for tensor in group.tensors if tensor not in recordings]
+            _warn(assignment.layers, unseen, "so the search gives all its inputs the same weight")
 
 
 def _warn(layers: LinearLayers, tensors: Sequence[TensorInfo], outcome: str) -> None:

@@ -1,6 +1,6 @@
 """Decides every array, shard and setting of the new checkpoint, before any byte is written."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from fpqcli.engines.targets import knows_all_unquantized
 from fpqcli.errors import FileError
 from fpqcli.quantizing.assignment import Assignment, ScaleGroup
 from fpqcli.quantizing.decoding import is_decoded
-from fpqcli.quantizing.ready import CacheScales
+from fpqcli.quantizing.encoded import CacheScales
 from fpqcli.quantizing.stacks import Stack, with_layers
 from fpqcli.quantizing.targets import compressed_tensors, gpt_oss
 from fpqcli.quantizing.targets.compressed_tensors import Arrays
@@ -85,14 +85,9 @@ class Manifest:
         )
 
 
-def manifest_of(
-    assignment: Assignment, cache_scales: Mapping[str, CacheScales] | None = None
-) -> Manifest:
-    """Divides all the tensors into shards, and writes the configuration.
-
-    `cache_scales` declares an FP8 KV cache. Its keys are the attention modules, as the checkpoint
-    names them, such as `model.layers.0.self_attn`.
-    """
+def manifest_of(assignment: Assignment) -> Manifest:
+    """Divides all the tensors into shards, and writes the configuration."""
+    cache_scales = assignment.cache_scales
     layers = assignment.layers
     groups = {tensor: group for group in assignment.groups for tensor in group.tensors}
     quantized = [stack for stack in layers.stacks if stack.experts[0][0] in groups]
@@ -111,7 +106,7 @@ def manifest_of(
             config["quantization_config"] = _described(checkpoint, assignment, bool(cache_scales))
     if assignment.norms:
         config[SMOOTHED_NORMS] = list(assignment.norms)
-    tensors = [*assignment.with_norms(checkpoint).tensors, *_cache_tensors(cache_scales or {})]
+    tensors = [*assignment.with_norms(checkpoint).tensors, *_cache_tensors(cache_scales)]
     ordered = (items.get(tensor) or Item([tensor]) for tensor in tensors)
     shards, total_bytes = _shards(list({id(item): item for item in ordered}.values()))
     return Manifest(checkpoint, assignment, groups, shards, config, total_bytes)
@@ -127,11 +122,11 @@ def array_of(tensor: TensorInfo) -> Array:
     return tensor.values or tensor.arrays[0]
 
 
-def _cache_tensors(cache_scales: Mapping[str, CacheScales]) -> Iterator[TensorInfo]:
-    for module, scales in cache_scales.items():
-        for name, scale in zip(("k_scale", "v_scale"), scales, strict=True):
+def _cache_tensors(cache_scales: list[CacheScales]) -> Iterator[TensorInfo]:
+    for scales in cache_scales:
+        for name, scale in (("k_scale", scales.key), ("v_scale", scales.value)):
             array = Array("float32", (1,), partial(np.full, 1, scale, np.float32))
-            yield plain_tensor(f"{module}.{name}", array)
+            yield plain_tensor(f"{scales.module}.{name}", array)
 
 
 def _require_own_mxfp4(

@@ -16,15 +16,14 @@ from fpqcli.checkpoints.writing.model_folder import Companions
 from fpqcli.checkpoints.writing.shard import Shard
 from fpqcli.measuring.cases import BAND_ITEMS
 from fpqcli.quantizing.assignment import ScaleGroup
+from fpqcli.quantizing.encoded import Encoded
 from fpqcli.quantizing.layers import weight_range
 from fpqcli.quantizing.manifest import Item, Manifest, array_of, arrays_in
-from fpqcli.quantizing.ready import Encoded, Provider
 from fpqcli.quantizing.stacks import Stack
 from fpqcli.quantizing.targets import gpt_oss
 from fpqcli.quantizing.targets.compressed_tensors import global_scale
 from fpqcli.runtime.progress import Advance, Progress
 from fpqcli.runtime.read_ahead import reading_ahead
-from fpqcli.settings.methods import DEFAULT_METHOD
 
 if TYPE_CHECKING:
     from fpq_kernels.internal import CpuBackend
@@ -47,7 +46,6 @@ def write_checkpoint(
     folder: Path,
     threads: int | None,
     progress: Progress,
-    provider: Provider | None = None,
 ) -> None:
     """Writes the shards, their index, the configuration and the model's other files."""
     checkpoint, count = manifest.checkpoint, len(manifest.shards)
@@ -57,7 +55,7 @@ def write_checkpoint(
     def advance(done: int) -> None:
         progress(done, total)
 
-    encoder = _Encoder(manifest, provider, threads, advance)
+    encoder = _Encoder(manifest, threads, advance)
     for name, file in companions.files.items():
         model_folder.copy_file(file, folder / name)
     for name, items in zip(names, manifest.shards, strict=True):
@@ -89,12 +87,10 @@ def _config_text(manifest: Manifest) -> str:
 
 
 class _Encoder:
-    """Gives each weight its codes and scales: the provider's, or else those of its format."""
+    """Gives each weight the bytes that a calibration chose, or else those of its format."""
 
-    def __init__(
-        self, manifest: Manifest, provider: Provider | None, threads: int | None, advance: Advance
-    ) -> None:
-        self.manifest, self.provider, self.advance = manifest, provider, advance
+    def __init__(self, manifest: Manifest, threads: int | None, advance: Advance) -> None:
+        self.manifest, self.advance = manifest, advance
         self.backend = cast("CpuBackend", select_backend("cpu", threads=threads))
 
     def write_group(self, group: ScaleGroup, shard: Shard) -> None:
@@ -124,9 +120,9 @@ class _Encoder:
                 shard.put(entry, expert * whole.nbytes, whole)
 
     def _prepared(self, group: ScaleGroup) -> tuple[dict[TensorInfo, Encoded], float]:
-        """The weights that the provider has, and the amax that the group's tensor scale is for."""
-        provider = self.provider
-        ready = {t: own for t in group.tensors if provider and (own := provider(t.name))}
+        """The weights whose bytes are chosen, and the amax that the group's tensor scale is for."""
+        provider = self.manifest.assignment.provider
+        ready = {t: own for t in group.tensors if (own := provider(t.name))}
         others = [tensor for tensor in group.tensors if tensor not in ready]
         amax = weight_range(others, self.backend, self.manifest.checkpoint.label)
         for tensor, own in ready.items():
@@ -149,9 +145,8 @@ class _Encoder:
             self.advance(tensor.numel)
             return
         assignment, fmt = self.manifest.assignment, self.manifest.groups[tensor].scheme.format
-        recording, weights = assignment.recordings.get(tensor), None
-        if recording and fmt.search and assignment.method != DEFAULT_METHOD:
-            weights = column_weights(recording.mean_squares())
+        importance = assignment.column_importance(tensor, fmt)
+        weights = None if importance is None else column_weights(importance)
         fixed = np.array([amax], np.float32) if fmt.has_tensor_scale else None
         recipe = Recipe(fmt, amax=fixed, weights=weights)
         plane = planes_of(array_of(tensor), tensor.view)(0)

@@ -1,10 +1,11 @@
 """Files and folders that appear whole or not at all."""
 
 import fcntl
+import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
@@ -15,12 +16,49 @@ from fpqcli.runtime.paths import expanded
 
 @contextmanager
 def drafted(path: Path) -> Iterator[Path]:
-    """Yields a hidden path beside `path`, at which the caller makes a file or a folder.
+    """Yields a hidden path beside `path`, at which the caller makes a file.
 
-    If the block ends normally, that takes the place of `path`. Otherwise it is removed.
+    If the block ends normally, that takes the place of `path`. Otherwise it is removed. Runs that
+    write one path take turns, so the block may also read the file that it is about to replace.
     """
+    with _locked(path, wait=True), _replacing(path) as draft:
+        yield draft
+
+
+def _stem(target: Path) -> str:
+    """How the names of a path's lock and drafts start. Its own name may be too long to extend."""
+    return f".fpq-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}"
+
+
+@contextmanager
+def _locked(path: Path, wait: bool) -> Iterator[None]:
+    """Keeps other runs from writing `path`, and removes the drafts of any that was killed."""
     target = Path(os.path.realpath(path))
-    draft, old = (target.with_name(f".fpq-{os.urandom(6).hex()}.tmp") for _ in range(2))
+    lock = target.with_name(f"{_stem(target)}.lock")
+    with ExitStack() as held:
+        with writing(path):
+            while True:
+                held.callback(os.close, number := os.open(lock, os.O_RDWR | os.O_CREAT, 0o666))
+                try:
+                    fcntl.flock(number, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                except BlockingIOError:
+                    advice = "Wait for it to end, or name another output."
+                    raise FileError(path, f"another run is writing this. {advice}") from None
+                except OSError:
+                    break  # Some network file systems have no locks, so any draft may be live.
+                # The run before this one removes the file as it ends, and another may make it anew.
+                with suppress(FileNotFoundError):
+                    if os.path.samestat(os.fstat(number), lock.stat()):
+                        _remove(*target.parent.glob(f"{_stem(target)}-*.tmp"))
+                        break
+        held.callback(_remove, lock)
+        yield
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    target = Path(os.path.realpath(path))
+    draft, old = (target.with_name(f"{_stem(target)}-{os.urandom(6).hex()}.tmp") for _ in range(2))
     try:
         yield draft
         with writing(path):
@@ -32,10 +70,14 @@ def drafted(path: Path) -> Iterator[Path]:
     finally:
         if old.exists() and draft.exists():
             old.rename(target)
-        for leftover in (draft, old):
-            shutil.rmtree(leftover, ignore_errors=True)
-            with suppress(OSError):
-                leftover.unlink()
+        _remove(draft, old)
+
+
+def _remove(*paths: Path) -> None:
+    for path in paths:
+        shutil.rmtree(path, ignore_errors=True)
+        with suppress(OSError):
+            path.unlink()
 
 
 @contextmanager
@@ -45,22 +87,6 @@ def new_text_file(draft: Path, name: Path) -> Iterator[TextIO]:
         yield stream
         stream.flush()
         os.fsync(stream.fileno())
-
-
-@contextmanager
-def locked_folder(path: Path) -> Iterator[None]:
-    """Waits until no other process is in such a block for a file of the same folder.
-
-    The lock is on the folder, since replacing a file would leave a lock on it behind.
-    """
-    with writing(path):
-        folder = os.open(Path(os.path.realpath(path)).parent, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # Some network file systems have no such locks.
-            fcntl.flock(folder, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(folder)
 
 
 @dataclass(frozen=True)
@@ -109,16 +135,25 @@ class Destination:
             raise FileError(self.path, f"{problem}. Free some space, or write to another disk.")
 
     @contextmanager
-    def staged(self) -> Iterator[Path]:
-        """Yields a hidden folder to fill, which takes the target's place at the end."""
+    def claimed(self, inputs: Iterable[Path] = ()) -> Iterator[None]:
+        """Checks the folder, and until the block ends refuses other runs that would write it."""
+        self.check(inputs)
         with writing(self.path):
             made = [folder for folder in self.target.parents if not folder.exists()]
-            try:
-                with drafted(expanded(self.path)) as draft:
-                    draft.mkdir(parents=True)
-                    yield draft
-                    self.check()  # Someone may have put something there in the meantime.
-            finally:
-                for folder in made:
-                    with suppress(OSError):  # the result is in it
-                        folder.rmdir()
+        try:
+            with writing(self.path):
+                self.target.parent.mkdir(parents=True, exist_ok=True)
+            with _locked(expanded(self.path), wait=False):
+                yield
+        finally:
+            for folder in made:
+                with suppress(OSError):  # The result is in it.
+                    folder.rmdir()
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """Within `claimed`, yields a hidden folder to fill, which then takes the target's place."""
+        with writing(self.path), _replacing(expanded(self.path)) as draft:
+            draft.mkdir()
+            yield draft
+            self.check()  # Someone may have put something there in the meantime.

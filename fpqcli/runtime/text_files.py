@@ -1,6 +1,7 @@
 """Text that people edit: it may have a byte-order mark, or be UTF-16 as PowerShell writes it."""
 
 import codecs
+from collections.abc import Sequence
 from pathlib import Path
 
 from fpqcli.errors import FileError
@@ -17,3 +18,17 @@ def read_text(path: Path, what: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise FileError(path, f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+
+
+def read_texts(paths: Sequence[Path]) -> str:
+    """Joins the files that `--text` names."""
+    return "\n\n".join(map(_read_prose, paths))
+
+
+def _read_prose(path: Path) -> str:
+    text = read_text(path, "the text")
+    if not text.strip():
+        raise FileError(path, "it holds no text.")
+    if text.startswith("version https://git-lfs.github.com/spec/"):
+        raise FileError(path, "it is a Git LFS pointer, not the text. Run `git lfs pull`.")
+    return text.replace("\r\n", "\n")

@@ -13,7 +13,6 @@ from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 from fpqcli.runtime.paths import expanded
 from fpqcli.runtime.text_files import read_text
-from fpqcli.settings.methods import METHODS
 from fpqcli.settings.parsing import parse_formats, parse_limits, parse_orientations
 from fpqcli.settings.rules import Rule
 
@@ -56,7 +55,8 @@ class Config:
     lint: LintConfig = LintConfig()
     rules: tuple[Rule, ...] = ()
     findings: tuple[Finding, ...] = ()
-    #: One of `METHODS`, and whether inputs stay in high precision. Each is None if it is not set.
+    #: The name of a method, and whether inputs stay in high precision. Each is None if it is not
+    #: set.
     method: str | None = None
     weight_only: bool | None = None
 
@@ -131,8 +131,8 @@ def _parse(path: Path, table: dict[str, Any]) -> Config:
     tolerance = table.get("tolerance_db", 0)
     if type(tolerance) not in (int, float) or not 0 <= tolerance < math.inf:
         raise FileError(path, "tolerance_db must be a number that is zero or more, such as 0.05.")
-    if (method := table.get("method")) is not None and method not in METHODS:
-        raise FileError(path, f"unknown method {method!r}. {suggest(str(method), METHODS)}")
+    if (method := table.get("method")) is not None and not isinstance(method, str):
+        raise FileError(path, f'method must be a name such as "gptq", not {method!r}.')
     if not isinstance(table.get("weight_only", False), bool):
         raise FileError(path, "weight_only must be true or false, without quotes.")
     return Config(

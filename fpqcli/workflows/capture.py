@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from fpqcli.checkpoints.dumps import Dump, open_dump, why_not_a_dump
 from fpqcli.checkpoints.opening import open_checkpoint
-from fpqcli.errors import FileError
 from fpqcli.runtime.devices import Compute, require_gpu
 from fpqcli.runtime.drafts import Destination
 from fpqcli.runtime.progress import Stages, silently
-from fpqcli.runtime.text_files import read_text
+from fpqcli.runtime.text_files import read_texts
 from fpqcli.workflows.request import Texts
 
 
@@ -47,20 +46,22 @@ def run_capture(request: CaptureRequest, stage: Stages = silently) -> Captured:
         require_gpu(compute.required_gpu)
     text = read_texts(request.texts)
     destination = Destination(request.folder, request.force, why_not_a_dump)
-    destination.check(request.texts)
+    record = _capture_inputs if request.no_gradients else _capture_with_gradients
+    with destination.claimed(request.texts), destination.staged() as draft:
+        counts = record(request, text, draft, compute.device, stage)
+    return Captured(open_dump(request.folder), *counts)
 
-    if request.no_gradients:
-        with destination.staged() as draft:
-            counts = _capture_inputs(request, text, draft, compute.device, stage)
-        return Captured(open_dump(request.folder), *counts)
 
+def _capture_with_gradients(
+    request: CaptureRequest, text: str, draft: Path, device: str, stage: Stages
+) -> tuple[int, int]:
+    """Loads the whole model, which the backward pass needs."""
     from fpqcli.models.language_model import Calibration, capture_model
 
     sizes = request.steps, request.length, request.max_tokens
     wanted = Calibration(text, *sizes, request.tensors, request.exclude)
-    with destination.staged() as draft, stage("ran", "sequences") as progress:
-        counts = capture_model(request.model, draft, wanted, compute.device, progress)
-    return Captured(open_dump(request.folder), *counts)
+    with stage("ran", "sequences") as progress:
+        return capture_model(request.model, draft, wanted, device, progress)
 
 
 def _capture_inputs(
@@ -82,17 +83,3 @@ def _capture_inputs(
         capture_inputs(model, tokens, draft, takes, request.max_tokens, progress)
     checkpoint.confirm_unchanged()
     return tokens.shape[0], tokens.shape[1]
-
-
-def read_texts(paths: Sequence[Path]) -> str:
-    """Joins the files that `--text` names."""
-    return "\n\n".join(map(_read_text, paths))
-
-
-def _read_text(path: Path) -> str:
-    text = read_text(path, "the text")
-    if not text.strip():
-        raise FileError(path, "it holds no text.")
-    if text.startswith("version https://git-lfs.github.com/spec/"):
-        raise FileError(path, "it is a Git LFS pointer, not the text. Run `git lfs pull`.")
-    return text.replace("\r\n", "\n")

@@ -68,8 +68,10 @@ def run_checks(compute: Compute) -> Iterator[Outcome]:
 
 
 def _all_checks(gpu: str | None) -> Iterator[Outcome]:
+    from fpq_kernels.transfer import indexed
+
     trusted = select_backend("reference")
-    for name, device in [("cpu", "cpu"), *([("triton", gpu)] if gpu else [])]:
+    for name, device in [("cpu", "cpu"), *([("triton", indexed(gpu))] if gpu else [])]:
         try:
             backend = select_backend(name, device)
         except BackendError as error:
@@ -88,7 +90,7 @@ def _checks(backend: Backend[Any], device: str, trusted: Backend[Any]) -> Iterat
         fmt = parse_format(row["format"])
         # Each orientation and dtype is a kernel to compile on a GPU, so formats take turns at them.
         own = ways if device == "cpu" else [ways[index % len(ways)]]
-        jobs = product((check.quantizing, check.measuring, check.surveying), own)
+        jobs = product(check.jobs, own)
         problems = [problem for job, way in jobs for problem in job(fmt, *way)]
         name = backend.name if backend.has_kernels(fmt) else "reference"
         return Outcome(name, device, fmt.name, problems)

@@ -1,15 +1,21 @@
-"""The options that `fpq plan` and `fpq quantize` share."""
+"""The options that `fpq eval`, `fpq plan` and `fpq quantize` share."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from fpqcli.checkpoints.dumps import open_dump
 from fpqcli.engines import ENGINES
 from fpqcli.errors import FpqError
+from fpqcli.quantizing.assignment import Assignment
+from fpqcli.quantizing.inputs import Inputs
+from fpqcli.quantizing.methods import DEFAULT_METHOD, METHODS
+from fpqcli.quantizing.methods.method import Method
+from fpqcli.runtime.devices import require_gpu
 from fpqcli.runtime.paths import expanded
-from fpqcli.settings.methods import DEFAULT_METHOD, METHODS
+from fpqcli.runtime.progress import Stages
+from fpqcli.runtime.text_files import read_texts
 from fpqcli.settings.parsing import each_of, one_of
-from fpqcli.workflows.capture import read_texts
 from fpqcli.workflows.request import Request, Texts
 
 
@@ -26,11 +32,12 @@ class WritingRequest(Request):
     kv_cache: str | None = None
 
     @cached_property
-    def chosen_method(self) -> str:
+    def chosen_method(self) -> Method:
         """How the codes and scales are chosen."""
-        if self.method is None:
-            return self.configuration.method or DEFAULT_METHOD
-        return one_of(self.method, METHODS, "--method")
+        if self.method is not None:
+            return METHODS[one_of(self.method, list(METHODS), "--method")]
+        name, where = self.configuration.method, f"{self.configuration.path}: method"
+        return DEFAULT_METHOD if name is None else METHODS[one_of(name, list(METHODS), where)]
 
     @cached_property
     def is_weight_only(self) -> bool:
@@ -48,8 +55,8 @@ class WritingRequest(Request):
         return None, None
 
     @cached_property
-    def calibration_text(self) -> str | None:
-        """The text that `--calibrate` names, unless the model is to write its own."""
+    def inputs(self) -> Inputs:
+        """The dump or the text from which the layers' inputs are learnt."""
         if self.calibrate is not None and self.dump is not None:
             raise FpqError("pass --dump or --calibrate, not both.")
         if self.kv_cache is not None:
@@ -65,7 +72,26 @@ class WritingRequest(Request):
                 raise FpqError(f"{flag} must be {least} or more, not {value}.")
         if self.calibrate == "":
             raise FpqError("--calibrate is empty. Is a shell variable unset?")
-        if self.calibrate in (None, "self"):
-            return None
-        self.protect([path := expanded(self.calibrate or "")])
-        return read_texts([path])
+        dump, text = None if self.dump is None else open_dump(self.dump), None
+        self.protect(dump.paths if dump else ())
+        if self.calibrate not in (None, "self"):
+            self.protect([path := expanded(self.calibrate or "")])
+            text = read_texts([path])
+        steps, length = self.calibration_shape
+        return Inputs(
+            dump=dump,
+            origin=self.calibrate,
+            text=text,
+            steps=steps,
+            length=length,
+            kv_cache=self.kv_cache is not None,
+        )
+
+    def run_calibration(self, assignment: Assignment, folder: Path, stage: Stages) -> None:
+        """Calibrates an assignment if it needs that. Only then is torch imported."""
+        if assignment.needs_calibration:
+            if self.compute.required_gpu:
+                require_gpu(self.compute.required_gpu)
+            from fpqcli.quantizing.calibration import calibrate
+
+            calibrate(assignment, folder, self.compute.device, stage)

@@ -33,7 +33,7 @@ def quantize(
         columnwise: Blocks run down the columns.
         scale_layout: `"compact"`, `"padded"` or `"swizzled"`.
         amax: Fixes the tensor scale. Formats without one refuse it.
-        seed: For stochastic rounding. None means 0.
+        seed: For stochastic rounding. None draws a fresh one from torch's generator.
         groups: int32, on x's device: the row at which each expert's rows end. Each group is
             quantized by itself, and the results are laid out as grouped GEMMs read them.
         out: An earlier call's results, to be overwritten.

@@ -185,6 +185,21 @@ def checked_seed(seed: int | None) -> int:
         raise TypeError(f"seed must be an integer, not {type(seed).__name__}") from None
 
 
+def rounding_seed(seed: int | None, *calls: Call) -> int:
+    """The seed that was given, or else a fresh one if any of the calls rounds stochastically."""
+    if seed is not None:
+        return checked_seed(seed)
+    for call in calls:
+        if call.geometry.format.stochastic:
+            return int(drawn_seed())
+    return 0
+
+
+def drawn_seed() -> Tensor:
+    """Draws a seed from torch's generator for the CPU, which never waits for a GPU."""
+    return torch.randint(2**62, (), device="cpu")
+
+
 def allocate(call: Call) -> Results:
     empty = call.empty
     data, scale_inv, amax = call.results

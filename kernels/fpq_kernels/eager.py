@@ -12,11 +12,11 @@ from fpq_kernels.arguments import (
     checked_call,
     checked_groups,
     checked_out,
-    checked_seed,
     checked_shape,
     checked_stored,
     implied_shape,
     plain_tensor,
+    rounding_seed,
     with_groups,
 )
 from fpq_kernels.backend import Results, Target
@@ -36,7 +36,7 @@ def quantize(
 ) -> Results:
     x = plain_tensor(x, "x")
     call = checked_call(format, x.shape, x.dtype, x.device, columnwise, scale_layout, backend)
-    seed = 0 if seed is None else checked_seed(seed)
+    seed = rounding_seed(seed, call)
     if groups is not None:
         return _quantize_groups(x, groups, [call], [amax], [out], seed)[0]
     results = _results(call, amax, out)
@@ -62,14 +62,15 @@ def quantize_both(
     scaled = [call.geometry.format.has_tensor_scale for call in calls]
     # If neither format takes an amax, the first refuses it.
     amaxes = [amax if takes or not any(scaled) else None for takes in scaled]
+    seed = rounding_seed(seed, *calls)
     if groups is not None:
-        rowwise, columnwise = _quantize_groups(x, groups, calls, amaxes, outs, checked_seed(seed))
+        rowwise, columnwise = _quantize_groups(x, groups, calls, amaxes, outs, seed)
         return rowwise, columnwise
     targets = [
         Target(call.geometry, _results(call, given, into), given is not None)
         for call, given, into in zip(calls, amaxes, outs, strict=True)
     ]
-    calls[0].backend.quantize_both(x, targets, checked_seed(seed))
+    calls[0].backend.quantize_both(x, targets, seed)
     return targets[0].out, targets[1].out
 
 
@@ -88,7 +89,8 @@ def fake_quantize(
         return y
     call = checked_call(format, x.shape, x.dtype, x.device, columnwise, "compact", backend)
     out = torch.empty(call.geometry.shape, dtype=x.dtype, device=call.device)
-    call.backend.fake_quantize(x, call.geometry, out, amax_tensor(amax, call), checked_seed(seed))
+    seed = rounding_seed(seed, call)
+    call.backend.fake_quantize(x, call.geometry, out, amax_tensor(amax, call), seed)
     return out
 
 

@@ -1,7 +1,7 @@
 """The parts of the kernels that the `fpq` command uses beyond the public API. They may change.
 
 fpqcli works on numpy views of files, a window at a time, so that it need not import torch. Nothing
-here imports it. The other modules that fpqcli may import do: `live`, `searching`, `transfer` and
+here imports it. The other modules that fpqcli may import do: `checked`, `live`, `transfer` and
 `selfcheck`.
 """
 # ruff: noqa: F401

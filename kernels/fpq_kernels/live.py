@@ -6,6 +6,7 @@ This is the same queue, held open. It is internal: `fpqcli.watch` is its only us
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import asdict
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,16 +14,23 @@ from torch import Tensor
 
 from fpq_kernels.arguments import checked_call, plain_tensor
 from fpq_kernels.backend import Backend
-from fpq_kernels.foreign.measuring import StoredPart, copies_of, stored_parts
+from fpq_kernels.checked import require_checked, require_no, runs_triton
+from fpq_kernels.foreign import measuring
+from fpq_kernels.foreign.copies import Copy
+from fpq_kernels.foreign.measuring import StoredPart, copies_of
 from fpq_kernels.host import HostMatrix
+from fpq_kernels.measurement import summarize
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.scan import Scan
+from fpq_kernels.selfcheck import differences, shape_like
 from fpq_kernels.sums import Sums, ValueSums
 from fpq_kernels.survey import Floats
 
 __all__ = ["DeviceWork", "Pending", "StoredPart", "copies_of", "decoded", "stored_parts"]
 
 T = TypeVar("T")
+#: The kinds of stored tensor whose Triton kernels have agreed with the reference.
+_checked_kinds: set[object] = set()
 
 
 class Pending(NamedTuple):
@@ -44,8 +52,13 @@ class DeviceWork:
         #: A queue for each device and stream that has had work.
         self._queues: dict[tuple[torch.device, Any], Any] = {}
 
-    def scan(self, x: Tensor) -> Scan[Any]:
-        """A scan of a matrix on its own device. Each of its calls waits for that device."""
+    def scan_for_blocks(self, x: Tensor, recipe: Recipe) -> Scan[Any]:
+        """A scan that ranks and reads a matrix's blocks. Each of its calls waits for the device."""
+        require_checked("surveying", recipe.format, x, recipe.columnwise, self.backend)
+        require_checked("quantizing", recipe.format, x, recipe.columnwise, self.backend)
+        return self._scan(x)
+
+    def _scan(self, x: Tensor) -> Scan[Any]:
         kernels, shape = self._kernels(plain_tensor(x, "x")), (x.shape[0], x.shape[1])
         return Scan(
             kernels, shape, lambda window: kernels.from_tensor(x[window]), kernels.max_items
@@ -53,7 +66,9 @@ class DeviceWork:
 
     def measure(self, x: Tensor, recipes: Sequence[Recipe]) -> Pending:
         """Measures a matrix that is not empty. It may be freed as soon as this returns."""
-        scan = self.scan(x)
+        scan = self._scan(x)
+        for recipe in recipes:
+            require_checked("measuring", recipe.format, x, recipe.columnwise, self.backend)
         if all(scan.backend.has_kernels(r.format) for r in recipes) and (queue := self._queue(x)):
             return _queued(queue, x, recipes)
         values = scan.describe()
@@ -93,6 +108,29 @@ class DeviceWork:
             new_queue = getattr(self._kernels(x), "queue", None)
             self._queues[place] = new_queue and new_queue()
         return self._queues[place]
+
+
+def stored_parts(copy: Copy, original: Tensor | None) -> list[StoredPart]:
+    """Each matrix of a quantized tensor, beside its original if that is known.
+
+    The kernels for it depend on how its library lays it out. So on a GPU, the first tensor of each
+    kind is itself the input of the self-check.
+    """
+    if not (parts := measuring.stored_parts(copy, original, None)):
+        return parts
+    part, codes = parts[0], copy.parts[0].codes
+    dtype = None if original is None else original.dtype
+    kind = copy.format, copy.columnwise, dtype, shape_like(part.scan.shape), codes.device
+    if runs_triton(codes, None) and kind not in _checked_kinds:
+        trusted = measuring.stored_parts(copy, original, "reference")[0]
+        found, expected = (
+            asdict(summarize(own.scan.measure([own.recipe])[0]))
+            | {"values": decoded(own).nan_to_num().cpu().numpy().tobytes()}
+            for own in (part, trusted)
+        )
+        require_no(differences(f"stored {copy.format}", found, expected), codes.device)
+        _checked_kinds.add(kind)
+    return parts
 
 
 def decoded(part: StoredPart) -> Tensor:

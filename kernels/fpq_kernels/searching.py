@@ -1,4 +1,4 @@
-"""The weighted scale search on torch tensors, for fpqcli's `eval` and GPTQ. It may change."""
+"""The weighted scale search on torch tensors, which `eval` and GPTQ reach through `checked`."""
 
 import torch
 from torch import Tensor

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fpq_kernels.backend import Backend
+from fpq_kernels.backend import Backend, Results
 from fpq_kernels.formats import Format
 from fpq_kernels.geometry import SCALE_LAYOUTS, Geometry, Pair
 from fpq_kernels.measurement import summarize
@@ -72,8 +73,19 @@ class SelfCheck:
         device: str,
         trusted: Backend[Any],
         shapes: Sequence[Pair] = SHAPES,
+        transposed: bool = False,
     ) -> None:
+        """With `transposed`, each input is the transposed view of a matrix of its shape."""
         self.sides, self.shapes = ((backend, device), (trusted, "cpu")), shapes
+        self.transposed = transposed
+        #: Between them, these run every kernel that the `fpq` command and `watch` use.
+        self.jobs = (
+            self.quantizing,
+            self.fake_quantizing,
+            self.searching,
+            self.measuring,
+            self.surveying,
+        )
 
     def measuring(self, fmt: Format, columnwise: bool, dtype: str) -> Iterator[str]:
         """Compares the figures of errors, scales and values."""
@@ -101,22 +113,40 @@ class SelfCheck:
         """Compares the bytes of `quantize` and `dequantize` in each scale layout."""
 
         def run(backend: Backend[Any], x: Tensor) -> dict[str, Any]:
-            found = {}
+            found: dict[str, Any] = {}
             for layout in SCALE_LAYOUTS[: 3 if fmt.scale_bytes == 1 else 2]:
                 geometry = Geometry(fmt, tuple(x.shape), columnwise, layout)
-                data = x.new_empty(geometry.data_shape, dtype=getattr(torch, fmt.element.dtype))
-                scales = x.new_empty(geometry.scale_shape, dtype=getattr(torch, fmt.scale_dtype))
-                amax, y = x.new_empty(geometry.amax_shape, dtype=torch.float32), torch.empty_like(x)
+                (data, scales, amax), y = _empty_results(x, geometry), x.new_empty(x.shape)
                 backend.quantize(x, geometry, (data, scales, amax), False, 0)
                 backend.dequantize(
                     (data, scales, amax if fmt.rule == "two_level" else None), geometry, y
                 )
                 results = {"data": data, "scales": scales, "amax": amax, "values": y.nan_to_num()}
-                for name, tensor in results.items():
-                    found[f"{layout} {name}"] = tensor.view(torch.uint8).cpu().numpy().tobytes()
+                found |= {f"{layout} {name}": _bytes(tensor) for name, tensor in results.items()}
             return found
 
         return self._compare("quantize", fmt, columnwise, dtype, run)
+
+    def fake_quantizing(self, fmt: Format, columnwise: bool, dtype: str) -> Iterator[str]:
+        """Compares the values of `fake_quantize`."""
+
+        def run(backend: Backend[Any], x: Tensor) -> dict[str, Any]:
+            geometry, y = Geometry(fmt, tuple(x.shape), columnwise), x.new_empty(x.shape)
+            backend.fake_quantize(x, geometry, y, None, 0)
+            return {"values": _bytes(y.nan_to_num())}
+
+        return self._compare("fake_quantize", fmt, columnwise, dtype, run)
+
+    def searching(self, fmt: Format, columnwise: bool, dtype: str) -> Iterator[str]:
+        """Compares the bytes of the weighted scale search, which is always rowwise."""
+
+        def run(backend: Backend[Any], x: Tensor) -> dict[str, Any]:
+            out = _empty_results(x, geometry := Geometry(fmt, tuple(x.shape)))
+            weights = (torch.arange(x.shape[1]) * 7 % 13).neg().float().exp2().to(x.device)
+            backend.quantize_weighted(x, geometry, out, False, weights)
+            return dict(zip(("data", "scales", "amax"), map(_bytes, out), strict=True))
+
+        return self._compare("search", fmt, False, dtype, run) if fmt.search else iter(())
 
     def _compare(
         self,
@@ -131,20 +161,47 @@ class SelfCheck:
                 orientation = "columnwise" if columnwise else "rowwise"
                 case = f"{job} {fmt} {orientation} {dtype} {shape[0]}x{shape[1]} {kind}"
                 x = hard_input(shape, dtype, kind)
+                x = x.T if self.transposed else x
                 try:
-                    found, expected = (run(backend, x.to(device)) for backend, device in self.sides)
+                    found, expected = (_run_on(*side, run, x) for side in self.sides)
                 except Exception as error:  # a compiler or driver can raise anything
                     cause = _first_cause(error)
                     yield f"{case}: {type(cause).__name__}: {str(cause).strip()[-300:]}"
                     return
-                for key, value in expected.items():
-                    if not _agree(key, found[key], value):
-                        shown = (
-                            ""
-                            if isinstance(value, bytes | dict)
-                            else f" ({found[key]}, not {value})"
-                        )
-                        yield f"{case}: {key} differs{shown}"
+                yield from differences(case, found, expected)
+
+
+def differences(case: str, found: dict[str, Any], expected: dict[str, Any]) -> Iterator[str]:
+    """Yields a line for each result that differs by more than rounding explains."""
+    for key, value in expected.items():
+        if not _agree(key, found[key], value):
+            shown = "" if isinstance(value, bytes | dict) else f" ({found[key]}, not {value})"
+            yield f"{case}: {key} differs{shown}"
+
+
+def _run_on(
+    backend: Backend[Any],
+    device: str,
+    run: Callable[[Backend[Any], Tensor], dict[str, Any]],
+    x: Tensor,
+) -> dict[str, Any]:
+    """A check may run in a new thread, whose current GPU is the first until it is set."""
+    is_gpu = device.startswith("cuda") and torch.cuda.is_available()
+    with torch.cuda.device(device) if is_gpu else nullcontext():
+        return run(backend, x.to(device))
+
+
+def _empty_results(x: Tensor, geometry: Geometry) -> Results:
+    fmt = geometry.format
+    return (
+        x.new_empty(geometry.data_shape, dtype=getattr(torch, fmt.element.dtype)),
+        x.new_empty(geometry.scale_shape, dtype=getattr(torch, fmt.scale_dtype)),
+        x.new_empty(geometry.amax_shape, dtype=torch.float32),
+    )
+
+
+def _bytes(x: Tensor) -> bytes:
+    return x.view(torch.uint8).cpu().numpy().tobytes()
 
 
 def _scan(backend: Backend[Any], x: Tensor) -> Scan[Any]:

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from fpq_kernels import eager
-from fpq_kernels.arguments import checked_flag, checked_seed, implied_shape
+from fpq_kernels.arguments import checked_flag, checked_seed, drawn_seed, implied_shape
 from fpq_kernels.backend import Results
 from fpq_kernels.formats import parse_format
 from fpq_kernels.geometry import Geometry
 from fpq_kernels.given_amax import checked_number
 from fpq_kernels.groups import GroupedGeometry
 
-#: The scale layout, amax, seed, groups and back end of a call.
-_How = tuple[str, Tensor | None, int, Tensor | None, str | None]
+#: The scale layout, amax, given seed, drawn seed, groups and back end of a call.
+_How = tuple[str, Tensor | None, int, Tensor | None, Tensor | None, str | None]
 
 
 def quantize(
@@ -32,7 +32,7 @@ def quantize(
     out: Sequence[Tensor] | None,
     backend: str | None,
 ) -> Results:
-    how = scale_layout, _given_amax(amax, x), _int64(seed), groups, backend
+    how = scale_layout, _given_amax(amax, x), *_seeds(seed, format), groups, backend
     return _quantized(x, [format], _flag(columnwise), how, [out])[0]
 
 
@@ -46,7 +46,7 @@ def quantize_both(
     outs: Sequence[Sequence[Tensor] | None],
     backend: str | None,
 ) -> tuple[Results, Results]:
-    how = scale_layout, _given_amax(amax, x), _int64(seed), groups, backend
+    how = scale_layout, _given_amax(amax, x), *_seeds(seed, *formats), groups, backend
     rowwise, columnwise = _quantized(x, formats, False, how, outs)
     return rowwise, columnwise
 
@@ -59,7 +59,7 @@ def fake_quantize(
     seed: int | None,
     backend: str | None,
 ) -> Tensor:
-    how = _flag(columnwise), _given_amax(amax, x), _int64(seed), backend
+    how = _flag(columnwise), _given_amax(amax, x), *_seeds(seed, format), backend
     values: Tensor = _fake_quantize(x, format, *how)
     return values
 
@@ -111,6 +111,21 @@ def _flag(columnwise: bool) -> bool:
     return bool(columnwise)
 
 
+def _seeds(seed: int | None, *formats: str) -> tuple[int, Tensor | None]:
+    """The seed that was given, and the one that the graph draws afresh on each run if none was.
+
+    It is drawn outside the operator, so the compiler knows that two calls differ, and that a
+    recomputed call must round as the first did.
+    """
+    is_drawn = seed is None and _any_stochastic(*formats)
+    return _int64(seed), drawn_seed() if is_drawn else None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _any_stochastic(*formats: str) -> bool:
+    return any(parse_format(name).stochastic for name in formats)
+
+
 def _int64(seed: int | None) -> int:
     """An operator takes an int64, and only 64 bits of a seed count."""
     if seed is None or _is_wrong_constant(seed):
@@ -132,11 +147,12 @@ def _as_tensor(amax: float | Tensor | None, beside: Tensor) -> Tensor | None:
 def _call(
     x: Tensor, formats: str, columnwise: bool, how: _How, out: Sequence[Tensor] | None
 ) -> list[Tensor]:
-    names, backend = formats.split(","), how[4]
+    names, (scale_layout, amax, seed, drawn, groups, backend) = formats.split(","), how
+    given = scale_layout, amax, seed if drawn is None else int(drawn), groups
     if len(names) == 1:
-        return list(eager.quantize(x, formats, columnwise, *how[:4], out, backend))
+        return list(eager.quantize(x, formats, columnwise, *given, out, backend))
     outs = (None, None) if out is None else (out[:3], out[3:])
-    rowwise, other = eager.quantize_both(x, names, *how[:4], outs, backend)
+    rowwise, other = eager.quantize_both(x, names, *given, outs, backend)
     return [*rowwise, *other]
 
 
@@ -148,10 +164,11 @@ def _quantize(
     scale_layout: str,
     amax: Tensor | None,
     seed: int,
+    drawn: Tensor | None,
     groups: Tensor | None,
     backend: str | None,
 ) -> list[Tensor]:
-    return _call(x, formats, columnwise, (scale_layout, amax, seed, groups, backend), None)
+    return _call(x, formats, columnwise, (scale_layout, amax, seed, drawn, groups, backend), None)
 
 
 @_quantize.register_fake
@@ -162,6 +179,7 @@ def _quantized_shapes(
     scale_layout: str,
     amax: Tensor | None,
     seed: int,
+    drawn: Tensor | None,
     groups: Tensor | None,
     backend: str | None,
 ) -> list[Tensor]:
@@ -186,6 +204,7 @@ def _quantize_into(
     scale_layout: str,
     amax: Tensor | None,
     seed: int,
+    drawn: Tensor | None,
     groups: Tensor | None,
     backend: str | None,
 ) -> None:
@@ -193,13 +212,20 @@ def _quantize_into(
     for index, fmt in enumerate(map(parse_format, formats.split(","))):
         if fmt.scale_dtype == "float8_e8m0fnu" and out[3 * index + 1].dtype is torch.uint8:
             typed[3 * index + 1] = out[3 * index + 1].view(torch.float8_e8m0fnu)
-    _call(x, formats, columnwise, (scale_layout, amax, seed, groups, backend), typed)
+    _call(x, formats, columnwise, (scale_layout, amax, seed, drawn, groups, backend), typed)
 
 
 @torch.library.custom_op("fpq::fake_quantize", mutates_args=())
 def _fake_quantize(
-    x: Tensor, format: str, columnwise: bool, amax: Tensor | None, seed: int, backend: str | None
+    x: Tensor,
+    format: str,
+    columnwise: bool,
+    amax: Tensor | None,
+    seed: int,
+    drawn: Tensor | None,
+    backend: str | None,
 ) -> Tensor:
+    seed = seed if drawn is None else int(drawn)
     return eager.fake_quantize(x.detach(), format, columnwise, amax, seed, backend)
 
 
@@ -210,7 +236,7 @@ def _fake_quantized_shape(x: Tensor, format: str, *_: object) -> Tensor:
 
 
 def _straight_through(_: object, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return gradient, None, None, None, None, None
+    return gradient, *[None] * 6
 
 
 _fake_quantize.register_autograd(_straight_through)

@@ -81,13 +81,23 @@ class Uploader:
         return torch.cuda.current_stream(self.device).record_event() if self.on_gpu else None
 
 
+def indexed(device: str) -> str:
+    """Gives "cuda" the index of the calling thread's current GPU, which a new thread would lose."""
+    is_open = device == "cuda" and torch.cuda.is_available()
+    return f"cuda:{torch.cuda.current_device()}" if is_open else device
+
+
 @contextmanager
 def own_stream(device: str) -> Iterator[None]:
-    """Gives the calling thread a stream of its own, so that its work overlaps with the others'."""
+    """Gives the calling thread a stream of its own, so that its work overlaps with the others'.
+
+    It also makes `device` the thread's current GPU. A new thread's is GPU 0, on which entering a
+    stream or pinning memory would otherwise start a context that takes hundreds of megabytes.
+    """
     if torch.device(device).type != "cuda":
         yield
         return
-    with torch.cuda.stream(torch.cuda.Stream(device)):  # type: ignore[no-untyped-call]
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):  # type: ignore[no-untyped-call]
         yield
 
 

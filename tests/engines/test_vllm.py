@@ -14,7 +14,7 @@ import pytest
 from safetensors.torch import load_file
 
 import fpqcli
-from fpqcli.quantizing.ready import CacheScales
+from fpqcli.quantizing.encoded import CacheScales
 from support.cli import ROOT, fpq, saved
 from support.models import ARCHITECTURES, saved_architecture, write_text
 from support.oracle import sqnr_db
@@ -126,7 +126,7 @@ def root(tmp_path_factory):
         write(kind, name, **options)
         if edit:
             edit(root / f"models/{name}")
-    scales = {f"model.layers.{n}.self_attn": CacheScales(0.25 + n, 0.5 + n) for n in range(2)}
+    scales = [CacheScales(n, f"model.layers.{n}.self_attn", 0.25 + n, 0.5 + n) for n in range(2)]
     write_nvfp4(f"{root}/models/llama", root / "models/cache", cache_scales=scales)
 
     (root / "results").mkdir()

@@ -39,7 +39,7 @@ def restrided(x, how):
     return room[..., 1 : 1 + x.shape[-1] * step : step].copy_(x)
 
 
-def assert_agreement(x, fmt, columnwise, layout="compact", amax=None, seed=None):
+def assert_agreement(x, fmt, columnwise, layout="compact", amax=None, seed=0):
     if parse_format(fmt).scale_dtype == "float32" and layout == "swizzled":
         layout = "padded"
     if not parse_format(fmt).has_tensor_scale:

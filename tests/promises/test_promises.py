@@ -21,6 +21,8 @@ RELEASES = {
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 #: Text for people, and what depends on the machine.
 FREE_KEYS = {"message", "meaning", "reason", "backend", "noise_floor_kl"}
+#: Figures that a release got wrong. CHANGELOG.md lists each correction.
+CORRECTED_KEYS = {"kl_stderr"}
 
 
 def broken(today, released, where="", tolerance=2e-5):
@@ -29,7 +31,7 @@ def broken(today, released, where="", tolerance=2e-5):
         for key, value in released.items():
             if key not in today:
                 yield f"{where}/{key} is gone"
-            elif key not in FREE_KEYS:
+            elif key not in FREE_KEYS | CORRECTED_KEYS:
                 yield from broken(today[key], value, f"{where}/{key}", tolerance)
     elif isinstance(released, list) and isinstance(today, list) and len(today) == len(released):
         for index, pair in enumerate(zip(today, released, strict=True)):

@@ -23,7 +23,6 @@ def figures(exact, other, ids):
     ours, theirs = (float((-p[:, :-1].gather(2, following).mean()).exp()) for p in (other, exact))
     return {
         "kl_mean": float(kl.mean()),
-        "kl_stderr": float(kl.mean(1).std() / len(kl) ** 0.5),
         "kl_p99": float(kl.quantile(0.99)),
         "kl_max": float(kl.max()),
         "perplexity": ours,

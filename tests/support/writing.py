@@ -10,9 +10,13 @@ from fpqcli.quantizing.writer import write_checkpoint
 from fpqcli.settings.rules import Rule, Selection
 
 
-def write_nvfp4(source, folder, provider=None, inputs=None, cache_scales=None):
-    assignment = assign(open_checkpoint(source), Selection([Rule(formats=("nvfp4",))]), inputs)
-    manifest = manifest_of(assignment, cache_scales)
+def write_nvfp4(source, folder, provider=lambda _: None, inputs=None, cache_scales=()):
+    assignment = assign(open_checkpoint(source), Selection([Rule(formats=("nvfp4",))]))
+    assignment.provider, assignment.cache_scales = provider, list(cache_scales)
+    if inputs:
+        tensors = {tensor.name: tensor for tensor in assignment.source.tensors}
+        assignment.set_input_ranges({tensors[name]: amax for name, amax in inputs.items()})
+    manifest = manifest_of(assignment)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    write_checkpoint(manifest, Companions(), folder, None, lambda *_: None, provider)
+    write_checkpoint(manifest, Companions(), folder, None, lambda *_: None)

@@ -48,6 +48,10 @@ class File(ABC):
     def map(self, offset: int, count: int) -> NDArray[np.uint8]:
         """Maps a range of data. Pages are read when touched, and freed with the array."""
 
+    @abstractmethod
+    def identity(self) -> object:
+        """Plain values that differ once the file has been changed or replaced."""
+
     def read_into(self, buffer: NDArray[np.uint8], offset: int) -> None:
         """Fills the caller's buffer, such as pinned memory, with the bytes from `offset` on."""
         np.copyto(buffer, self.map(offset, len(buffer)))
@@ -88,6 +92,9 @@ class LocalFile(File):
             status = path.stat()
         super().__init__(str(path), status.st_size)
         self.modified = status.st_mtime_ns
+
+    def identity(self) -> object:
+        return str(self.path.resolve()), self.size, self.modified
 
     def read(self, offset: int, count: int) -> bytes:
         if offset >= self.size:
@@ -179,6 +186,9 @@ class Slice(File):
         whole.require(offset, size, what)
         super().__init__(whole.label, size)
         self.whole, self.offset = whole, offset
+
+    def identity(self) -> object:
+        return self.whole.identity(), self.offset, self.size
 
     def read(self, offset: int, count: int) -> bytes:
         return self.whole.read(self.offset + offset, max(0, min(count, self.size - offset)))

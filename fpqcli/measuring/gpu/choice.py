@@ -100,6 +100,9 @@ def _checked_gpu(
 ) -> Gpu | None:
     """None to stay on the CPU. A GPU that was asked for and fails its check is an error."""
     try:
+        from fpq_kernels.transfer import indexed  # It imports torch.
+
+        device = indexed(device)
         backend = load_backend(compute.backend, device, compute.threads, findings)
         problems = Gpu(backend, device).problems("measuring", host, cases, ended)
     except (ImportError, RuntimeError, AssertionError) as error:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpq_kernels import fake_quantize, measure
+from fpq_kernels.checked import fake_quantize, measure
 from fpq_kernels.internal import parse_format
 from fpqcli.models.experts import Stack
 from fpqcli.models.sources import Source
@@ -117,19 +117,20 @@ class StreamedLinear:
 
 
 def _quantized(
-    x: Tensor, fmt: str, amax: float | None, lengths: Sequence[int]
+    x: Tensor, spelling: str, amax: float | None, lengths: Sequence[int]
 ) -> tuple[Tensor, Counter[str]]:
     rows, counts = x.reshape(-1, x.shape[-1]).float(), Counter[str]()
-    is_dynamic = amax is None and parse_format(fmt).has_one_amax
+    fmt = parse_format(spelling)
+    is_dynamic = amax is None and fmt.has_one_amax
     parts = (
         [part for part in torch.split(rows, list(lengths)) if len(part)] if is_dynamic else [rows]
     )
-    for found in (measure(part, fmt, amax=amax) for part in parts):
+    for found in (measure(part, fmt, amax) for part in parts):
         # FP4 has no code for NaN, which would otherwise vanish here.
         counts.update(inputs=found.numel, nonfinite=found.nonfinite)
         counts.update(overflow=round((found.overflow_pct or 0) * found.numel / 100))
         counts.update(underflow=round((found.underflow_pct or 0) * found.numel / 100))
-    values = [fake_quantize(part, fmt, amax=amax) for part in parts]
+    values = [fake_quantize(part, fmt, amax) for part in parts]
     return (values[0] if len(values) == 1 else torch.cat(values)).view(x.shape).to(x.dtype), counts
 
 

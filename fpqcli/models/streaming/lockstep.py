@@ -13,6 +13,7 @@ import torch
 from greenlet import GreenletExit, getcurrent, greenlet
 from torch import Tensor
 
+from fpq_kernels.internal import BackendError
 from fpqcli.errors import FileError, FpqError
 from fpqcli.models.job import first_line
 from fpqcli.models.streaming.model import StreamedModel
@@ -85,7 +86,7 @@ def running(model: StreamedModel) -> Iterator[None]:
     """Turns whatever an architecture raises into an error that names the model."""
     try:
         yield
-    except (FpqError, MemoryError):
+    except (FpqError, BackendError, MemoryError):
         raise
     except torch.OutOfMemoryError:
         raise FpqError(

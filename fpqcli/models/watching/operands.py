@@ -56,7 +56,7 @@ class Operand:
             scan: Scan[Any] = self.sources[place].scan
             return scan
         assert self.matrix is not None
-        return work.scan(self.matrix)
+        return work.scan_for_blocks(self.matrix, self.readings[place].recipe)
 
     def sample(self, formats: tuple[str, ...], columnwise: bool) -> Sample:
         """Copies the lines that a product is measured on."""
@@ -94,7 +94,7 @@ def measure_operand(
     """Measures x in both orientations. `original` is what a quantized x was made from, if known."""
     operand = Operand(original if is_quantized(x) else _measurable(x))
     for copy in copies_of(x) or () if is_quantized(x) else ():
-        (part,) = stored_parts(copy, original, None)
+        (part,) = stored_parts(copy, original)
         scan, recipe = part
         values, (sums,) = scan.describe(), scan.measure([recipe])
         about = scan.shape, copy.format.element.dtype, "stored"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fpq_kernels import fake_quantize
+from fpq_kernels.checked import fake_quantize
 from fpq_kernels.internal import Recipe
 
 #: A sample has about this many elements, and at least this many lines.
@@ -33,7 +33,8 @@ class Sample(NamedTuple):
         """The lines in a format, given them in fp32."""
         if isinstance(how := self.quantizers[fmt], Tensor):
             return how.nan_to_num(0.0, 0.0, 0.0)
-        return fake_quantize(exact, how[0].format.name, amax=how[1], seed=how[0].seed)
+        recipe, amax = how
+        return fake_quantize(exact, recipe.format, amax, recipe.seed)
 
 
 def lines_of(x: Tensor, columnwise: bool, tile: int) -> Tensor:

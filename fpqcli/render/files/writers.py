@@ -49,7 +49,8 @@ def write_outputs(report: CommandReport, request: Request, log: TextIO | None) -
     if report.blocks:
         report = replace(report, blocks=partial(_with_progress, report, log))
     with ExitStack() as drafts:
-        for path in (*request.output, *request.dump_blocks):
+        # Two runs that took each other's files in another order could wait for each other forever.
+        for path in sorted((*request.output, *request.dump_blocks), key=os.path.realpath):
             suffix = path.suffix.lower()
             with new_text_file(drafts.enter_context(drafted(path)), path) as stream:
                 if path in request.dump_blocks:

@@ -4,19 +4,21 @@ import shlex
 
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.engines import ENGINES
+from fpqcli.quantizing.methods import DEFAULT_METHOD
 from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.screen import Screen
 from fpqcli.render.text import byte_size, counted, large_count, metric_text
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import grouped, size_totals
-from fpqcli.settings.methods import DEFAULT_METHOD
 
 
 def show_quantized(screen: Screen, report: CommandReport, everything: bool, reserved: int) -> None:
     """Shows what was written in each format, and the command that lints it."""
     output, size = report.extra["output"], byte_size(report.extra["model_bytes"])
     is_decoded, method = report.rows[0]["format"] in BITS, report.extra["method"]
-    done = "decoded" if is_decoded else "quantized" + f" by {method}" * (method != DEFAULT_METHOD)
+    done = (
+        "decoded" if is_decoded else "quantized" + f" by {method}" * (method != DEFAULT_METHOD.name)
+    )
     screen.title(output, f"{size}, with {counted(len(report.rows), 'layer')} {done}")
     screen.line()
     groups = grouped(report.rows, lambda row: (row["format"], row["weight_only"]))

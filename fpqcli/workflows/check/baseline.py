@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from fpqcli.errors import FileError
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.results.json_text import write_document
 from fpqcli.results.rows import Row, RowKey, key_of
-from fpqcli.runtime.drafts import drafted, locked_folder, new_text_file
+from fpqcli.runtime.drafts import drafted, new_text_file
 from fpqcli.runtime.text_files import read_text
 from fpqcli.workflows.check.row_failures import figure
 
@@ -63,9 +64,9 @@ def baseline_of(results: Iterable[CaseResult]) -> Baseline:
 
 def update_baseline(path: Path, gone: Collection[RowKey], new: Baseline) -> None:
     """Removes and sets rows of the file as it is now, since another run may have updated it."""
-    with locked_folder(path):
+    with replacing_rows(path, "check") as rows:
         kept = {key: row for key, row in load_baseline(path, True).items() if key not in gone}
-        write_rows(path, "check", _as_rows(kept | new))
+        rows += _as_rows(kept | new)
 
 
 def _as_rows(baseline: Baseline) -> Iterator[Row]:
@@ -110,10 +111,14 @@ def read_rows(
     return rows
 
 
-def write_rows(path: Path, command: str, rows: Iterator[Row]) -> None:
-    """Replaces a baseline. Each row has a line, so that a change is easy to review."""
-    with drafted(path) as draft, new_text_file(draft, path) as stream:
-        write_document(stream, command, {"baseline": rows}, VERSION)
+@contextmanager
+def replacing_rows(path: Path, command: str) -> Iterator[list[Row]]:
+    """Yields a list to fill with a baseline's new rows. No other run writes it in the meantime."""
+    rows: list[Row] = []
+    with drafted(path) as draft:
+        yield rows
+        with new_text_file(draft, path) as stream:
+            write_document(stream, command, {"baseline": iter(rows)}, VERSION)
 
 
 def _rows(path: Path, text: str, command: str) -> list[Any]:

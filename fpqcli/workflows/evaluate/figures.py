@@ -20,8 +20,8 @@ from fpqcli.results.rows import Row
 _WORST_TOKENS, _CONTEXT_TOKENS = 10, 12
 #: A calibrated range clips a few outliers of other text. This share means that the scale is wrong.
 _CLIPPING_PCT = 2.0
-#: Student's t at 95%, for one to five degrees of freedom. Beyond those, 2 + 2.5 / n is close.
-_STUDENT = (12.71, 4.30, 3.18, 2.78, 2.57)
+#: Student's t at 95%, for one to five degrees of freedom. Beyond those, 1.96 + 2.7 / n is close.
+_STUDENT, _NORMAL = (12.71, 4.30, 3.18, 2.78, 2.57), 1.96
 
 
 def model_row(model: StreamedModel, outcome: Outcome, original: Outcome) -> Row:
@@ -89,10 +89,9 @@ def worst_tokens(
 def comparisons(outcomes: Mapping[str, Outcome]) -> Iterator[Row]:
     """Compares each two variants sequence by sequence, which cancels what the text gives both."""
     for a, b in combinations(outcomes, 2):
-        gaps, freedom = outcomes[a].kl - outcomes[b].kl, len(outcomes[a].kl) - 1
+        gaps = outcomes[a].kl - outcomes[b].kl
         mean, stderr = float(gaps.mean()), _stderr(gaps)
-        factor = _STUDENT[freedom - 1] if freedom <= len(_STUDENT) else 2 + 2.5 / freedom
-        is_clear = stderr is not None and abs(mean) > factor * stderr
+        is_clear = stderr is not None and abs(mean) > _NORMAL * stderr
         yield {"a": a, "b": b, "kl_difference": mean, "stderr": stderr, "distinguishable": is_clear}
 
 
@@ -137,9 +136,20 @@ def findings_of(
 
 
 def _stderr(values: Floats) -> float | None:
-    """Positions of one sequence are not independent, so each sequence is one sample."""
-    count = len(values)
-    return float(values.mean(1).std(ddof=1) / math.sqrt(count)) if count > 1 else None
+    """The error bar of the mean of [sequences, length]. 1.96 of them make a 95% interval.
+
+    Positions of one sequence are not independent, so each sequence is one sample. A few sequences
+    can agree by chance, so their variance is taken as no less than that of their quarters or of the
+    positions. Those floors are worth about one more degree of freedom in Student's t.
+    """
+    if (count := len(values)) < 2:
+        return None
+    quarters = np.array([part.mean(1) for part in np.array_split(values, 4, 1) if part.size])
+    variance = max(
+        samples.var(ddof=1) / samples.size for samples in (values.mean(1), quarters, values)
+    )
+    student = _STUDENT[count - 1] if count <= len(_STUDENT) else _NORMAL + 2.7 / count
+    return math.sqrt(variance) * student / _NORMAL
 
 
 def _perplexity(outcome: Outcome) -> float:

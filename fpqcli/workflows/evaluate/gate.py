@@ -11,9 +11,8 @@ from fpqcli.findings import Finding
 from fpqcli.results.failures import Failure
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
-from fpqcli.runtime.drafts import locked_folder
 from fpqcli.settings.rules import LimitKey, Rule
-from fpqcli.workflows.check.baseline import read_rows, write_rows
+from fpqcli.workflows.check.baseline import read_rows, replacing_rows
 from fpqcli.workflows.check.limits import is_within, past_limit_text
 
 DEFAULT_TOLERANCE_PCT = 5.0
@@ -135,6 +134,6 @@ def _update(path: Path, rows: Sequence[Row], digest: str) -> None:
         | {"tokens_sha256": digest, "kl_mean": float(f"{row['kl_mean']:.7g}")}
         for row in rows
     )
-    with locked_folder(path):
+    with replacing_rows(path, "eval") as new:
         load_quality_baseline(path, True)  # Nothing but a baseline is ever replaced.
-        write_rows(path, "eval", kept)
+        new += kept

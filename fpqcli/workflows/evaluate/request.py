@@ -9,9 +9,9 @@ from pathlib import Path
 from fpqcli.errors import FpqError
 from fpqcli.results.metrics import QUALITY
 from fpqcli.runtime.devices import require_gpu
+from fpqcli.runtime.text_files import read_texts
 from fpqcli.settings.parsing import limit_flags, one_of, parse_limits
 from fpqcli.settings.rules import LimitKey
-from fpqcli.workflows.capture import read_texts
 from fpqcli.workflows.evaluate.gate import DEFAULT_TOLERANCE_PCT, QualityGate, load_quality_baseline
 from fpqcli.workflows.request import VERDICT_SUFFIXES, Texts
 from fpqcli.workflows.writing_request import WritingRequest

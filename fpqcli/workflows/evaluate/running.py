@@ -3,16 +3,17 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from fpqcli.checkpoints.dumps import Dump
 from fpqcli.checkpoints.tensors import Checkpoint, model_config
 from fpqcli.findings import Finding
 from fpqcli.models.streaming import tokens as token_sources
 from fpqcli.models.streaming.comparing import compare
 from fpqcli.models.streaming.model import StreamedModel, streamed_models
 from fpqcli.models.streaming.variants import Variant
+from fpqcli.quantizing.assignment import assign
 from fpqcli.results.report import CommandReport
 from fpqcli.runtime.progress import Stages
 from fpqcli.settings.rules import Selection
@@ -20,7 +21,6 @@ from fpqcli.workflows.evaluate import figures
 from fpqcli.workflows.evaluate.request import EvalRequest
 from fpqcli.workflows.evaluate.simulated import Simulation, selections_of
 from fpqcli.workflows.evaluate.stored import stored_variant
-from fpqcli.workflows.quantize.calibration import calibrated
 
 _SAMPLED = "no text was given, so it was sampled from the original model. Pass yours with --text."
 
@@ -29,7 +29,6 @@ def evaluation(
     request: EvalRequest,
     original: Checkpoint,
     stored: Checkpoint | None,
-    dump: Dump | None,
     stage: Stages,
 ) -> CommandReport:
     """Everything that can be refused is, before the first block runs."""
@@ -50,7 +49,7 @@ def evaluation(
     ).hexdigest()
     request.gate.require_fit([*(model.variant.name for model in variants), *selections], digest)
     with ExitStack() as scratch:
-        variants += _simulated(request, reference, selections, dump, stage, scratch, findings)
+        variants += _simulated(request, reference, selections, stage, scratch, findings)
         with stage("ran", "blocks") as progress:
             (exact, *outcomes), floor = compare([reference, *variants], twin, tokens, progress)
 
@@ -88,7 +87,7 @@ def evaluation(
         skipped=[],
         findings=list(dict.fromkeys(findings)),
         extra={"reference": original.label, "text": text, "dtype": request.arithmetic}
-        | {"method": request.chosen_method, "noise_floor_kl": floor, "comparisons": pairs}
+        | {"method": request.chosen_method.name, "noise_floor_kl": floor, "comparisons": pairs}
         | {"layers": layers, "worst_tokens": worst},
         inputs=[original, *filter(None, [stored])],
     )
@@ -108,18 +107,23 @@ def _simulated(
     request: EvalRequest,
     reference: StreamedModel,
     selections: dict[str, Selection],
-    dump: Dump | None,
     stage: Stages,
     scratch: ExitStack,
     findings: list[Finding],
 ) -> Iterator[StreamedModel]:
     checkpoint, context = reference.variant.checkpoint, reference.context
     for name, selection in selections.items():
-        found = scratch.enter_context(calibrated(request, checkpoint, selection, dump, stage, None))
-        is_dynamic = not (request.is_weight_only or dump or request.calibrate)
-        simulation = Simulation(found.assignment, is_dynamic, found.provider)
-        scales = {n: own for n, (_, own) in found.cache.items()} if found.cache else None
-        variant = replace(simulation.variant(name), kv_scales=scales)
-        yield StreamedModel(variant, context.dtype, context.device, context.cache)
+        assignment = assign(
+            checkpoint,
+            selection,
+            request.chosen_method,
+            request.inputs,
+            weight_only=request.is_weight_only,
+            simulated=True,
+        )
+        folder = Path(scratch.enter_context(TemporaryDirectory(prefix="fpq-")))
+        request.run_calibration(assignment, folder, stage)
+        simulation = Simulation(assignment)
+        yield StreamedModel(simulation.variant(name), context.dtype, context.device, context.cache)
         simulation.require_all_used()
-        findings += found.assignment.layers.findings
+        findings += assignment.layers.findings

@@ -14,9 +14,8 @@ from fpqcli.models.sources import Source
 from fpqcli.models.streaming import rounding
 from fpqcli.models.streaming.variants import PLAIN, Scheme, Variant
 from fpqcli.quantizing.assignment import Assignment
+from fpqcli.quantizing.encoded import Provider
 from fpqcli.quantizing.layers import weight_range
-from fpqcli.quantizing.ready import Provider
-from fpqcli.settings.methods import DEFAULT_METHOD
 from fpqcli.settings.rules import DEFAULT_FORMATS, Selection
 
 
@@ -45,40 +44,29 @@ def selections_of(selection: Selection, is_stored: bool) -> dict[str, Selection]
 class Simulation:
     """Gives a model's layers the schemes of an assignment."""
 
-    def __init__(
-        self, assignment: Assignment, dynamic_inputs: bool, provider: Provider | None
-    ) -> None:
-        """With `dynamic_inputs`, inputs that have no known range are scaled by each sequence's."""
+    def __init__(self, assignment: Assignment) -> None:
+        """With no dump and no calibration, inputs are scaled by each sequence's own range."""
         self.unused: dict[Key, str] = {}
         self.schemes: dict[Key, Scheme] = {}
-        self.checkpoint, backend = (
-            assignment.with_norms(assignment.layers.stacked),
-            select_backend(None),
-        )
-        dynamic_inputs &= not assignment.layers.has_own_mxfp4
+        self.checkpoint = assignment.with_norms(assignment.layers.stacked)
+        self.kv_scales = {own.block: (own.key, own.value) for own in assignment.cache_scales}
+        is_dynamic = not (assignment.weight_only or assignment.inputs.are_known)
         for group in assignment.groups:
-            fmt = group.scheme.format
-            amax = weight_range(group.tensors, backend, self.checkpoint.label)
-            inputs = (
-                input_formats.beside(fmt) if group.scheme.activations or dynamic_inputs else None
-            )
-            is_static = group.scheme.activations and fmt.has_tensor_scale
+            fmt, is_calibrated = group.scheme
+            amax = weight_range(group.tensors, select_backend(None), self.checkpoint.label)
+            inputs = input_formats.beside(fmt) if is_calibrated or is_dynamic else None
+            input_amax = group.input_amax if is_calibrated and fmt.has_tensor_scale else None
             for tensor in group.tensors:
-                recording = assignment.method != DEFAULT_METHOD and assignment.recordings.get(
-                    tensor
-                )
-                importance = recording.mean_squares() if recording else None
+                importance = assignment.column_importance(tensor, fmt)
                 rounded = partial(rounding.by_format, fmt, amax, importance)
-                if provider:
-                    rounded = partial(_provided, provider, tensor.name, fmt, rounded)
+                rounded = partial(_provided, assignment.provider, tensor.name, fmt, rounded)
                 self.unused[key := key_of(tensor.name)] = tensor.name
-                self.schemes[key] = Scheme(
-                    fmt, rounded, 1.0, inputs, group.input_amax if is_static else None
-                )
+                self.schemes[key] = Scheme(fmt, rounded, 1.0, inputs, input_amax)
 
     def variant(self, name: str) -> Variant:
         """The variant to run."""
-        return Variant(name, self.checkpoint, model_config(self.checkpoint), self._scheme_of)
+        config = model_config(self.checkpoint)
+        return Variant(name, self.checkpoint, config, self._scheme_of, self.kv_scales or None)
 
     def require_all_used(self) -> None:
         """Raises if a weight that is to be quantized went to no linear layer of the model."""

@@ -1,6 +1,5 @@
 """`fpq eval` opens the model and its original, has them run, and judges the result."""
 
-from fpqcli.checkpoints.dumps import open_dump
 from fpqcli.errors import FileError
 from fpqcli.results.report import CommandReport
 from fpqcli.runtime.progress import Stages, silently
@@ -21,14 +20,10 @@ def run_eval(request: EvalRequest, stage: Stages = silently) -> CommandReport:
             raise FileError(
                 checkpoint.label, "it is quantized. Pass its original with --reference MODEL."
             )
-    if dump := None if request.dump is None else open_dump(request.dump):
-        request.protect(dump.paths)
 
     from fpqcli.workflows.evaluate.running import evaluation
 
-    report = evaluation(
-        request, original or checkpoint, checkpoint if original else None, dump, stage
-    )
+    report = evaluation(request, original or checkpoint, checkpoint if original else None, stage)
     report.confirm_unchanged()
     apply_gate(report, request.gate)
     return report

@@ -18,8 +18,8 @@ from fpqcli.measuring.format_sizes import format_size
 from fpqcli.measuring.output_error.products import Trial
 from fpqcli.measuring.output_error.sums import OutputSums
 from fpqcli.quantizing.layers import LinearLayers, weight_range
+from fpqcli.quantizing.methods.method import Method
 from fpqcli.results.rows import Row, identity, size_keys
-from fpqcli.settings.methods import DEFAULT_METHOD, format_under
 from fpqcli.workflows.plan.engine_limits import EngineLimits
 
 DEFAULT_CANDIDATES = ("nvfp4", "mxfp8")
@@ -32,7 +32,7 @@ class Candidates:
         self,
         layers: LinearLayers,
         dump: Dump,
-        method: str,
+        method: Method,
         weight_only: bool,
         engines: Sequence[str],
     ) -> None:
@@ -56,7 +56,7 @@ class Candidates:
 
     def written(self, name: str) -> Format:
         """The format whose scales the method would write for a candidate."""
-        return format_under(self.method, parse_format(name))
+        return self.method.format_for(parse_format(name))
 
     def input_amax(self, tensor: TensorInfo) -> float | None:
         """The largest input magnitude that the dump saw, or None if it lacks the layer."""
@@ -108,7 +108,7 @@ class Candidates:
         GPTQ is taken to do the damage of the weighted search, from which it starts.
         """
         formats = dict.fromkeys(self.written(name) for name in self.names(unit) if name not in BITS)
-        is_weighted = self.method != DEFAULT_METHOD and any(fmt.search for fmt in formats)
+        is_weighted = self.method.weighs_columns and any(fmt.search for fmt in formats)
         ranges, trials = self.fusions.input_ranges(unit, self.input_amax), []
         for tensors in self.fusions.scale_sets(unit):
             amax = weight_range(tensors, backend, self.source)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fpq_kernels.internal import parse_format
 from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
-from fpqcli.checkpoints.dumps import HOW_TO_CAPTURE, open_dump
+from fpqcli.checkpoints.dumps import HOW_TO_CAPTURE
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
@@ -18,7 +18,6 @@ from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, format_and_orientation, grouped, size_totals
 from fpqcli.runtime.devices import host_backend
 from fpqcli.runtime.progress import Stages, silently
-from fpqcli.settings.methods import DEFAULT_METHOD
 from fpqcli.workflows.plan import knapsack
 from fpqcli.workflows.plan.budget import Budget, parse_budget
 from fpqcli.workflows.plan.candidates import Candidates, predicted_damages
@@ -70,8 +69,8 @@ class _Point(NamedTuple):
 
 def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
     """Predicts each layer's damage in each format, and picks the least that fits the budget."""
-    assert request.dump is not None
-    request.protect((dump := open_dump(request.dump)).paths)
+    dump = request.inputs.dump
+    assert dump is not None
     layers = find_layers(request.open(request.path), request.selection)
     checkpoint, budget = layers.checkpoint, request.budget
     weight_only = request.is_weight_only or layers.has_own_mxfp4
@@ -153,7 +152,7 @@ def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
         next_command=_next_command(request, checkpoint.label, not _unwritable(rows)),
         extra={
             "damage_measure": measure,
-            "method": request.chosen_method,
+            "method": request.chosen_method.name,
             "weight_only": weight_only,
             "tradeoff": _tradeoff(list(points), chosen, numel),
         },
@@ -169,7 +168,7 @@ def _next_command(request: PlanRequest, source: str, writable: bool) -> list[str
     plans = [str(file) for file in request.output if file.suffix.lower() == ".toml"]
     words = ["fpq", "quantize" if writable else "stats", source, "--config", *plans[-1:]]
     words += ["--dump", str(request.dump)] * (
-        not request.is_weight_only or request.chosen_method != DEFAULT_METHOD
+        not request.is_weight_only or request.chosen_method.weighs_columns
     )
     words += [f"--engine={engine}" for engine in request.chosen_engines if writable]
     return words + ["--output", "DIR"] * writable if plans else []

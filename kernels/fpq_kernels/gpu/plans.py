@@ -211,11 +211,8 @@ def finish(fields: int, added: int, capacity: int, arch: int) -> Job:
 def _comparing(
     geometry: Geometry, memory: Memory, arch: int, stored: Stored | None, careful: bool = True
 ) -> tuple[Spec, Matrix, Layout]:
-    spec = tiling.spec_of(geometry, memory, arch, spread=careful or _is_heavy(geometry.format))
-    if spec.threads > 256 and stored is None:
-        # So many threads get 128 registers each, which hold one long run but not two short ones.
-        loads = replace(spec.values, width=min(spec.values.width, 1))
-        spec = replace(spec, run=32, depth=1, values=loads if loads.across else spec.values)
+    spread = careful or _is_heavy(geometry.format)
+    spec = tiling.spec_of(geometry, memory, arch, spread=spread, finds_scales=stored is None)
     spec, layout = replace(spec, careful=careful), _NO_LAYOUT
     if stored is not None:
         spec, layout = tiling.with_stored(spec, geometry, stored)

@@ -35,11 +35,17 @@ class Stored(NamedTuple):
 
 
 def spec_of(
-    geometry: Geometry, memory: Memory, arch: int, grouped: bool = False, spread: bool = False
+    geometry: Geometry,
+    memory: Memory,
+    arch: int,
+    grouped: bool = False,
+    spread: bool = False,
+    finds_scales: bool = True,
 ) -> Spec:
     """The spec of a kernel that loads these values.
 
     `spread` shares the same tile among twice the threads, for a kernel that is short of registers.
+    A kernel that reads stored scales, and so `finds_scales` is false, needs fewer of them.
     """
     fmt, (rows, cols) = geometry.format, geometry.oriented
     spec = Spec(arch, dtype_name(memory.dtype), format=fmt, grouped=grouped)
@@ -50,6 +56,10 @@ def spec_of(
         spec = replace(spec, run=fmt.block_cols, depth=spec.depth * spec.run // fmt.block_cols)
     if spread:
         spec = replace(spec, threads=2 * spec.threads, depth=spec.depth // 2)
+        if spec.threads > 256 and finds_scales:
+            # So many threads get 128 registers each, which hold one long run but not two short
+            # ones.
+            spec = replace(spec, run=2 * spec.run, depth=spec.depth // 2)
     strides = swap_if(geometry.columnwise, memory.strides)
     shape = _cut_anywhere((rows, cols), geometry) if grouped else (rows, cols)
     loads = loading(spec, shape, strides, memory.dtype.itemsize, memory.aligned)

@@ -30,6 +30,7 @@ def dirty(results, device):
 
 
 def assert_same_bytes(x, fmt, **how):
+    how = {"seed": 0} | how
     expected = quantize(x.cpu(), fmt, backend="reference", **how)
     actual = quantize(x, fmt, backend="triton", out=dirty(expected, x.device), **how)
     for name, a, b in zip(("data", "scale_inv", "amax"), actual, expected, strict=True):

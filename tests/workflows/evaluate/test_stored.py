@@ -42,7 +42,7 @@ def test_it_agrees_with_transformers_and_compressed_tensors(fmt, inputs, ids):
     expected = figures(log_probabilities(model, ids), log_probabilities(theirs, ids), ids)
     found = evaluated(*STORED)["stored"]
     assert found["weight_only"] != inputs
-    room = 2 * expected["kl_stderr"] if inputs else 0.01 * expected["kl_mean"]
+    room = 0.1 * expected["kl_mean"] if inputs else 0.01 * expected["kl_mean"]
     assert found["kl_mean"] == pytest.approx(expected["kl_mean"], abs=room)
     assert found["perplexity"] == pytest.approx(
         expected["perplexity"], rel=0.03 if inputs else 0.01

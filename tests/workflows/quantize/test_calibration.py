@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -11,8 +12,8 @@ import fpqcli
 from fpq_kernels import fake_quantize
 from fpq_kernels.internal import parse_format
 from fpqcli.models import moments
-from fpqcli.models.gptq import gptq
 from fpqcli.models.streaming.rounding import from_bytes
+from fpqcli.quantizing.methods.gptq import METHOD, gptq
 from fpqcli.quantizing.saved_work import SavedWork
 from support.cli import codes, error, fpq, report
 from support.models import language_model, save_language_model, write_text
@@ -20,6 +21,13 @@ from support.quality import evaluated
 from support.tensors import gaussian
 
 pytestmark = pytest.mark.usefixtures("workdir")
+ELEMENTS = {
+    "e2m1": ml_dtypes.float4_e2m1fn,
+    "e2m3": ml_dtypes.float6_e2m3fn,
+    "e3m2": ml_dtypes.float6_e3m2fn,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+}
 GPTQ = "quantize", "m", "--format", "nvfp4", "--method", "gptq", "--calibrate", "text.txt"
 
 
@@ -47,7 +55,9 @@ def textbook_gptq(weight, second_moments, scales, grid, order):
     return result
 
 
-@pytest.mark.parametrize("name", ["nvfp4:search", "mxfp4:search", "mxfp8"])
+@pytest.mark.parametrize(
+    "name", ["nvfp4:search", "mxfp4:search", "mxfp8", "mxfp8:e5m2", "mxfp6", "mxfp6:e3m2"]
+)
 def test_the_solver_is_the_textbooks_and_beats_rounding_to_nearest(name):
     fmt, weight = parse_format(name), gaussian(24, 160)
     x = (
@@ -56,17 +66,18 @@ def test_the_solver_is_the_textbooks_and_beats_rounding_to_nearest(name):
         * torch.rand(160, generator=torch.Generator().manual_seed(0))
     )
     amax, size = float(weight.abs().max()), fmt.block_cols
-    data, scale_bytes = gptq(weight, x.T @ x, fmt, amax)
-    found = from_bytes(fmt, data.numpy(), scale_bytes.numpy(), amax, "cpu").double()
+    data, scale_bytes, *_ = gptq(weight, x.T @ x, fmt, amax)
+    found, scale_bytes = (
+        from_bytes(fmt, data, scale_bytes, amax, "cpu").double(),
+        torch.tensor(scale_bytes),
+    )
 
     scales = scale_bytes.view(getattr(torch, fmt.scale_dtype)).double() * (
         amax / 1536 if size == 16 else 1
     )
-    sizes = (
-        torch.arange(127).byte().view(torch.float8_e4m3fn)
-        if name == "mxfp8"
-        else torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    )
+    every_code = np.arange(1 << (fmt.element.bits - 1), dtype=np.uint8)
+    sizes = torch.tensor(every_code.view(ELEMENTS[fmt.element.name]).astype(np.float32))
+    sizes = sizes[sizes.isfinite()]
     activity = x.square().sum(0)
     order = sorted(
         range(160), key=lambda c: (-activity.view(-1, size)[c // size].max(), -activity[c])
@@ -74,7 +85,7 @@ def test_the_solver_is_the_textbooks_and_beats_rounding_to_nearest(name):
     grid = torch.cat([sizes.double(), -sizes.double()])
     expected = textbook_gptq(weight, x.T @ x, scales.repeat_interleave(size, 1), grid, order)
     assert torch.isclose(found, expected, rtol=1e-5).double().mean() > 0.97
-    nearest = fake_quantize(weight, fmt.family).double()
+    nearest = fake_quantize(weight, name.removesuffix(":search")).double()
     assert ((found - weight) @ x.double().T).norm() < 0.85 * (
         (nearest - weight) @ x.double().T
     ).norm()
@@ -158,7 +169,7 @@ def test_experts_with_few_tokens_and_singular_moments_fall_back_to_the_search():
     (idle := moments.InputMoments(True)).add(torch.zeros(64, 32))
     assert (
         "singular"
-        in moments.choose_bytes([gaussian(8, 32)], idle, parse_format("nvfp4:search")).fallback
+        in METHOD.solve(gaussian(8, 32), idle, parse_format("nvfp4:search"), 8.0).fallback
     )
 
 

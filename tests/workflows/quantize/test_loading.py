@@ -192,7 +192,7 @@ def test_experts_load_and_the_router_stays(kind):
 def test_experts_that_no_token_reached_share_their_blocks_format_and_widest_input_range():
     model = language_model("mixtral", num_local_experts=8, num_hidden_layers=1)
     save_language_model(model, "model")
-    write_text("text.txt", 2)
+    Path("text.txt").write_text("w5 " * 32)  # Every position goes to the same two experts.
     fpq("capture", "model", "--text", "text.txt", "--output", "dump")
     seen = load_file("dump/rank_0/step_000000.safetensors")
     hidden = [x for name, x in seen.items() if name.endswith("down_proj.input")]

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import fpqcli
 from fpq_kernels import dequantize, quantize
 from fpq_kernels.searching import search_quantize
-from fpqcli.quantizing.ready import CacheScales, Encoded
+from fpqcli.quantizing.encoded import CacheScales, Encoded
 from support.cli import codes, error, fpq, report, rows, saved
 from support.models import Net, captured, observed
 from support.oracle import cast
@@ -102,7 +102,7 @@ def test_a_bad_method_is_refused():
     saved("net.safetensors", {"fc.weight": gaussian(32, 32)})
     assert "'search'" in error(*QUANTIZE, "--format", "nvfp4", "--method", "serch")
     assert "cannot go with" in error(*QUANTIZE, "--format", "nvfp4:4over6", "--method", "search")
-    for line, words in (("method = 3", "unknown method"), ('weight_only = "no"', "true or false")):
+    for line, words in (("method = 3", "must be a name"), ('method = "serch"', "'search'"), ('weight_only = "no"', "true or false")):
         Path("fpq.toml").write_text(line)
         assert words in error(*QUANTIZE, "--format", "nvfp4")
 
@@ -134,7 +134,7 @@ def test_layers_that_engines_build_in_high_precision_stay():
     assert list(rows(*QUANTIZE, "--format", "nvfp4")) == ["layers.0.o_proj.weight"]
 
 
-def written_from(provider, inputs=None, cache_scales=None):
+def written_from(provider, inputs=None, cache_scales=()):
     write_nvfp4("net.safetensors", Path("out"), provider, inputs, cache_scales)
     return load_file("out/model.safetensors")
 
@@ -148,7 +148,9 @@ def test_the_writer_takes_a_providers_bytes_and_cache_scales():
     names = [f"model.attn.{role}_proj" for role in "qkv"]
     saved("net.safetensors", {f"{name}.weight": gaussian(32, 64) for name in names})
     ready = {"model.attn.q_proj.weight": encoded(gaussian(32, 64, seed=4), 8.0)}
-    found = written_from(ready.get, {"attn.k_proj": 2.0}, {"model.attn": CacheScales(0.5, 0.25)})
+    found = written_from(
+        ready.get, {"model.attn.k_proj.weight": 2.0}, [CacheScales(0, "model.attn", 0.5, 0.25)]
+    )
     assert (found[f"{names[0]}.weight_packed"].numpy() == ready[f"{names[0]}.weight"].codes).all()
     assert (
         found[f"{names[1]}.weight_packed"].numpy() == encoded(gaussian(32, 64), 8.0).codes

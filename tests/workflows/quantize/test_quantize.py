@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from fpq_kernels import dequantize, quantize
 from fpqcli.checkpoints.writing import shard
-from fpqcli.workflows.quantize import layers, manifest, writer
+from fpqcli.quantizing import layers, manifest, writer
 from support.cli import codes, error, fpq, peak_megabytes, report, rows, saved
 from support.models import Net, batches, captured, decoded, observed
 from support.tensors import assert_same_bits, gaussian

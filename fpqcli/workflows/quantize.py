@@ -6,22 +6,22 @@ from functools import partial
 from pathlib import Path
 
 from fpqcli.checkpoints.containers.folders import LocalFolder
-from fpqcli.checkpoints.dumps import open_dump
 from fpqcli.checkpoints.opening import find_folder
 from fpqcli.checkpoints.tensors import Checkpoint, model_config
 from fpqcli.checkpoints.writing.model_folder import Companions, find_companions, why_not_replaceable
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
-from fpqcli.quantizing.decoding import OLD_FILES
+from fpqcli.quantizing.assignment import assign
+from fpqcli.quantizing.decoding import OLD_FILES, no_longer_quantized
 from fpqcli.quantizing.loadable import engine_verdicts
 from fpqcli.quantizing.manifest import manifest_of
+from fpqcli.quantizing.saved_work import resumable_folder
 from fpqcli.quantizing.writer import needed_bytes, write_checkpoint
 from fpqcli.results.report import CommandReport
 from fpqcli.runtime.drafts import Destination
 from fpqcli.runtime.paths import expanded
 from fpqcli.runtime.progress import Stages, silently
 from fpqcli.settings.plan_file import is_weight_only_plan
-from fpqcli.workflows.quantize.calibration import calibrated
 from fpqcli.workflows.writing_request import WritingRequest
 
 
@@ -47,49 +47,57 @@ class QuantizeRequest(WritingRequest):
 
 def run_quantize(request: QuantizeRequest, stage: Stages = silently) -> CommandReport:
     """Writes the quantized checkpoint, and reports on the layers that it holds."""
-    checkpoint, output = request.open(request.path), request.folder
-    dump = None if request.dump is None else open_dump(request.dump)
-    findings: list[Finding] = []
-    companions = _companions(checkpoint, output, findings)
+    checkpoint, inputs = request.open(request.path), request.inputs
+    findings = _about_plan(request)
+    companions = _companions(checkpoint, request.folder, findings)
     for name in OLD_FILES if request.requantize else ():
         companions.files.pop(name, None)
-    destination = Destination(output, request.force, partial(why_not_replaceable, companions.files))
-    destination.check([*checkpoint.inputs, *(dump.paths if dump else ())])
-    plan = request.configuration.path
-    if (
-        (dump or request.calibrate)
-        and not request.is_weight_only
-        and plan
-        and is_weight_only_plan(plan)
-    ):
-        message = (
-            "the plan is for inputs in high precision, but these are calibrated and quantized. "
-            "Pass --weight-only, or plan without it."
+    objection = partial(why_not_replaceable, companions.files)
+    destination = Destination(request.folder, request.force, objection)
+    read = [*checkpoint.inputs, *(inputs.dump.paths if inputs.dump else ())]
+    with destination.claimed(read), resumable_folder(destination.target) as saved:
+        assignment = assign(
+            checkpoint,
+            request.selection,
+            request.chosen_method,
+            inputs,
+            weight_only=request.is_weight_only,
+            requantize=request.requantize,
         )
-        findings.append(Finding("weight-only-plan", "warning", None, message))
-
-    with calibrated(request, checkpoint, request.selection, dump, stage, output) as found:
-        manifest = manifest_of(found.assignment, dict((found.cache or {}).values()))
-        found.assignment.layers.findings += findings
-        engines = engine_verdicts(
-            manifest, request.chosen_engines, found.assignment.layers.findings
-        )
+        request.run_calibration(assignment, saved, stage)
+        manifest = manifest_of(assignment)
+        quantizes_inputs = any(group.scheme.activations for group in assignment.groups)
+        findings += no_longer_quantized(checkpoint, quantizes_inputs, bool(assignment.cache_scales))
+        assignment.layers.findings += findings
+        engines = engine_verdicts(manifest, request.chosen_engines, assignment.layers.findings)
         destination.require_space(needed_bytes(manifest, companions))
         with destination.staged() as draft, stage("wrote", "elements") as progress:
             try:
-                write_checkpoint(
-                    manifest, companions, draft, request.threads, progress, found.provider
-                )
+                write_checkpoint(manifest, companions, draft, request.threads, progress)
             finally:
                 # A file that shrank would explain any other error.
                 checkpoint.confirm_unchanged()
-                if dump:
-                    dump.confirm_unchanged()
+                if inputs.dump:
+                    inputs.dump.confirm_unchanged()
             written = sum(file.stat().st_size for file in draft.glob("*.safetensors"))
     report = manifest.report()
-    report.extra |= {"output": str(output), "model_bytes": written}
-    report.extra |= {"method": manifest.assignment.method, "engines": engines}
+    report.extra |= {"output": str(request.folder), "model_bytes": written}
+    report.extra |= {"method": assignment.method.name, "engines": engines}
     return report
+
+
+def _about_plan(request: QuantizeRequest) -> list[Finding]:
+    plan, quantizes_inputs = (
+        request.configuration.path,
+        request.inputs.are_known and not request.is_weight_only,
+    )
+    if not (quantizes_inputs and plan and is_weight_only_plan(plan)):
+        return []
+    message = (
+        "the plan is for inputs in high precision, but these are calibrated and quantized. "
+        "Pass --weight-only, or plan without it."
+    )
+    return [Finding("weight-only-plan", "warning", None, message)]
 
 
 def _companions(checkpoint: Checkpoint, output: Path, findings: list[Finding]) -> Companions:

@@ -7,12 +7,26 @@ column multiplied by it. The model computes the same function, and engines need 
 import torch
 from torch import Tensor
 
+from fpqcli.checkpoints.tensors import TensorInfo
+from fpqcli.models.moments import InputMoments
+from fpqcli.models.sources import whole_tensor
+
 #: The power of a channel's ratio of input size to weight size that moves into the weights.
 _STRENGTH = 0.5
 _MOST = 16.0
 
 
-def smoothed_norm(norm: Tensor, weight: Tensor, input_squares: Tensor) -> tuple[Tensor, Tensor]:
+def smooth(norm: TensorInfo, weight: Tensor, inputs: InputMoments) -> bytes:
+    """Changes `weight` and `inputs` in place, and returns the bytes of the norm's new weight."""
+    old = whole_tensor(norm).to(weight.device, getattr(torch, norm.dtype))
+    assert inputs.upper is not None
+    new, factors = _smoothed_norm(old, weight, inputs.upper.diagonal())
+    inputs.divide(factors)
+    weight.mul_(factors)
+    return new.view(torch.uint8).cpu().numpy().tobytes()
+
+
+def _smoothed_norm(norm: Tensor, weight: Tensor, input_squares: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the norm's new weight in its own dtype, and the factors that it was divided by.
 
     `weight` is that of all the layers that the norm feeds, and `input_squares` has a sum for each

@@ -1,1 +1,0 @@
-"""`fpq quantize` writes a checkpoint in the compressed-tensors layout."""
