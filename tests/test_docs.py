@@ -109,7 +109,11 @@ def test_every_flag_option_and_finding_is_documented():
     assert len(found) > 15
     assert [code for code in found if f"`{code}`" not in manual] == []
     assert [code for code in CODES if f"`{code}`" not in page("lint.md") + page("results.md")] == []
-    linting = "".join(p.read_text() for p in (ROOT / "fpqcli/workflows/lint").rglob("*.py"))
+    linting = "".join(
+        p.read_text()
+        for folder in ("workflows/lint", "judging")
+        for p in (ROOT / "fpqcli" / folder).rglob("*.py")
+    )
     reported = set(re.findall(r'(?:Finding|Misreading)\(\s*"([a-z-]+)"', linting))
     assert {"tp-split", "nibble-order"} <= reported <= set(CODES)
 

@@ -38,3 +38,16 @@ def failures_of(report: CommandReport) -> list[Failure]:
         return [Failure(**row) for row in report.extra["failures"]]
     errors = (finding for finding in report.findings if finding.severity == "error")
     return [Failure(code=f.code, name=f.name, message=f.message) for f in errors]
+
+
+def is_within(side: str, value: float, bound: float) -> bool:
+    """Whether a value keeps to a "min" or a "max"."""
+    return value >= bound if side == "min" else value <= bound
+
+
+def past_limit_text(side: str, value: float, bound: float) -> str:
+    """Says how a value breaks a limit, with enough digits to show that it does."""
+    texts = (f"{value:.{digits}g}" for digits in range(5, 18))
+    shown = next(text for text in texts if not is_within(side, float(text), bound))
+    where = "below the minimum" if side == "min" else "above the maximum"
+    return f"is {shown}, {where} of {bound:.15g}"

@@ -1,9 +1,7 @@
-"""Reads and writes the baseline file, whose format docs/gate.md gives."""
+"""The rows of the baseline of `fpq check`, whose format docs/gate.md gives."""
 
-import json
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,19 +9,15 @@ from typing import Any
 from fpqcli.checkpoints.containers.archive import is_count
 from fpqcli.checkpoints.opening import natural_order
 from fpqcli.errors import FileError
+from fpqcli.judging.baseline_file import HOW_TO_REWRITE, read_rows, replacing_rows
 from fpqcli.measuring.figures import CaseResult
-from fpqcli.results.json_text import write_document
 from fpqcli.results.rows import Row, RowKey, key_of
-from fpqcli.runtime.drafts import drafted, new_text_file
-from fpqcli.runtime.text_files import read_text
 from fpqcli.workflows.check.row_failures import figure
 
-VERSION = 1
 BASELINE_METRICS = ("sqnr_db", "block_sqnr_db")
 #: Far above the differences between back ends, so that machines rarely disagree.
 DECIMALS = 3
 
-_REWRITE = "Mend it, or delete it and run with --update-baseline."
 #: Lossless, and an original of zeros with a copy that is not.
 _SPECIAL = {None: math.inf, "-inf": -math.inf}
 _FIELDS: dict[str, Callable[[Any], bool]] = {
@@ -88,56 +82,5 @@ def load_baseline(path: Path, updating: bool) -> Baseline:
         decibels = tuple(_SPECIAL.get(row[key]) or float(row[key]) for key in BASELINE_METRICS)
         entry = BaselineRow(row["origin"], tuple(row["shape"]), decibels)
         if baseline.setdefault(key_of(row), entry) != entry:
-            raise FileError(path, f"it has two different rows for {row['name']}. {_REWRITE}")
+            raise FileError(path, f"it has two different rows for {row['name']}. {HOW_TO_REWRITE}")
     return baseline
-
-
-def read_rows(
-    path: Path, command: str, fields: Mapping[str, Callable[[Any], bool]], updating: bool
-) -> list[Row]:
-    """The rows of a command's baseline, each of which has a valid value for all the `fields`."""
-    if not path.exists():
-        if updating:
-            return []
-        raise FileError(path, "there is no such baseline. Write it with --update-baseline.")
-    text = read_text(path, "the baseline")
-    rows = _rows(path, text, command) if text.strip() else []
-    for n, row in enumerate(rows, 1):
-        for field, is_valid in fields.items():
-            if not (isinstance(row, dict) and field in row and is_valid(row[field])):
-                raise FileError(path, f"row {n} of the baseline has no valid {field}. {_REWRITE}")
-    if not rows and not updating:
-        raise FileError(path, "the baseline has no rows. Write it with --update-baseline.")
-    return rows
-
-
-@contextmanager
-def replacing_rows(path: Path, command: str) -> Iterator[list[Row]]:
-    """Yields a list to fill with a baseline's new rows. No other run writes it in the meantime."""
-    rows: list[Row] = []
-    with drafted(path) as draft:
-        yield rows
-        with new_text_file(draft, path) as stream:
-            write_document(stream, command, {"baseline": iter(rows)}, VERSION)
-
-
-def _rows(path: Path, text: str, command: str) -> list[Any]:
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        merging = any(line.startswith("<<<<<<<") for line in text.splitlines())
-        problem = "has a merge conflict" if merging else f"is not valid JSON ({error})"
-        raise FileError(path, f"the baseline {problem}. {_REWRITE}") from None
-    match document:
-        case {"schema_version": int(version)} if version > VERSION:
-            problem = f"its schema_version is {version}, and this fpq reads {VERSION}"
-            raise FileError(path, f"{problem}. Upgrade fpq.")
-        case {"command": "check" | "eval" as other, "baseline": _} if other != command:
-            what = f"a baseline of `fpq {other}`"
-        case {"schema_version": version, "baseline": list(rows)} if version == VERSION:
-            return rows
-        case {"schema_version": _, "findings": _} | {"schema_version": _, "tensors": _}:
-            what = "a report, not a baseline"
-        case _:
-            what = "not a baseline"
-    raise FileError(path, f"this is {what}. Write one to another file with --update-baseline.")

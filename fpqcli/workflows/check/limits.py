@@ -3,7 +3,7 @@
 from fpqcli.findings import Finding
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.report import StatsReport
-from fpqcli.results.failures import Failure
+from fpqcli.results.failures import Failure, is_within, past_limit_text
 from fpqcli.results.metrics import NEEDS_ORIGINAL
 from fpqcli.settings.rules import LimitKey, Selection
 from fpqcli.workflows.check.row_failures import Rerun, figure, row_failure
@@ -48,19 +48,6 @@ def broken_limits(report: StatsReport, selection: Selection, rerun: Rerun) -> li
 def all_zeros(name: str) -> Finding:
     """The warning for a tensor that passes only because it is all zeros."""
     return Finding("all-zeros", "warning", name, "it is all zeros, which any format holds exactly.")
-
-
-def is_within(side: str, value: float, bound: float) -> bool:
-    """Whether a value keeps to a "min" or a "max"."""
-    return value >= bound if side == "min" else value <= bound
-
-
-def past_limit_text(side: str, value: float, bound: float) -> str:
-    """Says how a value breaks a limit, with enough digits to show that it does."""
-    texts = (f"{value:.{digits}g}" for digits in range(5, 18))
-    shown = next(text for text in texts if not is_within(side, float(text), bound))
-    where = "below the minimum" if side == "min" else "above the maximum"
-    return f"is {shown}, {where} of {bound:.15g}"
 
 
 def _past_limit(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
+from fpqcli.judging.missing_tensor import missing_tensors
 from fpqcli.measuring.report import StatsReport
 from fpqcli.results.failures import Failure
 from fpqcli.settings.rules import Selection
@@ -13,7 +14,6 @@ from fpqcli.workflows.check.coverage import require_coverage, require_limits_app
 from fpqcli.workflows.check.drift import COLUMNS, drift
 from fpqcli.workflows.check.limits import broken_limits, limited_metrics
 from fpqcli.workflows.check.row_failures import Rerun
-from fpqcli.workflows.lint.rules.missing_tensor import missing_tensors
 
 DEFAULT_TOLERANCE_DB = 0.05
 HOW_TO_LIMIT = "Set --min, --max or --baseline; --max nonfinite=0 asks for NaN and Inf alone."

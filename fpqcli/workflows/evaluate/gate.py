@@ -8,12 +8,11 @@ from typing import Any
 
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
-from fpqcli.results.failures import Failure
+from fpqcli.judging.baseline_file import read_rows, replacing_rows
+from fpqcli.results.failures import Failure, is_within, past_limit_text
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
 from fpqcli.settings.rules import LimitKey, Rule
-from fpqcli.workflows.check.baseline import read_rows, replacing_rows
-from fpqcli.workflows.check.limits import is_within, past_limit_text
 
 DEFAULT_TOLERANCE_PCT = 5.0
 #: A KL divergence this small is the rounding of fp32, which differs between machines.

@@ -10,17 +10,17 @@ from fpqcli.checkpoints.dumps import Dump
 from fpqcli.checkpoints.input_scales import input_scales
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
+from fpqcli.judging.input_range import against_dump, against_norms
+from fpqcli.judging.inverted_global_scale import inverted_input_scales
+from fpqcli.judging.modules import Modules
 from fpqcli.measuring.case_finder import Subject
 from fpqcli.results.rows import grouped
-from fpqcli.workflows.lint.modules import Modules
 from fpqcli.workflows.lint.per_tensor import Examined
 from fpqcli.workflows.lint.rules.config_mismatch import config_mismatches
 from fpqcli.workflows.lint.rules.engine_refusal import engine_refusals
 from fpqcli.workflows.lint.rules.fused_format_mismatch import fused_format_mismatches
 from fpqcli.workflows.lint.rules.fused_scale_mismatch import fused_scale_mismatches
 from fpqcli.workflows.lint.rules.index_mismatch import index_faults
-from fpqcli.workflows.lint.rules.input_range import against_dump, against_norms
-from fpqcli.workflows.lint.rules.inverted_global_scale import inverted_input_scales
 from fpqcli.workflows.lint.rules.missing_layer import missing_layers
 from fpqcli.workflows.lint.rules.missing_scale import scales_that_others_have
 from fpqcli.workflows.lint.rules.must_stay_unquantized import wrongly_quantized

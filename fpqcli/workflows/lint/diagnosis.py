@@ -20,10 +20,10 @@ from fpq_kernels.internal import (
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.stored import Stored
 from fpqcli.findings import Finding
+from fpqcli.judging.bad_reference import bad_reference
 from fpqcli.measuring.cases import Case
 from fpqcli.runtime.progress import Advance
 from fpqcli.workflows.lint.misreadings import Misreading, misreadings
-from fpqcli.workflows.lint.rules.bad_reference import bad_reference
 from fpqcli.workflows.lint.rules.calibrated_weight import (
     MOST_SHORT_DB,
     calibrated_weight,

@@ -10,12 +10,12 @@ from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.scale_names import is_activation_scale
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
+from fpqcli.judging.bad_global_scale import bad_scale, weight_scale_fault
+from fpqcli.judging.block_scales import largest_scale
+from fpqcli.judging.inverted_global_scale import inverted_weight_scale
 from fpqcli.measuring.cases import Case
 from fpqcli.runtime.progress import Advance
-from fpqcli.workflows.lint.block_scales import largest_scale
 from fpqcli.workflows.lint.diagnosis import diagnosed
-from fpqcli.workflows.lint.rules.bad_global_scale import bad_scale, weight_scale_fault
-from fpqcli.workflows.lint.rules.inverted_global_scale import inverted_weight_scale
 from fpqcli.workflows.lint.rules.nonfinite_scale import bad_block_scales
 from fpqcli.workflows.lint.rules.nonfinite_value import nonfinite_codes, nonfinite_values
 from fpqcli.workflows.lint.rules.zeroed_values import zeroed_values

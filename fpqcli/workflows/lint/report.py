@@ -9,6 +9,8 @@ from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
+from fpqcli.judging.changed_tensor import changed_tensor, may_be_rescaled
+from fpqcli.judging.missing_tensor import missing_tensors
 from fpqcli.measuring.case_finder import CaseList, Subject, find_cases
 from fpqcli.measuring.cases import Case
 from fpqcli.measuring.figures import CaseResult, Figures, pooled, result_of
@@ -25,8 +27,6 @@ from fpqcli.workflows.inspect import stored_rows
 from fpqcli.workflows.lint.across_tensors import Lint, across_tensors
 from fpqcli.workflows.lint.codes import CODES
 from fpqcli.workflows.lint.per_tensor import Examined, examine
-from fpqcli.workflows.lint.rules.changed_tensor import changed_tensor, may_be_rescaled
-from fpqcli.workflows.lint.rules.missing_tensor import missing_tensors
 
 _SEVERITIES = ("error", "warning", "info")
 _NOT_COMPARED = ("unpaired", "transform-lost")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fpq_kernels import dequantize, quantize
-from fpqcli.workflows.lint import bits
+from fpqcli.judging import bits
 from support.cli import SAMPLES, codes, error, fpq, report, saved
 from support.tensors import gaussian
 from support.writers import CONTAINERS, modelopt_nvfp4, write

@@ -102,7 +102,11 @@ def test_a_bad_method_is_refused():
     saved("net.safetensors", {"fc.weight": gaussian(32, 32)})
     assert "'search'" in error(*QUANTIZE, "--format", "nvfp4", "--method", "serch")
     assert "cannot go with" in error(*QUANTIZE, "--format", "nvfp4:4over6", "--method", "search")
-    for line, words in (("method = 3", "must be a name"), ('method = "serch"', "'search'"), ('weight_only = "no"', "true or false")):
+    for line, words in (
+        ("method = 3", "must be a name"),
+        ('method = "serch"', "'search'"),
+        ('weight_only = "no"', "true or false"),
+    ):
         Path("fpq.toml").write_text(line)
         assert words in error(*QUANTIZE, "--format", "nvfp4")
 

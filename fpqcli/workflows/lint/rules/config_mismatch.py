@@ -14,7 +14,7 @@ from fpqcli.engines.matching import Exclusion, Matcher
 from fpqcli.engines.never_quantized import is_plain_tower, never_quantized
 from fpqcli.engines.roles import is_embedding, is_head, is_linear_weight, is_router
 from fpqcli.findings import Finding
-from fpqcli.workflows.lint.modules import Modules
+from fpqcli.judging.modules import Modules
 from fpqcli.workflows.lint.rules.missing_scale import missing_input_scale
 
 #: The last words of modules that are linear layers. Another matrix may be a table of any kind.

@@ -8,8 +8,8 @@ from fpqcli.engines.refusals import Use, refusals
 from fpqcli.engines.roles import layer_kind, module_of
 from fpqcli.engines.stacked_experts import STACK_NAMES, stacked_model
 from fpqcli.findings import Finding
+from fpqcli.judging.modules import Modules
 from fpqcli.results.rows import grouped
-from fpqcli.workflows.lint.modules import Modules
 
 
 def engine_refusals(modules: Modules, engines: Sequence[str]) -> Iterator[Finding]:

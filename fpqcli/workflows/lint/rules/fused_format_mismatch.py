@@ -7,8 +7,8 @@ from fpqcli.engines.fusion import NEVER_FUSED, SELDOM_FUSED
 from fpqcli.engines.never_quantized import never_quantized
 from fpqcli.engines.roles import expert_block, module_of
 from fpqcli.findings import Finding
+from fpqcli.judging.modules import Modules
 from fpqcli.results.rows import grouped
-from fpqcli.workflows.lint.modules import Modules
 
 
 def fused_format_mismatches(modules: Modules) -> Iterator[Finding]:

@@ -8,8 +8,8 @@ from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.engines.fusion import NEVER_FUSED, SELDOM_FUSED
 from fpqcli.engines.roles import expert_block, module_of
 from fpqcli.findings import Finding, Severity
+from fpqcli.judging.modules import Modules, roles_text
 from fpqcli.results.rows import grouped
-from fpqcli.workflows.lint.modules import Modules, roles_text
 
 Scales = Mapping[TensorInfo, tuple[float, ...]]
 IsChosen = Callable[[TensorInfo], bool]

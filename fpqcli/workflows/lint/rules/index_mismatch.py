@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 from fpqcli.checkpoints.containers.shards import NUMBERED
 from fpqcli.findings import Finding
-from fpqcli.workflows.lint.modules import Modules
+from fpqcli.judging.modules import Modules
 
 _ONE_EXPORT = "Use an index and shards from one export."
 

@@ -3,32 +3,24 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from pathlib import PurePosixPath
 
-from fpqcli.checkpoints.containers.archive import Archive, is_count
+from fpqcli.checkpoints.containers.archive import is_count
 from fpqcli.checkpoints.scale_names import kin
 from fpqcli.checkpoints.tensors import text_config
 from fpqcli.engines.roles import expert_block, is_draft, is_tower
 from fpqcli.findings import Finding
+from fpqcli.judging.missing_tensor import is_whole_model
+from fpqcli.judging.modules import Modules
 from fpqcli.results.rows import grouped
-from fpqcli.workflows.lint.modules import Modules
 
 _LAYER = re.compile(r"((?:.*?\.)??(?:layers?|h|blocks?))\.([0-9]{1,9})\.")
 _EXPERT = re.compile(r"\.([0-9]{1,9})\.")
 _LAYER_COUNTS = ("num_hidden_layers", "n_layers", "n_layer")
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
-_WHOLE_FILES = ("model.safetensors", "consolidated.safetensors", "pytorch_model.bin")
 _PROJECTIONS = {"q_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 #: With one of these set, some layers rightly use the keys or values of another.
 _SHARING = ("num_kv_shared_layers", "attention_k_eq_v", "use_cla")
 _ADVICE = "An engine has nothing to load there. Download or export the model again."
-
-
-def is_whole_model(archive: Archive) -> bool:
-    """Whether an archive is all of a model, and not one shard or an adapter beside it."""
-    if archive.has_index or len(archive.files) > 1:
-        return not archive.index_faults
-    return any(PurePosixPath(file.label).name in _WHOLE_FILES for file in archive.files)
 
 
 def missing_layers(modules: Modules) -> Iterator[Finding]:

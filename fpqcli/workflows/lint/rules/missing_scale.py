@@ -7,8 +7,8 @@ from fpqcli.checkpoints.scale_names import kin
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.engines.roles import module_of
 from fpqcli.findings import Finding
+from fpqcli.judging.modules import Modules
 from fpqcli.results.rows import grouped
-from fpqcli.workflows.lint.modules import Modules
 
 _EXPERT = re.compile(r"(?<=experts\.)[0-9]+")
 

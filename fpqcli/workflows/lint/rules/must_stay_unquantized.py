@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fpqcli.engines.never_quantized import ROUTER_MAY_BE_QUANTIZED, never_quantized
 from fpqcli.engines.roles import expert_block, is_router, module_of
 from fpqcli.findings import Finding, Severity
-from fpqcli.workflows.lint.modules import Modules
+from fpqcli.judging.modules import Modules
 
 
 def wrongly_quantized(modules: Modules, engines: Sequence[str]) -> Iterator[Finding]:

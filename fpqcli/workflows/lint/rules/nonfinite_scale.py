@@ -10,8 +10,8 @@ from fpq_kernels.internal import Geometry, Pair, Window, swap_if
 from fpqcli.checkpoints.stored import SCALE_TABLES, Stored
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
-from fpqcli.workflows.lint.bits import locate
-from fpqcli.workflows.lint.block_scales import raw_scales, scale_grid
+from fpqcli.judging.bits import locate
+from fpqcli.judging.block_scales import raw_scales, scale_grid
 
 
 def bad_block_scales(tensor: TensorInfo, copy: Stored) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from fpqcli.checkpoints.containers.archive import Array, gathered
 from fpqcli.checkpoints.stored import Stored
 from fpqcli.checkpoints.tensors import TensorInfo, planes_of
 from fpqcli.findings import Finding
-from fpqcli.workflows.lint.bits import CAN_BE_NONFINITE, any_nonfinite, locate, nonfinite
+from fpqcli.judging.bits import CAN_BE_NONFINITE, any_nonfinite, locate, nonfinite
 
 
 def nonfinite_codes(tensor: TensorInfo, copy: Stored) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fpqcli.checkpoints.scale_names import input_owner, kin, possible_weight_owner, weight_owner
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
-from fpqcli.workflows.lint.modules import Modules
+from fpqcli.judging.modules import Modules
 
 _BYTES = ("uint8", "float8_e8m0fnu", "float8_e4m3fn")
 

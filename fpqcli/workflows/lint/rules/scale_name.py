@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fpqcli.engines.roles import module_of
 from fpqcli.findings import Finding
-from fpqcli.workflows.lint.modules import Modules
+from fpqcli.judging.modules import Modules
 
 
 def misnamed_scales(modules: Modules) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fpqcli.engines.loading import NEED_COMPACT_SCALES
 from fpqcli.engines.roles import module_of
 from fpqcli.findings import Finding
-from fpqcli.workflows.lint.modules import Modules
+from fpqcli.judging.modules import Modules
 
 
 def broken_tensors(modules: Modules, layout_given: bool) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fpqcli.engines.roles import module_of
 from fpqcli.findings import Finding
-from fpqcli.workflows.lint.modules import Modules
+from fpqcli.judging.modules import Modules
 
 _OF_QUANTIZER = re.compile(
     r"\.(weight|input|output|[qkv]_bmm|softmax)_(quantizer|observer|fake_quant)\."

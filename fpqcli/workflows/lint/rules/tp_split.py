@@ -8,8 +8,8 @@ from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.engines.roles import is_router
 from fpqcli.engines.sharding import KEY_OR_VALUE, REPLICATED, is_column_parallel, is_row_parallel
 from fpqcli.findings import Finding
+from fpqcli.judging.modules import Modules
 from fpqcli.measuring.format_sizes import splits_block
-from fpqcli.workflows.lint.modules import Modules
 
 
 def split_blocks(modules: Modules, degree: int) -> Iterator[Finding]:

@@ -15,7 +15,7 @@ from fpqcli.checkpoints.stored import Stored
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.engines.roles import is_embedding, is_head
 from fpqcli.findings import Finding
-from fpqcli.workflows.lint.block_scales import raw_scales, scale_grid
+from fpqcli.judging.block_scales import raw_scales, scale_grid
 
 Marks = NDArray[np.bool_]
 

@@ -11,8 +11,8 @@ from fpqcli.checkpoints.input_scales import InputScale
 from fpqcli.checkpoints.stored import Stored
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding, Severity
+from fpqcli.judging.block_scales import scale_bands
 from fpqcli.results.rows import grouped
-from fpqcli.workflows.lint.block_scales import scale_bands
 
 #: Trained weights stay far below the first, and most layers' inputs below the second. An
 #: inverted NVFP4 scale implies 2688^2 / amax, and an inverted FP8 one 448^2 / amax.

@@ -13,7 +13,7 @@ from fpqcli.checkpoints.dumps import Recording
 from fpqcli.checkpoints.input_scales import InputScale
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
-from fpqcli.workflows.lint.modules import Modules
+from fpqcli.judging.modules import Modules
 
 Scales = Mapping[TensorInfo, InputScale]
 

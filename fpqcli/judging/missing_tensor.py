@@ -2,18 +2,27 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 
+from fpqcli.checkpoints.containers.archive import Archive
 from fpqcli.checkpoints.pairing import Reference
 from fpqcli.checkpoints.tensors import TensorInfo, text_config
 from fpqcli.engines import roles
 from fpqcli.engines.high_precision import has_tied_head
 from fpqcli.findings import Finding, Severity
 from fpqcli.settings.rules import Selection
-from fpqcli.workflows.lint.rules.missing_layer import is_whole_model
 
 #: Buffers that a model works out for itself, and that older files happen to hold.
 _DERIVED = re.compile(r"(inv_freq|position_ids|\.attn\.(masked_)?bias|(cos|sin)_cached)$")
 _LAYER = re.compile(r"(?<![^.])[0-9]+(?=\.)")
+_WHOLE_FILES = ("model.safetensors", "consolidated.safetensors", "pytorch_model.bin")
+
+
+def is_whole_model(archive: Archive) -> bool:
+    """Whether an archive is all of a model, and not one shard or an adapter beside it."""
+    if archive.has_index or len(archive.files) > 1:
+        return not archive.index_faults
+    return any(PurePosixPath(file.label).name in _WHOLE_FILES for file in archive.files)
 
 
 def missing_tensors(reference: Reference, selection: Selection) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from fpq_kernels.internal import patches
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, planes_of
 from fpqcli.findings import Finding
-from fpqcli.workflows.lint.rules.bad_reference import bad_reference
+from fpqcli.judging.bad_reference import bad_reference
 
 _WINDOW_ITEMS = 1 << 20
 #: What a cast to bf16 or fp16 may change a value by: in proportion, and near zero.

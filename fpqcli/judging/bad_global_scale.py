@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fpqcli.checkpoints.stored import Stored
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
-from fpqcli.workflows.lint.bits import largest_pattern
+from fpqcli.judging.bits import largest_pattern
 
 _CALIBRATE = "Export it again, from finite weights and with calibration data that reaches it."
 

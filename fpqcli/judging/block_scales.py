@@ -10,7 +10,7 @@ from fpqcli.checkpoints.containers.archive import Items, gathered
 from fpqcli.checkpoints.containers.dtypes import item_type
 from fpqcli.checkpoints.stored import SCALE_TABLES, Stored
 from fpqcli.checkpoints.tensors import TensorInfo
-from fpqcli.workflows.lint.bits import FIRST_NONFINITE, largest_pattern
+from fpqcli.judging.bits import FIRST_NONFINITE, largest_pattern
 
 #: UE5M3 has the same bad bytes as E8M0: no sign, and 0xFF for NaN.
 _SCALE_DTYPES = {"e4m3": "float8_e4m3fn", "e8m0": "float8_e8m0fnu", "ue5m3": "float8_e8m0fnu"}
