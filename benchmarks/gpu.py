@@ -80,8 +80,8 @@ def faults_of(fmt: str, columnwise: bool, device: str, backend: str) -> Iterator
     how = {"columnwise": columnwise, "scale_layout": "padded"}
     case = f"{fmt} {list(shape)} {how}"
     for x in (ordinary, any_bits.view(torch.bfloat16)):
-        expected = quantize(x, fmt, backend="reference", **how)
-        actual = quantize(x.to(device), fmt, backend=backend, **how)
+        expected = quantize(x, fmt, seed=0, backend="reference", **how)
+        actual = quantize(x.to(device), fmt, seed=0, backend=backend, **how)
         if not all(map(same_bits, actual, expected)):
             yield f"quantize {case}"
         decode = partial(dequantize, format=fmt, shape=shape, dtype=x.dtype, **how)

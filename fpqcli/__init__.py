@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from fpqcli.errors import FpqError
     from fpqcli.findings import Finding
     from fpqcli.models import capture
-    from fpqcli.results.failures import Failure
+    from fpqcli.results.verdict import Failure
     from fpqcli.trainer import WatchCallback as WatchCallback
 
 __all__ = ["Failure", "Finding", "FpqError", "Report", "capture", "check", "inspect", "lint"]
@@ -30,7 +30,7 @@ __all__ += ["diff", "evaluate", "plan", "quantize", "size", "stats", "watch"]
 
 _MODULES = {
     **dict.fromkeys(__all__, "api"),
-    "Failure": "results.failures",
+    "Failure": "results.verdict",
     "Finding": "findings",
     "FpqError": "errors",
     "capture": "models",

@@ -22,10 +22,10 @@ from fpqcli.keywords import (
 from fpqcli.render.files.json_report import document_of
 from fpqcli.render.files.writers import require_writers, void_verdicts, write_outputs
 from fpqcli.render.text import counted, printable
-from fpqcli.render.verdicts import verdict_text
-from fpqcli.results.failures import Failure, failures_of
+from fpqcli.render.verdicts import not_checked_text, verdict_text
 from fpqcli.results.json_text import as_plain
 from fpqcli.results.report import SCHEMA_VERSION, CommandReport
+from fpqcli.results.verdict import Failure
 from fpqcli.runtime.packages import NEEDS_TORCH, lacks_torch
 from fpqcli.workflows.check.workflow import CheckRequest, run_check
 from fpqcli.workflows.diff.workflow import DiffRequest, run_diff
@@ -76,6 +76,7 @@ class Report:
         lines = [line for f in shown for line in (str(f), f.command and f"  {f.command}") if line]
         if more := len(self.failures) - len(shown):
             lines.append(f"... and {more:,} more")
+        lines += filter(None, [not_checked_text(self.document.get("not_checked", ()))])
         return "\n".join(map(printable, [self._summary, *lines]))
 
 
@@ -240,13 +241,13 @@ def _run(
     write_outputs(report, request, None)
     head = {"schema_version": SCHEMA_VERSION, "command": report.command}
     document = as_plain(head | document_of(report))
-    outcome = verdict_text(report) if "passed" in document else counted(len(report.rows), "row")
+    outcome = verdict_text(report) if report.verdict else counted(len(report.rows), "row")
     return Report(
         document.get("passed", True),
         document["tensors"],
         document["totals"],
         list(report.findings),
-        failures_of(report),
+        list(report.failures),
         document,
         printable(f"fpq {report.command} {report.source}: {outcome}"),
     )

@@ -16,7 +16,7 @@ from fpq_kernels.internal import Pair, matrix_shape, round_up
 from fpqcli.checkpoints.containers.archive import Array, costly
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.names import Key, NameIndex, key_of
-from fpqcli.checkpoints.tensors import Checkpoint, Plane, TensorInfo, View, planes_of
+from fpqcli.checkpoints.tensors import Checkpoint, Plane, TensorInfo, View, planes_of, text_config
 
 Matrix = NDArray[Any]
 
@@ -70,7 +70,7 @@ class Reference:
 
         If the original shows that the exporter padded the tensor, this corrects the tensor's shape.
         """
-        source = self.index.named(tensor.name) or self.only
+        source = self.index.named(tensor.name) or self.only or self._tied_original(tensor)
         found = list(self._whole(tensor, self._array(source))) if source else []
         return found or list(self._from_experts(tensor))
 
@@ -107,6 +107,15 @@ class Reference:
         if factors is None or factors.size != tensor.view.matrix[1] or tensor.copies[0].columnwise:
             return None
         return factors.ravel() if np.isfinite(factors).all() else None
+
+    def _tied_original(self, tensor: TensorInfo) -> TensorInfo | None:
+        """An export may store the head that its original ties to the embedding."""
+        if not tensor.name.endswith(("lm_head.weight", "output.weight")):
+            return None
+        config = text_config(self.reference.archives[0][1])
+        is_tied = config and config.get("tie_word_embeddings", True)
+        is_head = key_of(tensor.name) == ("lm_head", "weight")
+        return self.index.find(("embed_tokens", "weight")) if is_tied and is_head else None
 
     def _array(self, source: TensorInfo) -> Array:
         self.used.add(source)

@@ -17,6 +17,9 @@ _WEIGHT = re.compile(
     r"(\._?weight_(global_|per_tensor_)?scale(_2|_inv)?|\.scale_weight|_weight_scale(_2)?"
     r"|\.qscale_weight|(?<=proj)_scale(s|_inv)?)$"
 )
+_KV = re.compile(
+    r"(?:(?<=attn)\.attn)?\.(?:[kv]_proj\.)?(k|v|kv)_scale$|\.([kv])_proj\.output_scale$"
+)
 #: Norms and gates have parameters with these names too.
 _MAYBE_WEIGHT = re.compile(r"\.(scales?|global_scale)$")
 _NUMBER = re.compile("[0-9]+")
@@ -30,6 +33,12 @@ def is_activation_scale(tensor: TensorInfo) -> bool:
 def input_owner(name: str) -> str | None:
     """The module whose input scale has this name, or None if it is no input scale."""
     return _before(_INPUT, name)
+
+
+def kv_scale_of(name: str) -> tuple[str, str] | None:
+    """The attention that has this KV-cache scale, and "k", "v" or "kv". None for other names."""
+    found = _KV.search(name, max(0, len(name) - 32))
+    return (name[: found.start()], found[1] or found[2]) if found else None
 
 
 def weight_owner(name: str) -> str | None:

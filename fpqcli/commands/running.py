@@ -19,15 +19,15 @@ from fpqcli.render.files.writers import require_writers, void_verdicts, write_ou
 from fpqcli.render.notes import finding_lines
 from fpqcli.render.progress import ProgressBar
 from fpqcli.render.screen import Screen, in_github_actions
+from fpqcli.render.verdicts import not_checked_text
 from fpqcli.results.report import CommandReport
+from fpqcli.results.verdict import COULD_NOT_RUN
 from fpqcli.runtime import launch, process
 from fpqcli.runtime.packages import NEEDS_TORCH, lacks_torch
 from fpqcli.runtime.paths import with_expanded_paths
 from fpqcli.runtime.progress import Stages
 from fpqcli.runtime.ranks import ShareDoneError
 from fpqcli.workflows.request import Request
-
-GATE_FAILED, COULD_NOT_RUN = 1, 2
 
 
 class Display(NamedTuple):
@@ -136,13 +136,14 @@ def run_and_show(
         report.confirm_unchanged()  # They were read as they were printed.
     for text, style in lines:
         errors.line(text, style)
-    if "passed" in report.extra:
+    if verdict := report.verdict:
+        if quiet:
+            errors.paragraph(not_checked_text(verdict.not_checked), indent="  ")
         if in_github_actions():
             from fpqcli.render.terminal import github
 
             github.announce(sys.stderr, report)
-        if not report.extra["passed"]:
-            raise typer.Exit(GATE_FAILED)
+        raise typer.Exit(verdict.exit_status)
 
 
 def _explained(error: Exception) -> str:

@@ -4,9 +4,10 @@ from dataclasses import asdict
 
 import typer
 
-from fpqcli.commands.running import GATE_FAILED, Display, command, standard_output
+from fpqcli.commands.running import Display, command, standard_output
 from fpqcli.render.terminal.selftest import show_environment, show_outcome
 from fpqcli.results.json_text import write_document
+from fpqcli.results.verdict import GATE_FAILED
 from fpqcli.workflows.request import parse_compute
 from fpqcli.workflows.selftest import SelftestRequest, environment, run_checks
 

@@ -62,6 +62,8 @@ class Declaration:
     by_class: dict[str, DeclaredScheme] = field(default_factory=dict)
     #: Whether it says that the file has scales for a quantized KV cache.
     has_kv_scales: bool = False
+    #: The format of that cache, such as "fp8" or "nvfp4". It is empty if it is not quantized.
+    kv_cache: str = ""
     #: Whether FP8 layers that it does not cover are loaded by another configuration.
     beside_fp8: bool = False
 
@@ -99,6 +101,7 @@ def _compressed_tensors(source: str, settings: Table) -> Declaration:
     found = Declaration(source, "compressed-tensors", [], None, _list(settings, "ignore"), "ignore")
     cache = table(settings.get("kv_cache_scheme"))
     found.packed, found.has_kv_scales = True, bool(cache) and cache.get("dynamic") is not True
+    found.kv_cache = input_formats.of_compressed_tensors(cache)
     by_expression = []
     for group in map(table, table(settings.get("config_groups")).values()):
         weights, inputs = table(group.get("weights")), table(group.get("input_activations"))
@@ -145,6 +148,12 @@ def _modelopt(source: str, settings: Table) -> Declaration | None:
     key = "ignore" if "ignore" in settings else "exclude_modules"
     found = Declaration(source, "modelopt", [], None, _list(settings, key), key, packed=False)
     found.has_kv_scales = any(map(settings.get, ("kv_cache_quant_algo", "kv_cache_scheme")))
+    algorithm, cache = settings.get("kv_cache_quant_algo"), table(settings.get("kv_cache_scheme"))
+    found.kv_cache = (
+        "nvfp4"
+        if "FP4" in str(algorithm) or cache.get("num_bits") == 4
+        else "fp8" * found.has_kv_scales
+    )
     if settings.get("quant_algo") == "MIXED_PRECISION":
         layers = table(settings.get("quantized_layers"))
         found.named = _listed({n: words(table(v)) for n, v in layers.items()}, scheme, True)
@@ -179,6 +188,7 @@ def _quark(source: str, settings: Table) -> Declaration:
         "exclude",
         packed=False,
         has_kv_scales=bool(settings.get("kv_cache_quant_config")),
+        kv_cache="fp8" * bool(settings.get("kv_cache_quant_config")),
     )
 
 

@@ -17,6 +17,10 @@ _TOWER = re.compile(
     r"|embed_(vision|audio)|(multi_modal|mm)_projector|connector)\."
 )
 _DRAFT = re.compile(r"(^|\.)(mtp\w*|nextn|draft\w*)\.")
+#: Buffers that a model works out for itself, and that older files happen to hold.
+DERIVED = re.compile(
+    r"(inv_freq|rope_freqs\.weight|position_ids|\.(attn|attention)\.(masked_)?bias|_cached)$"
+)
 _EXPERTS = re.compile(r"(.*\.)?experts(?=\.)")
 
 

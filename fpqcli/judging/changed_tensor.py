@@ -1,14 +1,21 @@
 """A tensor that was not quantized differs from its original by more than a cast explains."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import product
 
 import numpy as np
 
 from fpq_kernels.internal import patches
-from fpqcli.checkpoints.pairing import Original
+from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
+from fpqcli.checkpoints.names import NameIndex
+from fpqcli.checkpoints.pairing import Original, Reference
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, planes_of
+from fpqcli.engines.model_settings import PLAIN_GGUF
+from fpqcli.engines.roles import DERIVED, is_head
 from fpqcli.findings import Finding
 from fpqcli.judging.bad_reference import bad_reference
+from fpqcli.judging.review import Review
 
 _WINDOW_ITEMS = 1 << 20
 #: What a cast to bf16 or fp16 may change a value by: in proportion, and near zero.
@@ -17,35 +24,117 @@ _CAST_RELATIVE, _CAST_ABSOLUTE = 2.0**-8, 2.0**-24
 _TRAINED = 0.01
 
 
-def may_be_rescaled(checkpoint: Checkpoint) -> set[TensorInfo]:
-    """The plain tensors into which the exporter may have folded a smoothing that it records."""
+class PlainTensors:
+    """Holds a checkpoint's unquantized tensors to their originals."""
+
+    def __init__(self, reference: Reference) -> None:
+        self.reference, checkpoint = reference, reference.checkpoint
+        self.smoothed, self.rescaled = _rescaled(checkpoint)
+        kind, sides = (
+            checkpoint.metadata.get("general.architecture"),
+            (checkpoint, reference.reference),
+        )
+        in_gguf = [side.container == "gguf" for side in sides]
+        #: GGUF and MLX change some vectors for their kernels, and GGUF renames some models' norms.
+        self.is_converted = in_gguf[0] != in_gguf[1] or any(
+            t.producer in ("mlx", "ollama") for t in checkpoint.tensors
+        )
+        self.knows_norms = not any(in_gguf) or kind in PLAIN_GGUF
+
+    def is_comparable(self, tensor: TensorInfo) -> bool:
+        """Whether a tensor is a plain one whose original can show a change."""
+        return tensor not in self.rescaled and bool(self._originals(tensor))
+
+    def changes(self, tensor: TensorInfo) -> Iterator[Finding]:
+        """Reports a tensor that differs by more than a cast or a recorded smoothing explains."""
+        if tensor.kind == "plain" and tensor.dtype not in HIGH_PRECISION:
+            yield from self._changed_integers(tensor)
+        if not (originals := self._originals(tensor)):
+            return
+        is_derived = self.is_converted and (tensor.is_vector or tensor.view.matrix[1] < 16)
+        # They add the 1 that Gemma's norms add at run time.
+        offsets = (0.0, 1.0) if is_derived else (0.0,)
+        worst, row, changed = min(
+            _worst(tensor, o, offset) for o in originals for offset in offsets
+        )
+        if np.isnan(worst):
+            yield bad_reference(tensor, "holds NaN or Inf")
+        elif changed and not _has_sound_values(tensor):
+            message = (
+                "it is all zeros, or holds NaN or Inf, and its original does not. Export it again."
+            )
+            yield Finding("changed-tensor", "error", tensor.name, message)
+        elif changed and tensor not in self.smoothed and tensor not in self.rescaled:
+            where = "" if tensor.is_vector else f" Row {row:,} differs most."
+            message = (
+                f"it is not quantized, yet {changed:,} of its {tensor.numel:,} values differ from "
+                f"the original's by more than a cast would.{where} Check that the export started "
+                "from it."
+            )
+            is_sure = not is_derived or (self.knows_norms and "norm" in tensor.name)
+            is_error = worst > _TRAINED and is_sure
+            yield Finding(
+                "changed-tensor", "error" if is_error else "warning", tensor.name, message
+            )
+
+    def gaps(self, tensors: Sequence[TensorInfo]) -> Review:
+        """Lists those of the tensors for which `changes` can say little or nothing."""
+        review = Review()
+        floats = [t for t in tensors if _is_plain_float(t) and not DERIVED.search(t.name)]
+        review.leave_out(
+            [t.name for t in floats if not self._originals(t)], "absent from the reference"
+        )
+        review.leave_out(
+            [t.name for t in floats if t in self.rescaled], "which the exporter may have rescaled"
+        )
+        return review
+
+    def _originals(self, tensor: TensorInfo) -> list[Original]:
+        return self.reference.originals(tensor) if _is_plain_float(tensor) else []
+
+    def _changed_integers(self, tensor: TensorInfo) -> Iterator[Finding]:
+        """Such as a table that routes tokens to experts. An exporter may narrow its dtype."""
+        source = self._integers.named(tensor.name)
+        if not (source and source.values and tensor.values) or DERIVED.search(tensor.name):
+            return
+        if not np.array_equal(tensor.values.load(), source.values.load()):
+            message = "its values are not the original's. Check that the export started from it."
+            yield Finding("changed-tensor", "error", tensor.name, message)
+
+    @cached_property
+    def _integers(self) -> NameIndex:
+        tensors = self.reference.reference.tensors
+        return NameIndex((t for t in tensors if t.dtype.startswith(("int", "uint", "bool"))), ())
+
+
+def _is_plain_float(tensor: TensorInfo) -> bool:
+    return tensor.kind == "plain" and tensor.dtype in HIGH_PRECISION and tensor.numel > 0
+
+
+def _rescaled(checkpoint: Checkpoint) -> tuple[set[TensorInfo], set[TensorInfo]]:
+    """The plain tensors into which the exporter may have folded a smoothing that it records.
+
+    The first set has the norms that it names, which are checked with the weights that they feed.
+    """
     rescalings = [tensor.rescaling for tensor in checkpoint.tensors if tensor.rescaling]
     changes, norms = {own.what for own in rescalings}, {own.norm for own in rescalings}
-    plain = (tensor for tensor in checkpoint.tensors if tensor.values and changes)
+    plain = [tensor for tensor in checkpoint.tensors if tensor.values and changes]
+    named = {tensor for tensor in plain if tensor.name in norms}
     if None not in norms:
-        return {tensor for tensor in plain if tensor.name in norms}
+        return named, set()
     # A rotation passes through everything. A factor reaches norms, biases and routers.
-    return {t for t in plain if "a rotation" in changes or "embed" not in t.name}
+    tables = {t for t in plain if "embed" in t.name or is_head(t.name)}
+    return named, set(plain) - named - (set() if "a rotation" in changes else tables)
 
 
-def changed_tensor(
-    tensor: TensorInfo, originals: Sequence[Original], converted: bool
-) -> Iterator[Finding]:
-    """`converted` means that GGUF or MLX hold it, which change some vectors for their kernels."""
-    is_vector = tensor.is_vector or tensor.view.matrix[1] < 16
-    # They add the 1 that Gemma's norms add at run time.
-    offsets = (0.0, 1.0) if converted and is_vector else (0.0,)
-    worst, row, changed = min(_worst(tensor, o, offset) for o in originals for offset in offsets)
-    if np.isnan(worst):
-        yield bad_reference(tensor, "holds NaN or Inf")
-    elif changed:
-        where = "" if tensor.is_vector else f" Row {row:,} differs most."
-        message = (
-            f"it is not quantized, yet {changed:,} of its {tensor.numel:,} values differ from the "
-            f"original's by more than a cast would.{where} Check that the export started from it."
-        )
-        is_error = worst > _TRAINED and not (converted and is_vector)
-        yield Finding("changed-tensor", "error" if is_error else "warning", tensor.name, message)
+def _has_sound_values(tensor: TensorInfo) -> bool:
+    assert tensor.values is not None
+    planes, (parts, matrix), has_any = planes_of(tensor.values, tensor.view), tensor.view, False
+    for part, window in product(range(parts), patches(matrix, _WINDOW_ITEMS)):
+        if not np.isfinite(values := planes(part).read(window).to_float32()).all():
+            return False
+        has_any = has_any or bool(values.any())
+    return has_any
 
 
 def _worst(tensor: TensorInfo, original: Original, offset: float) -> tuple[float, int, int]:
@@ -63,7 +152,9 @@ def _worst(tensor: TensorInfo, original: Original, offset: float) -> tuple[float
             if (np.isfinite(y) & ~np.isfinite(x)).any():
                 return np.nan, 0, 0
             with np.errstate(all="ignore"):
-                error = np.nan_to_num(y - x, nan=0, posinf=0, neginf=0)
+                error = np.nan_to_num(
+                    np.where(np.isfinite(x), y - x, 0), nan=np.inf, posinf=np.inf, neginf=np.inf
+                )
                 error[abs(error) <= _CAST_RELATIVE * abs(x) + _CAST_ABSOLUTE] = 0
                 shares = np.nan_to_num((error * error).sum(1) / (x * x).sum(1), nan=0)
             changed += int(np.count_nonzero(error))

@@ -28,6 +28,8 @@ _FED = re.compile(
 #: An input range over the median weight of its norm. A vector whose RMS is 1 has an element of at
 #: least 1, though a few huge channels that have small weights can make a single layer's less.
 _USUAL_OVER_NORM, _ANY_OVER_NORM = 1.0, 0.1
+#: E4M3's smallest value is 2^-17.8 of its largest, so past this a typical scale or input is zero.
+_MOST_OVER_NORM = 2.0**19
 _CALIBRATE = "Calibrate it again."
 
 
@@ -57,7 +59,7 @@ def against_dump(
 
 
 def against_norms(scales: Scales, modules: Modules) -> Iterator[Finding]:
-    """Reports input scales that are too narrow for any output of the norm before their layer."""
+    """Reports input scales that are too narrow or too wide for the norm before their layer."""
     ratios, sizes = {}, dict[str, float]()
     for tensor in (tensor for tensor in modules.quantized if tensor in scales):
         is_fed = not tensor.rescaling or tensor.rescaling.norm
@@ -74,6 +76,12 @@ def against_norms(scales: Scales, modules: Modules) -> Iterator[Finding]:
             message = (
                 f"it allows inputs up to {scale.amax:.3g}, but the norm before its layer gives a "
                 f"typical channel about {scale.amax / ratio:.3g}, so it clips them. {_CALIBRATE}"
+            )
+            yield Finding("input-range", "error", scale.name, message)
+        elif ratio > _MOST_OVER_NORM:
+            message = (
+                f"it is for inputs up to {scale.amax:.3g}, but the norm before its layer gives a "
+                f"typical channel about {scale.amax / ratio:.3g}, so it flushes them. {_CALIBRATE}"
             )
             yield Finding("input-range", "error", scale.name, message)
 

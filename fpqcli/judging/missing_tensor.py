@@ -10,10 +10,9 @@ from fpqcli.checkpoints.tensors import TensorInfo, text_config
 from fpqcli.engines import roles
 from fpqcli.engines.high_precision import has_tied_head
 from fpqcli.findings import Finding, Severity
+from fpqcli.judging.review import Review
 from fpqcli.settings.rules import Selection
 
-#: Buffers that a model works out for itself, and that older files happen to hold.
-_DERIVED = re.compile(r"(inv_freq|position_ids|\.attn\.(masked_)?bias|(cos|sin)_cached)$")
 _LAYER = re.compile(r"(?<![^.])[0-9]+(?=\.)")
 _WHOLE_FILES = ("model.safetensors", "consolidated.safetensors", "pytorch_model.bin")
 
@@ -22,14 +21,24 @@ def is_whole_model(archive: Archive) -> bool:
     """Whether an archive is all of a model, and not one shard or an adapter beside it."""
     if archive.has_index or len(archive.files) > 1:
         return not archive.index_faults
+    if archive.container == "gguf":
+        return any(key.endswith(".block_count") for key in archive.metadata)
     return any(PurePosixPath(file.label).name in _WHOLE_FILES for file in archive.files)
 
 
-def missing_tensors(reference: Reference, selection: Selection) -> Iterator[Finding]:
+def missing_tensors(reference: Reference, selection: Selection, must_be_whole: bool) -> Review:
+    """Reports them, and lists those that only warn as not checked."""
+    review = Review(list(_missing(reference, selection, must_be_whole)))
+    names = [f.name for f in review.findings if f.name and f.code == "unpaired-reference"]
+    review.leave_out(names, "which only the reference has")
+    return review
+
+
+def _missing(reference: Reference, selection: Selection, must_be_whole: bool) -> Iterator[Finding]:
     """Reports them as errors, unless they may have been left out or renamed on purpose."""
     checkpoint, unpaired = reference.checkpoint, set()
     for tensor in reference.own.values():
-        if reference.originals(tensor):
+        if reference.originals(tensor) or roles.DERIVED.search(tensor.name):
             continue
         if source := reference.index.named(tensor.name):
             yield from _about_shape(tensor, source) if selection.takes(tensor.name) else ()
@@ -37,18 +46,20 @@ def missing_tensors(reference: Reference, selection: Selection) -> Iterator[Find
             unpaired.add(_layer_of(tensor.name))
     unpaired |= {_layer_of(t.name) for t in checkpoint.tensors if t.kind == "unsupported"}
     archives = [archive for _, archive in checkpoint.archives]
-    depth = text_config(archives[0]).get("num_hidden_layers")
-    is_whole = all(map(is_whole_model, archives))
+    depth = text_config(reference.reference.archives[0][1]).get("num_hidden_layers")
+    is_whole = must_be_whole or all(map(is_whole_model, archives))
     for tensor in reference.left_over():
         name, layer = tensor.name, _layer_of(tensor.name)
         skipped = selection.why_not(tensor, selection.settings(name), any_axes=True)
-        is_tied = roles.is_head(name) and has_tied_head(checkpoint) and _ties(reference)
-        if skipped or is_tied or _DERIVED.search(name) or not selection.takes(name):
+        is_tied = roles.is_head(name) and _ties(reference)
+        if skipped or is_tied or roles.DERIVED.search(name) or not selection.takes(name):
             continue
         # DeepSeek numbers its draft layer after the last of the model's own.
         is_extra = roles.is_draft(name) or (type(depth) is int and layer >= depth)
         is_dropped_tower = roles.is_tower(name) and not any(map(roles.is_tower, reference.own))
-        if is_whole and not (is_extra or is_dropped_tower or layer in unpaired):
+        if is_whole and not (
+            is_extra or is_dropped_tower or (layer in unpaired and not must_be_whole)
+        ):
             message = "the original has it, and this does not. Export the model again, whole."
             yield Finding("missing-tensor", "error", name, message)
         else:
@@ -57,8 +68,11 @@ def missing_tensors(reference: Reference, selection: Selection) -> Iterator[Find
 
 def _ties(reference: Reference) -> bool:
     """Whether the configuration allows a tied head. transformers' default is to tie it."""
-    config = text_config(reference.checkpoint.archives[0][1])
-    return bool(config.get("tie_word_embeddings", True))
+    checkpoint = reference.checkpoint
+    configured = reference.reference if checkpoint.container == "gguf" else checkpoint
+    config = text_config(configured.archives[0][1])
+    is_headless = checkpoint.container == "gguf" or has_tied_head(checkpoint)
+    return is_headless and bool(config.get("tie_word_embeddings", True))
 
 
 def _about_shape(tensor: TensorInfo, source: TensorInfo) -> Iterator[Finding]:

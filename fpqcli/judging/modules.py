@@ -5,7 +5,7 @@ from functools import cached_property
 
 from fpqcli.checkpoints.containers.archive import Archive
 from fpqcli.checkpoints.scale_names import input_owner, kin, weight_owner
-from fpqcli.checkpoints.tensors import TensorInfo, model_types
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_types
 from fpqcli.engines.declarations import Declaration, declarations
 from fpqcli.engines.fusion import CROSS_QUERY, Fusions
 from fpqcli.engines.patterns import EXCLUSION_SYNTAX
@@ -36,6 +36,14 @@ class Modules:
         known = (found for found in self.declarations if isinstance(found, Declaration))
         return next((found for found in known if found.method in EXCLUSION_SYNTAX), None)
 
+    @property
+    def has_weightless_kv_norm(self) -> bool:
+        """Whether its attention normalizes keys or values by a norm that has no weight."""
+        return any(
+            kind.startswith(("llama4", "gemma3n", "gemma4", "nanochat"))
+            for kind in self.model_types
+        )
+
     @cached_property
     def fusions(self) -> Fusions:
         """Which of its layers engines fuse. Modules may be named with the prefix or without."""
@@ -65,6 +73,12 @@ class Modules:
             for name in names
             for module in (name.rpartition(".")[0], name.removesuffix("_blocks"))
         }
+
+
+def modules_of(checkpoint: Checkpoint) -> list[Modules]:
+    """The modules of each archive of a checkpoint."""
+    members = grouped(checkpoint.tensors, lambda tensor: tensor.member)
+    return [Modules(*pair, members.get(n, ())) for n, pair in enumerate(checkpoint.archives)]
 
 
 def roles_text(tensors: Sequence[TensorInfo]) -> str:

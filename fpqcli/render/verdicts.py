@@ -1,9 +1,13 @@
 """What the terminal, Markdown and JUnit views of a gate or a lint share."""
 
+from collections.abc import Sequence
+
 from fpqcli.measuring.report import StatsReport
+from fpqcli.render.screen import Screen
 from fpqcli.render.text import counted
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import tensor_name
+from fpqcli.settings.rules import SETTING
 
 
 def verdict_text(report: CommandReport) -> str:
@@ -24,7 +28,29 @@ def verdict_text(report: CommandReport) -> str:
     if report.command == "lint":
         return f"FAILED: {counted(len(errors), 'error')}."
     failing = {finding.name for finding in errors}
-    return f"FAILED: {len(failing):,} of {counted(len(names | failing), noun)}."
+    settings = {name for name in failing if name and name.startswith(SETTING)}
+    failing -= settings
+    parts = [f"{len(failing):,} of {counted(len(names | failing), noun)}"] * bool(failing)
+    return f"FAILED: {', and '.join(parts + [counted(len(settings), 'setting')] * bool(settings))}."
+
+
+def not_checked_text(phrases: Sequence[str]) -> str:
+    """One sentence that lists what a verdict does not cover, or "" if it covers everything."""
+    return f"Not checked: {'; '.join(phrases)}." if phrases else ""
+
+
+def show_verdict(screen: Screen, report: CommandReport) -> None:
+    """Ends a gate's screen with what it did not check, and then its verdict."""
+    assert report.verdict is not None
+    screen.paragraph(not_checked_text(report.verdict.not_checked), indent="  ")
+    screen.paragraph(baseline_advice(report))
+    screen.line(verdict_text(report), "bold green" if report.verdict.passed else "bold red")
+
+
+def verdict_height(screen: Screen, report: CommandReport) -> int:
+    """The lines that `show_verdict` takes to say what was not checked."""
+    text = not_checked_text(report.verdict.not_checked if report.verdict else ())
+    return len(screen.wrapped(text, "  ")) if text else 0
 
 
 def baseline_advice(report: CommandReport) -> str:

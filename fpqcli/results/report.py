@@ -8,6 +8,7 @@ from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.findings import Finding
 from fpqcli.results.blocks import BlockBatch
 from fpqcli.results.rows import Row
+from fpqcli.results.verdict import Failure, Verdict
 
 SCHEMA_VERSION = 1
 
@@ -46,6 +47,8 @@ class CommandReport:
     backend: str | None = None
     #: The key of `rows` in the JSON document.
     rows_key: str = "tensors"
+    #: Only a gate has one.
+    verdict: Verdict | None = None
     #: Further keys of the JSON document.
     extra: dict[str, Any] = field(default_factory=dict)
     #: Reads the chosen blocks afresh each time, so that they need not fit in memory.
@@ -53,6 +56,28 @@ class CommandReport:
     block_count: int = 0
     #: The checkpoints that were read. Writing the report may read them again.
     inputs: Sequence[Checkpoint] = ()
+
+    @property
+    def failures(self) -> Sequence[Failure]:
+        """Those of the verdict, if there is one."""
+        return self.verdict.failures if self.verdict else ()
+
+    def conclude(self, failures: Sequence[Failure] = (), not_checked: Iterable[str] = ()) -> None:
+        """Gives the report its verdict, in which each error among its findings fails too.
+
+        Afterwards every failure is also a finding, and the errors come first.
+        """
+        given = {failure.finding for failure in failures}
+        errors = (
+            f for f in dict.fromkeys(self.findings) if f.severity == "error" and f not in given
+        )
+        failures = [
+            *(Failure(code=f.code, name=f.name, message=f.message) for f in errors),
+            *failures,
+        ]
+        self.findings = list(dict.fromkeys([*(f.finding for f in failures), *self.findings]))
+        self.columns = [*self.columns, "passed"]
+        self.verdict = Verdict(failures, list(dict.fromkeys(not_checked)))
 
     def confirm_unchanged(self) -> None:
         """Raises if any input has changed since it was opened."""

@@ -14,6 +14,8 @@ from fpqcli.findings import Finding
 from fpqcli.settings.globs import GlobIndex
 
 DEFAULT_FORMATS = ("mxfp8", "nvfp4")
+#: How the name of a model's setting starts, in a finding and in a pattern that leaves it out.
+SETTING = "setting:"
 #: Why the state of an optimizer is skipped.
 OPTIMIZER_STATE = "optimizer state: name it with --tensor to include it"
 
@@ -89,7 +91,7 @@ class Selection:
                 )
             raise FpqError(f"{checkpoint.label}: --exclude leaves no tensor.")
         findings += self.findings
-        for flag, pattern in idle:
+        for flag, pattern in (pair for pair in idle if not pair[1].startswith(SETTING)):
             message = f"{flag} pattern {pattern!r} matches no tensor."
             findings.append(Finding("unmatched-pattern", "warning", None, message))
         return chosen
@@ -99,6 +101,10 @@ class Selection:
         if self.include and not self._included.matching(name):
             return False
         return not (self.exclude and self._excluded.matching(name))
+
+    def covers(self, name: str) -> bool:
+        """Whether a gate is to judge this: it is taken, and no rule skips it."""
+        return self.takes(name) and not self.settings(name).skip
 
     def settings(self, name: str) -> Rule:
         """A tensor's settings, each from the first matching rule that has it."""

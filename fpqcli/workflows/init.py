@@ -76,7 +76,7 @@ def run_init(request: InitRequest, stage: Stages = silently) -> StatsReport:
     report = run_check(request, stage)
     assert isinstance(report, StatsReport)
     findings = [finding for finding in report.findings if finding.code != "baseline-update"]
-    written = [str(CONFIG), str(BASELINE)] * report.extra["passed"]
+    written = [str(CONFIG), str(BASELINE)] * (not report.failures)
     try:
         if written:
             _require_absent(CONFIG)

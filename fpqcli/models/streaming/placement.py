@@ -12,17 +12,12 @@ from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.names import Key, key_of
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, text_config
 from fpqcli.engines import roles
+from fpqcli.engines.model_settings import PLAIN_GGUF
 from fpqcli.errors import FileError
 from fpqcli.models.experts import Stack
 from fpqcli.models.sources import Source
 
-#: Buffers that a model works out for itself, and that older files happen to hold.
-_DERIVED = re.compile(
-    r"(inv_freq|rope_freqs\.weight|position_ids|\.(attn|attention)\.(masked_)?bias|_cached)$"
-)
 _LAYER = re.compile(r"layers\.([0-9]{1,9})\.")
-#: llama.cpp changes no value of these architectures, though it reorders Llama's q and k.
-_PLAIN_GGUF = ("llama", "qwen2", "qwen3", "qwen2moe", "qwen3moe")
 
 
 class Placement:
@@ -33,7 +28,7 @@ class Placement:
 
         self.checkpoint, self.label, self.used = checkpoint, checkpoint.label, set[TensorInfo]()
         self.gguf_kind = checkpoint.metadata.get("general.architecture")
-        if checkpoint.container == "gguf" and self.gguf_kind not in _PLAIN_GGUF:
+        if checkpoint.container == "gguf" and self.gguf_kind not in PLAIN_GGUF:
             raise FileError(self.label, f"fpq cannot undo llama.cpp's changes to {self.gguf_kind}.")
         changes = get_model_conversion_mapping(model)
         renamings = [change for change in changes if not hasattr(change, "operations")]
@@ -102,7 +97,7 @@ class Placement:
             name, layer = tensor.name, _LAYER.search(tensor.name)
             # DeepSeek numbers its draft layer after the last of the model's own.
             is_draft = roles.is_draft(name) or (layer and int(layer[1]) >= depth)
-            is_idle = is_draft or roles.is_tower(name) or _DERIVED.search(name)
+            is_idle = is_draft or roles.is_tower(name) or roles.DERIVED.search(name)
             if not (tensor in self.used or tensor.kind == "auxiliary" or is_idle):
                 problem = f"the model that config.json describes has no place for {name}"
                 raise FileError(self.label, f"{problem}, so its figures would be of another model.")

@@ -28,6 +28,9 @@ def document_of(report: CommandReport) -> dict[str, Any]:
     for key, value in report.extra.items():
         is_list = isinstance(value, Sequence) and not isinstance(value, str)
         document[key] = map(_with_histogram, value) if is_list else value
+    if verdict := report.verdict:
+        document |= {"passed": verdict.passed, "failures": map(asdict, verdict.failures)}
+        document["not_checked"] = iter(verdict.not_checked)
     if report.blocks:
         document["blocks"] = _blocks(report)
     return document

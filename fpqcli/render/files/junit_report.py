@@ -8,9 +8,10 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 from fpqcli.errors import FpqError
 from fpqcli.render.text import printable
-from fpqcli.results.failures import Failure, failures_of
+from fpqcli.render.verdicts import not_checked_text
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import grouped, tensor_name
+from fpqcli.results.verdict import Failure
 from fpqcli.runtime.drafts import drafted, new_text_file
 from fpqcli.workflows.outputs import is_earlier_output
 
@@ -19,7 +20,7 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
     """Writes the verdict of `check` or `lint` as one test suite."""
     command = f"fpq {report.command}"
     suite = Element("testsuite", name=printable(f"{command} {report.source}"))
-    by_name = grouped(failures_of(report), lambda failure: failure.name)
+    by_name = grouped(report.failures, lambda failure: failure.name)
     placed: set[Failure] = set()
 
     def add(
@@ -53,7 +54,8 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
         if name not in by_name:
             SubElement(add(name, None, None, ()), "skipped", message=printable(items[0].reason))
     notes = (f for f in report.findings if f.severity != "error")
-    lines = (": ".join(filter(None, (f.severity, f.code, f.name, f.message))) for f in notes)
+    lines = [": ".join(filter(None, (f.severity, f.code, f.name, f.message))) for f in notes]
+    lines += filter(None, [not_checked_text(report.verdict.not_checked if report.verdict else ())])
     SubElement(suite, "system-out").text = "\n".join(map(printable, lines))
 
     counts = {

@@ -9,9 +9,9 @@ from fpqcli.measuring.report import StatsReport
 from fpqcli.render.notes import finding_groups, group_text, skipped_summary
 from fpqcli.render.quality import noise_text, quality_table
 from fpqcli.render.text import case_label, heading, metric_text, printable, wrapped
-from fpqcli.render.verdicts import baseline_advice, gate_metrics, verdict_text
-from fpqcli.results.failures import Failure, failures_of
+from fpqcli.render.verdicts import baseline_advice, gate_metrics, not_checked_text, verdict_text
 from fpqcli.results.report import CommandReport
+from fpqcli.results.verdict import Failure
 
 #: With these, a page fits in a comment on GitHub, which takes 65,536 characters.
 _MAX_FAILURES = 50
@@ -21,14 +21,20 @@ _WIDTH = 100
 
 def write_report(stream: TextIO, report: CommandReport) -> None:
     """Writes the verdict of `check` or `lint`, short enough for a comment on GitHub."""
-    verdict = verdict_text(report).removesuffix(".") if "passed" in report.extra else "no limit"
+    verdict = verdict_text(report).removesuffix(".") if report.verdict else "no limit"
     title = f"## fpq {report.command}: {verdict}"
-    sections = [[title], [_code(report.source)], *_sections(report)]
+    gaps = not_checked_text(report.verdict.not_checked if report.verdict else ())
+    sections = [
+        [title],
+        [_code(report.source)],
+        _fenced("text", wrapped(gaps, _WIDTH, "  ") if gaps else []),
+        *_sections(report),
+    ]
     stream.write("\n\n".join("\n".join(lines) for lines in sections if lines) + "\n")
 
 
 def _sections(report: CommandReport) -> Iterator[list[str]]:
-    figured = [failure for failure in failures_of(report) if failure.metric]
+    figured = [failure for failure in report.failures if failure.metric]
     if shown := figured[:_MAX_FAILURES]:
         headings = [
             "Variant" if report.command == "eval" else "Tensor",

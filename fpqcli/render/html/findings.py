@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from fpqcli.findings import Finding
 from fpqcli.measuring.report import StatsReport
@@ -20,10 +21,10 @@ MAX_ITEMS = 10_000
 
 def findings_of(report: CommandReport, listing: Listing) -> Row:
     """Returns the report's findings in groups, each linked to its tensor's row."""
-    failures = {(f["code"], f["name"], f["message"]): f for f in report.extra.get("failures", ())}
+    failures = {failure.finding: asdict(failure) for failure in report.failures}
 
     def item(finding: Finding) -> Row:
-        failure = failures.get((finding.code, finding.name, finding.message), {})
+        failure = failures.get(finding, {})
         return {
             "name": finding.name and printable(finding.name),
             "message": printable(finding.message),

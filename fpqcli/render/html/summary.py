@@ -31,7 +31,7 @@ def heading_of(report: CommandReport, listing: Listing) -> Row:
         facts[1:] = [span, f"{run['step_count']:,} watched", counted(run["ranks"], "rank")]
     if report.command == "eval":
         facts = run_facts(report)
-    passed = report.extra.get("passed")
+    passed = report.verdict and report.verdict.passed
     return {
         "command": report.command,
         "source": title_of(report),
@@ -43,7 +43,7 @@ def heading_of(report: CommandReport, listing: Listing) -> Row:
 
 
 def _because(report: CommandReport, listing: Listing) -> str:
-    if report.command == "diff" and report.extra["passed"]:
+    if report.command == "diff" and not report.failures:
         return verdict_text(report).removeprefix("PASSED: ").capitalize()
     failing = {row["name"] for row in listing.rows if failed(row)}
     failing |= {f.name for f in report.findings if f.severity == "error" and f.name}

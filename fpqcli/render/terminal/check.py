@@ -6,8 +6,7 @@ from fpqcli.render.screen import SCREEN_LINES, Screen
 from fpqcli.render.terminal.stats import show_totals
 from fpqcli.render.terminal.training_log import show_log_title
 from fpqcli.render.text import counted
-from fpqcli.render.verdicts import baseline_advice, gate_metrics, verdict_text
-from fpqcli.results.failures import failures_of
+from fpqcli.render.verdicts import gate_metrics, show_verdict, verdict_height
 from fpqcli.workflows.training_log import LogReport
 
 
@@ -24,7 +23,7 @@ def show_check(
         show_totals(screen, report, gate_metrics(report))
     screen.line()
 
-    failures = failures_of(report)
+    failures, reserved = report.failures, reserved + verdict_height(screen, report)
     for shown, failure in enumerate(failures):
         lines = screen.wrapped(str(failure), "  ")
         # A command is never wrapped, so that it can be pasted.
@@ -42,5 +41,4 @@ def show_check(
         screen.line()
     else:
         screen.paragraph(skipped_summary(report.skipped), "dim")
-    screen.paragraph(baseline_advice(report))
-    screen.line(verdict_text(report), "bold red" if failures else "bold green")
+    show_verdict(screen, report)

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from fpqcli.render.notes import skipped_summary
+from fpqcli.render.notes import finding_lines, skipped_summary
 from fpqcli.render.screen import SCREEN_LINES, Screen
 from fpqcli.render.text import counted, number
-from fpqcli.render.verdicts import verdict_text
+from fpqcli.render.verdicts import show_verdict, verdict_height
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
 
@@ -24,7 +24,13 @@ def show_diff(screen: Screen, report: CommandReport, everything: bool, reserved:
         how = "have the bytes of" if is_exact else "come closest to"
         screen.line(f"{count:,} {how} {recipe}.")
 
+    names = {row["name"] for row in report.rows if not row["passed"]}
+    others = [f.finding for f in report.failures if f.name not in names]
+    for text, style in finding_lines(screen, others, everything):
+        screen.line(text, style)
+
     rows = [row for row in report.rows if not row["passed"]]
+    reserved += verdict_height(screen, report)
     rows.sort(key=lambda row: (row["sqnr_db"] is not None, row["sqnr_db"]))
     room = (
         len(rows) if everything else max(_LEAST_ROWS, SCREEN_LINES - screen.lines - reserved - 12)
@@ -40,7 +46,7 @@ def show_diff(screen: Screen, report: CommandReport, everything: bool, reserved:
         _show_block(screen, first)
     screen.line()
     screen.paragraph(skipped_summary(report.skipped), "dim")
-    screen.line(verdict_text(report), "bold green" if report.extra["passed"] else "bold red")
+    show_verdict(screen, report)
 
 
 def _cells(row: Row) -> list[str]:

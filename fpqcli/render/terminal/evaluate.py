@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from fpqcli.render.quality import noise_text, quality_table
 from fpqcli.render.screen import Screen
 from fpqcli.render.text import counted, elided, number, printable
-from fpqcli.render.verdicts import baseline_advice, verdict_text
-from fpqcli.results.failures import failures_of
+from fpqcli.render.verdicts import show_verdict
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
 
@@ -34,12 +33,11 @@ def show_eval(screen: Screen, report: CommandReport, everything: bool, reserved:
         )
         _show_inputs(screen, name, [row for row in layers if row["kind"] == "linear"], everything)
         _show_tokens(screen, name, tokens[: None if everything else _SHOWN_TOKENS])
-    if "passed" in report.extra:
+    if report.verdict:
         screen.line()
-        for failure in failures_of(report):
+        for failure in report.failures:
             screen.paragraph(str(failure), "red", "  ")
-        screen.paragraph(baseline_advice(report))
-        screen.line(verdict_text(report), "bold green" if report.extra["passed"] else "bold red")
+        show_verdict(screen, report)
 
 
 def _show_drift(screen: Screen, report: CommandReport, everything: bool) -> None:

@@ -7,7 +7,6 @@ from typing import TextIO
 from fpqcli.render.files import markdown_report
 from fpqcli.render.notes import finding_groups, group_text
 from fpqcli.render.text import printable
-from fpqcli.results.failures import failures_of
 from fpqcli.results.report import CommandReport
 
 #: GitHub shows no more of each level for a step.
@@ -21,10 +20,10 @@ def announce(stream: TextIO, report: CommandReport) -> None:
         level: [(g[0].code, group_text(g)) for g in groups if g[0].severity == level]
         for level in ("error", "warning")
     }
-    if "failures" in report.extra:
+    if any(failure.metric for failure in report.failures):  # Each has figures of its own.
         notes["error"] = [
             (f.code, "\n".join(map(printable, filter(None, (str(f), f.command)))))
-            for f in failures_of(report)
+            for f in report.failures
         ]
     for level, found in notes.items():
         if (extra := len(found) - _MAX_ANNOTATIONS + 1) > 1:

@@ -6,7 +6,7 @@ from fpqcli.measuring.report import StatsReport
 from fpqcli.render.notes import finding_groups, group_text
 from fpqcli.render.screen import Screen
 from fpqcli.render.text import counted
-from fpqcli.render.verdicts import verdict_text
+from fpqcli.render.verdicts import show_verdict
 
 _STYLES = {"error": "bold red", "warning": "yellow", "info": "dim"}
 #: Of one code, unless everything is listed.
@@ -40,4 +40,4 @@ def show_lint(screen: Screen, report: StatsReport, everything: bool, reserved: i
         screen.line(f"... and {hidden:,} more: --all lists them", "dim")
     if ignored := report.extra["ignored"]:
         screen.paragraph(f"Ignored {', '.join(f'{n:,} {c}' for c, n in ignored.items())}.", "dim")
-    screen.line(verdict_text(report), "bold green" if report.extra["passed"] else "bold red")
+    show_verdict(screen, report)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from fpqcli.findings import Finding
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.report import StatsReport
-from fpqcli.results.failures import Failure
 from fpqcli.results.rows import RowKey, grouped, key_of
+from fpqcli.results.verdict import Failure
 from fpqcli.workflows.check.baseline import (
     BASELINE_METRICS,
     DECIMALS,

@@ -3,8 +3,8 @@
 from fpqcli.findings import Finding
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.report import StatsReport
-from fpqcli.results.failures import Failure, is_within, past_limit_text
 from fpqcli.results.metrics import NEEDS_ORIGINAL
+from fpqcli.results.verdict import Failure, is_within, past_limit_text
 from fpqcli.settings.rules import LimitKey, Selection
 from fpqcli.workflows.check.row_failures import Rerun, figure, row_failure
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fpqcli.measuring.figures import CaseResult
-from fpqcli.results.failures import Failure
+from fpqcli.results.verdict import Failure
 
 _WORST_BLOCKS = "worst:5"
 

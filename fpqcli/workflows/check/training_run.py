@@ -4,15 +4,14 @@ import glob
 import shlex
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict
 
 from fpqcli.errors import FpqError
 from fpqcli.measuring.changes import COUNTED
 from fpqcli.measuring.watch_log.limits import Breach, Limits, names_of
 from fpqcli.measuring.watch_log.reader import LoggedStep, SeriesKey
-from fpqcli.results.failures import Failure
 from fpqcli.results.metrics import NEEDS_ORIGINAL
 from fpqcli.results.rows import Row, tensor_name
+from fpqcli.results.verdict import Failure
 from fpqcli.runtime.progress import Stages
 from fpqcli.settings.rules import LimitKey, Selection
 from fpqcli.workflows.request import MeasureRequest
@@ -64,16 +63,13 @@ def check_log(request: MeasureRequest, stage: Stages) -> LogReport:
                 command=command(breach.name),
             )
         )
-    stops = (finding for finding in report.findings if finding.severity == "error")
-    failures += [Failure(code=f.code, name=f.name, message=f.message) for f in stops]
     failed = {(failure.name, failure.format, failure.orientation) for failure in failures}
     for row in report.rows:
         row["passed"] = (tensor_name(row), row["format"], row["orientation"]) not in failed
     alarmed = {failure.name for failure in failures if failure.code == "trend"}
-    others = (f for f in report.findings if f.code != "trend" or f.name not in alarmed)
-    report.findings = list(dict.fromkeys([*(failure.finding for failure in failures), *others]))
-    report.command, report.columns = "check", [*report.columns, "passed"]
-    report.extra |= {"passed": not failures, "failures": list(map(asdict, failures))}
+    report.findings = [f for f in report.findings if f.code != "trend" or f.name not in alarmed]
+    report.command = "check"
+    report.conclude(failures)
     return report
 
 

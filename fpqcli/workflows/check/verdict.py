@@ -1,13 +1,13 @@
 """Turns a stats report into a check report."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
-from fpqcli.judging.missing_tensor import missing_tensors
+from fpqcli.judging.whole_model import ENGINES_NOT_CHECKED, review_model
 from fpqcli.measuring.report import StatsReport
-from fpqcli.results.failures import Failure
+from fpqcli.results.verdict import Failure
 from fpqcli.settings.rules import Selection
 from fpqcli.workflows.check.baseline import Baseline, baseline_of, update_baseline
 from fpqcli.workflows.check.coverage import require_coverage, require_limits_applied
@@ -37,15 +37,17 @@ def apply_gate(report: StatsReport, gate: Gate, rerun: Rerun) -> None:
     report.findings += _about_limits(report, gate)
     for row in report.rows:
         row["passed"] = True
-    failures = _lost_tensors(report, selection) + broken_limits(report, selection, rerun)
+    failures = broken_limits(report, selection, rerun)
+    not_checked = _review(report, selection, failures)
+    has_errors = any(finding.severity == "error" for finding in report.findings)
 
     old = {key: entry for key, entry in gate.baseline.items() if selection.takes(key[0])}
     unselected = {key: entry for key, entry in gate.baseline.items() if key not in old}
     if path and gate.updating:
         new = baseline_of(report.results)
-        if not failures:
+        if not (failures or has_errors):
             update_baseline(path, old.keys() - new.keys(), new)
-        report.findings.append(_update_note(path, old, new, bool(failures)))
+        report.findings.append(_update_note(path, old, new, bool(failures) or has_errors))
     elif path:
         if not old:
             raise FileError(path, "--tensor and --exclude leave none of its rows to compare.")
@@ -57,11 +59,11 @@ def apply_gate(report: StatsReport, gate: Gate, rerun: Rerun) -> None:
             report.findings.append(Finding("baseline-unchecked", "warning", None, message))
 
     failed_nonfinite = {failure.name for failure in failures if failure.code == "nonfinite"}
-    others = (f for f in report.findings if f.code != "nonfinite" or f.name not in failed_nonfinite)
-    report.findings = list(dict.fromkeys([*(failure.finding for failure in failures), *others]))
+    report.findings = [
+        f for f in report.findings if f.code != "nonfinite" or f.name not in failed_nonfinite
+    ]
     report.command = "check"
-    report.columns = [*report.columns, "passed"]
-    report.extra |= {"passed": not failures, "failures": list(map(asdict, failures))}
+    report.conclude(failures, not_checked)
 
 
 def _about_limits(report: StatsReport, gate: Gate) -> list[Finding]:
@@ -73,16 +75,23 @@ def _about_limits(report: StatsReport, gate: Gate) -> list[Finding]:
     return [] if gate.baseline_path else [Finding("no-limits", "warning", None, message)]
 
 
-def _lost_tensors(report: StatsReport, selection: Selection) -> list[Failure]:
-    """Fails what an export lacks of its reference, in place of the warnings that `stats` gives."""
-    if report.reference is None or not any(t.copies for t in report.inputs[0].tensors):
-        return []
-    lost = [f for f in missing_tensors(report.reference, selection) if f.severity == "error"]
-    names = {finding.name for finding in lost}
+def _review(report: StatsReport, selection: Selection, failures: list[Failure]) -> list[str]:
+    """Adds the findings about whatever has no row. Returns what could not be checked."""
+    checkpoint, cases = report.inputs[0], (result.case for result in report.results)
+    compared = {case.tensor for case in cases if case.origin == "stored" and case.has_error}
+    review = review_model(checkpoint, report.reference, selection, report.host, compared)
+    nonfinite = {failure.name for failure in failures if failure.code == "nonfinite"}
+    found = [finding for finding in review.findings if finding.name not in nonfinite]
+    # These take the place of the warnings that `stats` gives.
+    failed = {finding.name for finding in found if finding.severity == "error"}
     report.findings = [
-        f for f in report.findings if f.name not in names or "unpaired" not in f.code
+        f for f in report.findings if f.name not in failed or "unpaired" not in f.code
     ]
-    return [Failure(code=f.code, name=f.name, message=f.message) for f in lost]
+    report.findings += found
+    for row in report.rows:
+        row["passed"] &= row["name"] not in failed
+    is_export = any(tensor.copies and not tensor.values for tensor in checkpoint.tensors)
+    return review.not_checked + [ENGINES_NOT_CHECKED] * is_export
 
 
 def _update_note(path: Path, old: Baseline, new: Baseline, failed: bool) -> Finding:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fpqcli.errors import FpqError
+from fpqcli.judging.whole_model import require_other_reference
 from fpqcli.measuring.case_finder import Subject
 from fpqcli.measuring.report import StatsReport, Wanted
 from fpqcli.runtime.progress import Stages, silently
@@ -73,6 +74,7 @@ def run_check(request: CheckRequest, stage: Stages = silently) -> StatsReport | 
     if log_files(request):
         return check_log(request, stage)
     subject, limited = request.open_subject(), limited_metrics(request.selection)
+    require_other_reference(subject.checkpoint, subject.reference)
     wanted = Wanted(request.columns, limited, request.sort_key, skipped_nonfinite=True)
     report = measured_report(request, subject, wanted, stage)
     apply_gate(report, request.gate, _rerun(request, subject))

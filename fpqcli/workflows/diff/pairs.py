@@ -47,14 +47,19 @@ def side_of(tensor: TensorInfo) -> Side | None:
     return own_values(tensor) if tensor.dtype in HIGH_PRECISION else None
 
 
-def find_pairs(a: Checkpoint, b: Checkpoint, backend: Backend[Any]) -> Iterator[Pair]:
-    """Yields a pair for every tensor, with no partner if it is only on one side.
-
-    The side with more quantized tensors leads, since an original can be arranged to fit those.
-    """
+def pairing_of(a: Checkpoint, b: Checkpoint, backend: Backend[Any]) -> Reference:
+    """The side with more quantized tensors leads, since an original can be arranged to fit it."""
     is_b = sum(bool(t.copies) for t in b.tensors) > sum(bool(t.copies) for t in a.tensors)
     lead, other = (b, a) if is_b else (a, b)
-    reference = Reference(lead, other, partial(decoded, backend))
+    return Reference(lead, other, partial(decoded, backend))
+
+
+def find_pairs(reference: Reference, is_b: bool) -> Iterator[Pair]:
+    """Yields a pair for every tensor, with no partner if it is only on one side.
+
+    `is_b` says whether B is the side that leads.
+    """
+    lead, other = reference.checkpoint, reference.reference
     by_name, paired = {tensor.name: tensor for tensor in other.tensors}, set()
     for tensor in lead.tensors:
         partner = by_name.get(tensor.name)

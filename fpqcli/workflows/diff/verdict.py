@@ -1,33 +1,66 @@
 """Decides which rows of a diff pass, and says what is wrong with the others."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from fpq_kernels.internal import Format
+from fpq_kernels.internal import Backend, Format
 from fpqcli.checkpoints.containers.dtypes import BITS
+from fpqcli.checkpoints.pairing import Reference
+from fpqcli.checkpoints.tensors import Checkpoint, model_config
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding, Severity
+from fpqcli.judging.changed_quantization import changed_quantization
+from fpqcli.judging.review import Review
+from fpqcli.judging.whole_model import ENGINES_NOT_CHECKED, review_model, settings_review
 from fpqcli.results.rows import Row
+from fpqcli.settings.rules import Selection
 
 STATUSES = ("same", "changed", "only-a", "only-b")
 
 
-def judged(rows: Sequence[Row], asked: Sequence[Format], source: str) -> list[Finding]:
-    """Sets `passed` in each row, and returns an error for each that does not.
+def beyond_bytes(pairing: Reference, selection: Selection, backend: Backend[Any]) -> Review:
+    """With `--format`: whether all that is not quantized is as the original has it."""
+    export = pairing.checkpoint
+    quantized = {tensor for tensor in export.tensors if tensor.copies}
+    review = review_model(export, pairing, selection, backend, quantized, must_be_whole=True)
+    review.not_checked += [ENGINES_NOT_CHECKED] * bool(model_config(export))
+    return review
 
-    If recipes were `asked` for, a quantized tensor passes by matching one. Others only warn.
+
+def settings_of_both(a: Checkpoint, b: Checkpoint, selection: Selection) -> Review:
+    """Without `--format`: whether the two have the same settings, those of quantization too."""
+    review = settings_review(b, a, selection)
+    review.add(changed_quantization(b, a, selection))
+    if count := len({t.name for t in (*a.tensors, *b.tensors) if not selection.takes(t.name)}):
+        review.not_checked.append(f"{count:,} of their tensors, left out as asked")
+    return review
+
+
+def judged(
+    rows: Sequence[Row], asked: Sequence[Format], others: Sequence[Finding], source: str
+) -> list[Finding]:
+    """Sets `passed` in each row, and returns an error for each that does not, with the `others`.
+
+    If recipes were `asked` for, a quantized tensor passes by matching one, and any other tensor by
+    having no error among the `others`.
     """
     if not rows:
         raise FpqError(f"{source}: no tensor could be compared.")
     if asked and all(row["recipe"] is None for row in rows):
         problem = "--format needs a quantized tensor on one side and its original on the other"
         raise FpqError(f"{source}: {problem}, and there is no such pair.")
-    findings = []
+    findings, named = (
+        list(others),
+        {f.name: f.severity for f in sorted(others, key=lambda f: f.severity == "error")},
+    )
     for row in rows:
         row["passed"] = is_same = row["status"] == "same"
         if asked:
             is_quantized = any(row[k] not in (None, *BITS) for k in ("format", "other_format"))
             row["passed"] = bool(row["recipe"] and row["first_block"] is None) or not is_quantized
-        if not row["passed"] or not (is_same or row["recipe"]):
+        if row["passed"] and row["name"] in named:
+            row["passed"] = named[row["name"]] != "error"
+        elif not row["passed"] or not (is_same or row["recipe"]):
             severity: Severity = "warning" if row["passed"] else "error"
             findings.append(Finding("differs", severity, row["name"], _message(row, asked)))
         if row["borrowed_amax"]:

@@ -23,10 +23,10 @@ from fpqcli.runtime.parallel import map_tensors
 from fpqcli.runtime.progress import Advance, Stages, silently
 from fpqcli.settings.parsing import parse_formats, scaled_format
 from fpqcli.workflows.diff import blocks
-from fpqcli.workflows.diff.pairs import Pair, find_pairs, side_of
+from fpqcli.workflows.diff.pairs import Pair, find_pairs, pairing_of, side_of
 from fpqcli.workflows.diff.recipes import closest_recipe
 from fpqcli.workflows.diff.values import FP32_ROUNDING, same_bytes, value_difference
-from fpqcli.workflows.diff.verdict import STATUSES, judged
+from fpqcli.workflows.diff.verdict import STATUSES, beyond_bytes, judged, settings_of_both
 from fpqcli.workflows.request import VERDICT_SUFFIXES, Request
 
 _COLUMNS = ("name", "status", "shape", "format", "other_format", "orientation", "sqnr_db", "recipe")
@@ -51,7 +51,9 @@ def run_diff(request: DiffRequest, stage: Stages = silently) -> CommandReport:
     both = replace(a, tensors=[*a.tensors, *b.tensors])
     chosen = set(selection.choose(both, findings))
     host = host_backend(request.compute, findings)
-    pairs = [p for p in find_pairs(a, b, host) if p.tensor in chosen or p.partner in chosen]
+    pairing = pairing_of(a, b, host)
+    every_pair = find_pairs(pairing, pairing.checkpoint is b)
+    pairs = [pair for pair in every_pair if pair.tensor in chosen or pair.partner in chosen]
     unread = [t for p in pairs for t in (p.tensor, p.partner) if t and t.kind == "unsupported"]
     # Each layout has bookkeeping of its own, and a name of its own for an input scale.
     jobs = [
@@ -72,27 +74,29 @@ def run_diff(request: DiffRequest, stage: Stages = silently) -> CommandReport:
         compute, confirm = request.compute, subject.confirm_unchanged
         rows = map_tensors(work, jobs, compute, progress, confirm, subject.is_local)
     rows += _input_scale_rows(a, b, pairs, {row["name"] for row in rows})
-    findings += judged(rows, asked, f"{a.label} and {b.label}")
-    passed = all(row["passed"] for row in rows)
-    if unread and passed:
+    review = beyond_bytes(pairing, selection, host) if asked else settings_of_both(a, b, selection)
+    findings += judged(rows, asked, review.findings, f"{a.label} and {b.label}")
+    if unread and all(finding.severity != "error" for finding in findings):
         problem = f"cannot tell whether {unread[0].name} is the same: {unread[0].reason}"
         raise FpqError(f"{a.label} and {b.label}: {problem}. Leave it out with --exclude.")
     for tensor in unread:
         message = f"it was not compared, since fpq cannot read it: {tensor.reason}."
         findings.append(Finding("unsupported", "warning", tensor.name, message))
     counts = Counter(row["status"] for row in rows)
-    return CommandReport(
+    report = CommandReport(
         command="diff",
         source=f"{a.label} and {b.label}",
         backend=host.name,
         rows=rows,
         totals=[{"status": status, "tensor_count": counts[status]} for status in STATUSES],
-        columns=[*_COLUMNS, *blocks.KEYS[:-1], "passed"],
+        columns=[*_COLUMNS, *blocks.KEYS[:-1]],
         skipped=[Skipped(tensor, f"unsupported: {tensor.reason}") for tensor in unread],
         findings=list(dict.fromkeys(findings)),
-        extra={"a": a.label, "b": b.label, "recipes": [f.name for f in asked], "passed": passed},
+        extra={"a": a.label, "b": b.label, "recipes": [f.name for f in asked]},
         inputs=[a, b],
     )
+    report.conclude(not_checked=review.not_checked)
+    return report
 
 
 def _must_be_in_both(pair: Pair) -> bool:

@@ -35,7 +35,7 @@ def model_row(model: StreamedModel, outcome: Outcome, original: Outcome) -> Row:
         kl = outcome.kl
         row |= {
             "kl_mean": float(kl.mean()),
-            "kl_stderr": _stderr(kl),
+            "kl_stderr": error_bar(kl),
             "kl_median": float(np.median(kl)),
         }
         row |= {"kl_p99": float(np.percentile(kl, 99)), "kl_max": float(kl.max())}
@@ -90,7 +90,7 @@ def comparisons(outcomes: Mapping[str, Outcome]) -> Iterator[Row]:
     """Compares each two variants sequence by sequence, which cancels what the text gives both."""
     for a, b in combinations(outcomes, 2):
         gaps = outcomes[a].kl - outcomes[b].kl
-        mean, stderr = float(gaps.mean()), _stderr(gaps)
+        mean, stderr = float(gaps.mean()), error_bar(gaps)
         is_clear = stderr is not None and abs(mean) > _NORMAL * stderr
         yield {"a": a, "b": b, "kl_difference": mean, "stderr": stderr, "distinguishable": is_clear}
 
@@ -135,7 +135,7 @@ def findings_of(
         yield Finding("text-too-short", "warning", None, message)
 
 
-def _stderr(values: Floats) -> float | None:
+def error_bar(values: Floats) -> float | None:
     """The error bar of the mean of [sequences, length]. 1.96 of them make a 95% interval.
 
     Positions of one sequence are not independent, so each sequence is one sample. A few sequences

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
 from fpqcli.judging.baseline_file import read_rows, replacing_rows
-from fpqcli.results.failures import Failure, is_within, past_limit_text
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
+from fpqcli.results.verdict import Failure, is_within, past_limit_text
 from fpqcli.settings.rules import LimitKey, Rule
 
 DEFAULT_TOLERANCE_PCT = 5.0
@@ -55,11 +55,11 @@ def load_quality_baseline(path: Path, updating: bool) -> QualityBaseline:
     return {_key(row): row for row in read_rows(path, "eval", _FIELDS, updating)}
 
 
-def apply_gate(report: CommandReport, gate: QualityGate) -> None:
-    """Adds a verdict if there is a limit or a baseline, or a variant has no figures."""
+def apply_gate(report: CommandReport, gate: QualityGate, not_checked: Sequence[str]) -> None:
+    """Adds a verdict if there is a limit or a baseline, or a finding is an error."""
     is_gate, digest = bool(gate.limits or gate.path), report.extra["text"]["sha256"]
-    fatal = ("nonfinite", "input-range") if is_gate else ("nonfinite",)
-    faults = [finding for finding in report.findings if finding.code in fatal]
+    fatal = ("input-range",) if is_gate else ()
+    faults = [f for f in report.findings if f.severity == "error" or f.code in fatal]
     failures = [Failure(code=f.code, name=f.name, message=f.message) for f in faults]
     failures += [failure for row in report.rows for failure in _broken_limits(row, gate)]
     if gate.path and not gate.updating:
@@ -75,10 +75,8 @@ def apply_gate(report: CommandReport, gate: QualityGate) -> None:
     if is_gate or failures:
         for row in report.rows:
             row["passed"] = all(failure.name != row["variant"] for failure in failures)
-        others = (finding for finding in report.findings if finding not in faults)
-        report.findings = [*(failure.finding for failure in failures), *others]
-        report.columns = [*report.columns, "passed"]
-        report.extra |= {"passed": not failures, "failures": list(map(asdict, failures))}
+        report.findings = [finding for finding in report.findings if finding not in faults]
+        report.conclude(failures, not_checked)
 
 
 def _key(row: Row) -> tuple[str, bool]:

@@ -1,5 +1,6 @@
 """Works out how engines would run a quantized checkpoint: its inputs, fused scales and KV cache."""
 
+import copy
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -17,12 +18,15 @@ from fpqcli.engines import input_formats
 from fpqcli.engines.declarations import Declaration, declarations
 from fpqcli.engines.fusion import NEVER_FUSED, SELDOM_FUSED, Fusions
 from fpqcli.engines.matching import Matcher
+from fpqcli.engines.model_settings import gguf_settings
 from fpqcli.engines.roles import expert_block, module_of
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
+from fpqcli.judging.changed_setting import changed_settings
 from fpqcli.models.sources import Source
 from fpqcli.models.streaming.variants import PLAIN, Scheme, Variant
 from fpqcli.results.rows import grouped
+from fpqcli.settings.rules import SETTING, Selection
 
 _KV_SCALE = re.compile(r"\.([0-9]{1,9})\..*[._](?:(k|v|kv)_scale|([kv])_proj\.output_scale)$")
 _Scales = NDArray[np.float32]
@@ -34,6 +38,8 @@ def stored_variant(
     """With `weight_only`, the inputs and the KV cache stay in high precision."""
     own = model_config(checkpoint)
     config = own if "model_type" in own else model_config(original)
+    if checkpoint.container == "gguf":
+        config = _gguf_config(checkpoint, original)
     served = _Served(checkpoint, weight_only)
     if not (served.matchers or weight_only) and any(
         t.producer in SELDOM_FUSED for t in checkpoint.tensors
@@ -43,6 +49,25 @@ def stored_variant(
     has_cache = not weight_only and _cache_settings(checkpoint.archives[0][1])
     scales = _kv_scales(checkpoint, findings) if has_cache else None
     return Variant("stored", checkpoint, config, served.scheme_of, scales)
+
+
+def _gguf_config(checkpoint: Checkpoint, original: Checkpoint) -> dict[str, Any]:
+    """The original's configuration, with each setting that the GGUF file gives another value."""
+    config = copy.deepcopy(model_config(original))
+    settings, text = (
+        gguf_settings(checkpoint.archives[0][1])[0],
+        config.get("text_config") or config,
+    )
+    for finding in changed_settings(checkpoint, original, Selection()).findings:
+        key = (finding.name or "").removeprefix(SETTING)
+        if key == "rope_theta" and text.get("rope_parameters"):
+            text["rope_parameters"] |= {key: settings[key]}
+        elif key in ("rope_theta", "rms_norm_eps", "num_experts_per_tok"):
+            text[key] = settings[key]
+        elif finding.severity == "error":
+            problem = f"its {key} is not its original's, and fpq cannot run it with that"
+            raise FileError(checkpoint.label, f"{problem}. `fpq lint --reference` gives both.")
+    return config
 
 
 class _Served:

@@ -1,8 +1,10 @@
 """`fpq eval` opens the model and its original, has them run, and judges the result."""
 
 from fpqcli.errors import FileError
+from fpqcli.judging.whole_model import require_other_reference
 from fpqcli.results.report import CommandReport
 from fpqcli.runtime.progress import Stages, silently
+from fpqcli.workflows.evaluate.coverage import beyond_the_run
 from fpqcli.workflows.evaluate.gate import apply_gate
 from fpqcli.workflows.evaluate.request import EvalRequest
 
@@ -21,9 +23,13 @@ def run_eval(request: EvalRequest, stage: Stages = silently) -> CommandReport:
                 checkpoint.label, "it is quantized. Pass its original with --reference MODEL."
             )
 
+    require_other_reference(checkpoint, original)
+    review = beyond_the_run(checkpoint, original, request.selection, request.weight_only)
+
     from fpqcli.workflows.evaluate.running import evaluation
 
     report = evaluation(request, original or checkpoint, checkpoint if original else None, stage)
     report.confirm_unchanged()
-    apply_gate(report, request.gate)
+    report.findings += review.findings
+    apply_gate(report, request.gate, review.not_checked)
     return report

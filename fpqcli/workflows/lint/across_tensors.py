@@ -10,11 +10,9 @@ from fpqcli.checkpoints.dumps import Dump
 from fpqcli.checkpoints.input_scales import input_scales
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
-from fpqcli.judging.input_range import against_dump, against_norms
-from fpqcli.judging.inverted_global_scale import inverted_input_scales
-from fpqcli.judging.modules import Modules
+from fpqcli.judging.input_range import against_dump
+from fpqcli.judging.modules import Modules, modules_of
 from fpqcli.measuring.case_finder import Subject
-from fpqcli.results.rows import grouped
 from fpqcli.workflows.lint.per_tensor import Examined
 from fpqcli.workflows.lint.rules.config_mismatch import config_mismatches
 from fpqcli.workflows.lint.rules.engine_refusal import engine_refusals
@@ -47,7 +45,6 @@ def across_tensors(
 ) -> Iterator[Finding]:
     """Looks at every tensor, but reports only on those that were chosen."""
     checkpoint, takes = subject.checkpoint, subject.selection.takes
-    members = grouped(checkpoint.tensors, lambda tensor: tensor.member)
     unscaled = {f.name for f in checkpoint.findings if f.code == "no-scale" and f.name}
     inputs = input_scales(checkpoint)
     chosen = {tensor: scale for tensor, scale in inputs.items() if takes(scale.name)}
@@ -71,14 +68,11 @@ def across_tensors(
         yield from fused_format_mismatches(modules)
         yield from wrongly_quantized(modules, lint.engines)
         yield from engine_refusals(modules, lint.engines)
-        yield from against_norms(inputs, modules) if lint.dump is None else ()
         yield from split_blocks(modules, lint.tp) if lint.tp > 1 else ()
 
-    for n, (prefix, archive) in enumerate(checkpoint.archives):
-        modules = Modules(prefix, archive, members.get(n, ()))
+    for modules in modules_of(checkpoint):
         yield from (found for found in checks(modules) if not found.name or takes(found.name))
         yield from fused_scale_mismatches(modules, scales_of, inputs, examined.__contains__)
-    yield from inverted_input_scales(chosen.values())
     if lint.dump:
         own = {tensor: scale for tensor, scale in inputs.items() if takes(tensor.name)}
         yield from against_dump(own | chosen, lint.dump.recordings(checkpoint), backend)

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fpq_kernels.internal import Backend, Sums, ValueSums
-from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.scale_names import is_activation_scale
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
-from fpqcli.judging.bad_global_scale import bad_scale, weight_scale_fault
+from fpqcli.judging.bad_global_scale import weight_scale_fault
 from fpqcli.judging.block_scales import largest_scale
 from fpqcli.judging.inverted_global_scale import inverted_weight_scale
 from fpqcli.measuring.cases import Case
@@ -47,12 +46,8 @@ def examine(
     findings = found.findings
     if tensor.values is not None:
         findings += nonfinite_values(tensor, tensor.values)
-    elif is_activation_scale(tensor) and tensor.dtype in HIGH_PRECISION and tensor.numel:
-        findings += filter(None, [bad_scale(tensor.name, "this scale", tensor.arrays[0].floats())])
-    elif tensor.kind == "auxiliary":
+    elif tensor.kind == "auxiliary" and not is_activation_scale(tensor):
         findings += nonfinite_values(tensor, tensor.arrays[0])
-    if (given := tensor.input_scale) and given.dtype in HIGH_PRECISION:
-        findings += filter(None, [bad_scale(tensor.name, "its input scale", given.floats())])
 
     for copy in tensor.copies:
         largest = largest_scale(tensor, copy)

@@ -4,13 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
-from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
-from fpqcli.judging.changed_tensor import changed_tensor, may_be_rescaled
-from fpqcli.judging.missing_tensor import missing_tensors
+from fpqcli.judging.changed_tensor import PlainTensors
+from fpqcli.judging.whole_model import review_model
 from fpqcli.measuring.case_finder import CaseList, Subject, find_cases
 from fpqcli.measuring.cases import Case
 from fpqcli.measuring.figures import CaseResult, Figures, pooled, result_of
@@ -22,7 +20,7 @@ from fpqcli.runtime.devices import Compute, host_backend
 from fpqcli.runtime.parallel import map_tensors
 from fpqcli.runtime.progress import Advance, Progress
 from fpqcli.settings.parsing import ORIENTATIONS
-from fpqcli.settings.rules import Rule
+from fpqcli.settings.rules import SETTING, Rule
 from fpqcli.workflows.inspect import stored_rows
 from fpqcli.workflows.lint.across_tensors import Lint, across_tensors
 from fpqcli.workflows.lint.codes import CODES
@@ -41,8 +39,11 @@ def lint_report(subject: Subject, lint: Lint, compute: Compute, progress: Progre
     checkpoint = subject.checkpoint
     findings = list(checkpoint.findings)
     host = host_backend(compute, findings)
-    # A rule says what a tensor should become. It hides no fault.
-    selection = replace(subject.selection, rules=[Rule(orientations=ORIENTATIONS["both"])])
+    # A rule says what a tensor should become. It hides no fault, but may accept a setting.
+    accepted = [rule for rule in subject.selection.rules if rule.match.startswith(SETTING)]
+    selection = replace(
+        subject.selection, rules=[*accepted, Rule(orientations=ORIENTATIONS["both"])]
+    )
     lost = not checkpoint.tensors and any(a.index_faults for _, a in checkpoint.archives)
     tensors = [] if lost else selection.choose(checkpoint, findings)
 
@@ -51,19 +52,17 @@ def lint_report(subject: Subject, lint: Lint, compute: Compute, progress: Progre
         plan = find_cases(replace(subject, selection=selection), host)
     cases = _compared(plan)
     findings += _about_comparison(replace(subject, selection=selection), plan, tensors, cases)
-    originals = _unquantized_originals(subject, plan, tensors)
-    is_converted = any(tensor.producer in ("gguf", "mlx", "ollama") for tensor in tensors)
-    for tensor in (tensor for tensor, own in originals.items() if not own):
-        message = "it was not compared: the reference has no tensor of its name and shape."
-        findings.append(Finding("unchecked", "info", tensor.name, message))
+    plain = plan.reference and PlainTensors(plan.reference)
+    # These are compared as they are read, on every core.
+    comparable = {tensor for tensor in tensors if plain and plain.is_comparable(tensor)}
 
     def work(share: Sequence[TensorJob], compute: Compute, advance: Advance) -> Iterator[Examined]:
         backend = host_backend(compute, [])
         for job in share:
             others = plan.arrangements.get(job.tensor, ())
             found = examine(job.tensor, job.cases, others, backend, advance)
-            if (own := originals.get(job.tensor)) and not found.findings:
-                found.findings += changed_tensor(job.tensor, own, is_converted)
+            if plain and job.tensor in comparable and not found.findings:
+                found.findings += plain.changes(job.tensor)
             yield found
             advance(0 if job.cases else job.elements)
 
@@ -72,6 +71,10 @@ def lint_report(subject: Subject, lint: Lint, compute: Compute, progress: Progre
     examined = dict(zip(tensors, done, strict=True))
     findings += [finding for found in examined.values() for finding in found.findings]
     findings += across_tensors(subject, lint, examined, host)
+    review = review_model(
+        checkpoint, plan.reference, selection, host, {*cases, *comparable}, has_dump=bool(lint.dump)
+    )
+    findings += review.findings
     findings += _unread(tensors, findings)
     findings, ignored = _tidied(findings, lint.ignore)
 
@@ -83,22 +86,24 @@ def lint_report(subject: Subject, lint: Lint, compute: Compute, progress: Progre
     ]
     rows = _rows(tensors, results, extra_keys, findings)
     errors = [metric.name for metric in ERRORS] * bool(results)
-    return StatsReport(
+    report = StatsReport(
         command="lint",
         source=checkpoint.label,
         backend=host.name,
         rows=rows,
         totals=_totals(rows, results),
-        columns=[*IDENTITY, *extra_keys, *errors, *(metric.name for metric in SIZES), "passed"],
+        columns=[*IDENTITY, *extra_keys, *errors, *(metric.name for metric in SIZES)],
         skipped=[],
         findings=findings,
-        extra={"passed": all(f.severity != "error" for f in findings), "ignored": ignored},
+        extra={"ignored": ignored},
         results=results,
         inputs=subject.checkpoints,
         wanted=Wanted(),
         host=host,
         surveyor=lambda _: host,
     )
+    report.conclude(not_checked=review.not_checked)
+    return report
 
 
 def _totals(rows: Sequence[Row], results: Sequence[CaseResult]) -> list[Row]:
@@ -130,22 +135,8 @@ def _about_comparison(
     for finding in missed:
         yield replace(finding, code="unchecked", message=f"it was not compared: {finding.message}")
     yield from (f for f in plan.findings if f.code in CODES and f.code != "unpaired-reference")
-    yield from missing_tensors(plan.reference, subject.selection) if plan.reference else ()
     if not subject.reference and len(cases) < len(quantized):
         yield Finding("unchecked", "info", None, _NO_REFERENCE)
-
-
-def _unquantized_originals(
-    subject: Subject, plan: CaseList, tensors: Sequence[TensorInfo]
-) -> dict[TensorInfo, list[Original]]:
-    """The originals of the plain tensors that the export should have left as they were."""
-    if plan.reference is None:
-        return {}
-    rescaled = may_be_rescaled(subject.checkpoint)
-    plain = (t for t in tensors if t.kind == "plain" and t.dtype in HIGH_PRECISION and t.numel)
-    return {
-        t: plan.reference.originals(t) for t in plain if t.in_quantized_file and t not in rescaled
-    }
 
 
 def _unread(tensors: Sequence[TensorInfo], findings: Sequence[Finding]) -> list[Finding]:

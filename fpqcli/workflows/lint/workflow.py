@@ -7,6 +7,7 @@ from pathlib import Path
 from fpqcli.checkpoints.dumps import open_dump
 from fpqcli.engines import ENGINES
 from fpqcli.errors import FpqError
+from fpqcli.judging.whole_model import require_other_reference
 from fpqcli.measuring.case_finder import Subject
 from fpqcli.measuring.report import StatsReport
 from fpqcli.runtime.progress import Stages, silently
@@ -48,6 +49,7 @@ def run_lint(request: LintRequest, stage: Stages = silently) -> StatsReport:
     """Lints the checkpoint. A missing shard is a finding here, where other commands refuse it."""
     checkpoint = request.open(request.path, request.stored_scale_layout, whole=False)
     original = request.open_reference(request.reference, checkpoint)
+    require_other_reference(checkpoint, original)
     with stage("read", "elements") as progress:
         subject = Subject(checkpoint, request.selection, original)
         return lint_report(subject, request.lint, request.compute, progress)

@@ -28,8 +28,7 @@ def assert_round_trip_agrees(x, fmt, **how):
     assert_same_decoding(stored, fmt, x.device, shape=x.shape, dtype=x.dtype, **how)
 
 
-@on("fmt", MAIN)
-@pytest.mark.exhaustive
+@on("fmt", [MAIN[0]], exhaustive=MAIN)
 def test_hard_values_in_every_layout(device, fmt):
     for kind, layout in zip(KINDS, cycle(SCALE_LAYOUTS), strict=False):
         x = hard_tensor(kind, (70, 160), BF16, 1).to(device)
@@ -46,21 +45,18 @@ def test_every_bf16_value_beside_its_neighbours_and_beside_strangers(device, fmt
 
 @on(
     "fmt dtype columnwise strides shape",
-    [
-        (90, "mxfp8", FP32, True, "dense", (176, 68)),
+    [(90, "mxfp8", FP32, True, "dense", (176, 68))],
+    exhaustive=[
         (89, "mxfp8:e5m2:floor", FP16, False, "window", (67, 144)),
         (100, "mxfp8:even", BF16, False, "transposed", (132, 48)),
         (120, "mxfp4", FP32, False, "dense", (3, 272)),
         (100, "nvfp4", BF16, True, "dense", (144, 68)),
         (90, "nvfp4:2d", FP32, False, "repeated", (70, 144)),
-        # The rest have no aligned vectors.
         (90, "mxfp8", FP32, False, "gaps", (19, 131)),
         (80, "mxfp8:floor", BF16, True, "dense", (131, 19)),
         (120, "nvfp4", BF16, True, "transposed", (133, 21)),
         (90, "nvfp4:2d:rht:sr", BF16, True, "dense", (139, 68)),
         (90, "fp8:pow2:128x128", BF16, False, "dense", (131, 264)),
-    ],
-    exhaustive=[
         (80, "mxfp8:e5m2:ceil", BF16, True, "transposed", (48, 132)),
         (80, "mxfp4:even", FP16, True, "window", (144, 72)),
         (120, "nvfp4:2d", FP16, True, "dense", (144, 68)),
@@ -76,15 +72,13 @@ def test_every_bf16_value_beside_its_neighbours_and_beside_strangers(device, fmt
         (89, "mxfp6:e3m2:ceil", FP32, True, "dense", (150, 70)),
     ],
 )
-@pytest.mark.exhaustive
 def test_any_orientation_strides_and_edges(device, fmt, dtype, columnwise, strides, shape):
     for kind, layout in zip(KINDS, cycle(SCALE_LAYOUTS), strict=False):
         x = restrided(hard_tensor(kind, shape, dtype, 2), strides, device)
         assert_round_trip_agrees(x, fmt, columnwise=columnwise, scale_layout=layout)
 
 
-@on("fmt", [(90, "mxfp8"), (90, "nvfp4:2d")])
-@pytest.mark.exhaustive
+@on("fmt", [(90, "mxfp8")], exhaustive=[(90, "nvfp4:2d")])
 def test_small_empty_and_many_dimensional_shapes(device, fmt):
     shapes = [(), (1,), (33,), (1, 1), (1, 256), (17, 1), (0, 32), (32, 0), (0,), (2, 3, 5, 32)]
     for shape, layout in zip(shapes * 2, cycle(SCALE_LAYOUTS), strict=False):
@@ -140,8 +134,7 @@ def test_data_that_starts_at_an_odd_address(device):
     assert_same_decoding(tuple(t.cpu() for t in out), "mxfp8", device)
 
 
-@on("fmt columnwise", LISTED[::3], exhaustive=LISTED)
-@pytest.mark.exhaustive
+@on("fmt columnwise", [LISTED[0]], exhaustive=LISTED)
 def test_every_listed_format(device, fmt, columnwise):
     for kind, layout in zip(KINDS, cycle(SCALE_LAYOUTS), strict=False):
         x = hard_tensor(kind, (144, 160), BF16, 4).to(device)

@@ -21,7 +21,7 @@ from support.tensors import gaussian, hard_tensor
 
 pytestmark = pytest.mark.usefixtures("workdir")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RECIPES = "mxfp8,nvfp4,nvfp4:rht,nvfp4:4over6,fp8:1x128"
+RECIPES = "nvfp4:rht,nvfp4:4over6,fp8:1x128"
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +40,6 @@ def on_gpu_and_cpu(device, monkeypatch, *args):
 
 
 @on("", [(90,)])
-@pytest.mark.exhaustive
 def test_the_report_and_its_worst_blocks_are_the_cpus(device, monkeypatch):
     tensors = {
         "a": hard_tensor("nonfinite", (144, 160), torch.bfloat16, 0),
@@ -53,8 +52,8 @@ def test_the_report_and_its_worst_blocks_are_the_cpus(device, monkeypatch):
     assert found["blocks"] == expected["blocks"]
 
 
-@on("", [], exhaustive=[(90,)])
-def test_the_recipes_that_people_train_with_on_real_weights(device, monkeypatch):
+@on("formats", [], exhaustive=[(90, "mxfp8,nvfp4"), (90, RECIPES)])
+def test_the_default_formats_and_the_training_recipes_on_real_weights(device, formats, monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
     try:
         model = Path(hub.hf_hub_download(MODEL, "model.safetensors"))
@@ -62,11 +61,10 @@ def test_the_recipes_that_people_train_with_on_real_weights(device, monkeypatch)
         pytest.skip(f"{MODEL} could not be fetched ({type(error).__name__})")
     # The executor takes about a second for a million elements.
     few = () if device == "cuda" else ("--tensor", "model.layers.11.*")
-    found, _ = on_gpu_and_cpu(device, monkeypatch, model, "--format", RECIPES, *few)
-    assert len(found["tensors"]) == 5 * (7 if few else 211)
+    found, _ = on_gpu_and_cpu(device, monkeypatch, model, "--format", formats, *few)
+    assert len(found["tensors"]) == len(formats.split(",")) * (7 if few else 211)
 
 
-@pytest.mark.exhaustive
 def test_small_tensors_cost_a_wait_for_each_batch_not_for_each_tensor(executor, monkeypatch):
     driver = executor(90)
     pretend_gpu(monkeypatch, TritonBackend("cpu"))

@@ -27,10 +27,11 @@ def names(driver):
     ("fmt", "kernels"),
     [
         ("mxfp8", ["measure", "measure", "finish"]),
-        ("nvfp4", ["find_amax", "measure", "measure", "finish"]),
+        pytest.param(
+            "nvfp4", ["find_amax", "measure", "measure", "finish"], marks=pytest.mark.exhaustive
+        ),
     ],
 )
-@pytest.mark.exhaustive
 def test_measure_waits_once_and_asks_torch_only_for_zeros(executor, fmt, kernels):
     driver = executor(90)
     with Recording() as recording, counting_waits() as waits:
@@ -53,15 +54,23 @@ def test_measure_many_waits_once_and_finds_a_shared_amax_once(executor):
     ("call", "kernels"),
     [
         (lambda **how: fake_quantize(X, "nvfp4", **how), ["find_amax", "fake_quantize"]),
-        (lambda **how: quantize_both(X, "nvfp4", amax=3, **how), ["quantize_squares"]),
-        (lambda **how: quantize_both(X, "nvfp4", **how), ["clear"] * 2 + ["quantize_squares"] * 2),
-        (
+        pytest.param(
+            lambda **how: quantize_both(X, "nvfp4", amax=3, **how),
+            ["quantize_squares"],
+            marks=pytest.mark.exhaustive,
+        ),
+        pytest.param(
+            lambda **how: quantize_both(X, "nvfp4", **how),
+            ["clear"] * 2 + ["quantize_squares"] * 2,
+            marks=pytest.mark.exhaustive,
+        ),
+        pytest.param(
             lambda **how: quantize(X, "nvfp4", groups=ENDS, **how),
             ["clear", "clear", "list_bands", "quantize_squares", "quantize_squares"],
+            marks=pytest.mark.exhaustive,
         ),
     ],
 )
-@pytest.mark.exhaustive
 def test_the_training_calls_never_wait(executor, call, kernels):
     driver = executor(90)
     with counting_waits() as waits:
@@ -117,8 +126,7 @@ def test_each_warp_stores_whole_sectors_of_codes(executor, fmt, columnwise):
     assert sectors(accesses(launch, "store", scales)) <= x.numel() // 128
 
 
-@pytest.mark.parametrize("columnwise", [False, True])
-@pytest.mark.exhaustive
+@pytest.mark.parametrize("columnwise", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_rows_that_no_vector_fits_are_still_stored_side_by_side(executor, columnwise):
     driver = executor(90)
     driver.noting_accesses = True

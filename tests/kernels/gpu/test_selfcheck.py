@@ -8,17 +8,21 @@ from fpq_kernels.backend import select_backend
 from fpq_kernels.formats import parse_format
 from fpq_kernels.gpu.backend import TritonBackend
 from fpq_kernels.gpu.launch import Job
-from fpq_kernels.selfcheck import SelfCheck
+from fpq_kernels.selfcheck import SHAPES, SelfCheck
 
 
-@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4"])
-@pytest.mark.exhaustive
-def test_the_compiled_kernels_pass(executor, fmt):
+@pytest.mark.parametrize(
+    ("fmt", "shapes"),
+    [
+        ("mxfp8", [(128, 256)]),
+        *(pytest.param(f, SHAPES, marks=pytest.mark.exhaustive) for f in ("mxfp8", "nvfp4:search")),
+    ],
+)
+def test_the_compiled_kernels_pass(executor, fmt, shapes):
     executor(90)
     backend = TritonBackend("cpu")
     assert backend.has_kernels(parse_format(fmt))
-    check = SelfCheck(backend, "cpu", select_backend("cpu"))
-    for job in (check.measuring, check.surveying):
+    for job in SelfCheck(backend, "cpu", select_backend("cpu"), shapes).jobs:
         assert list(job(parse_format(fmt), False, "bfloat16")) == []
 
 

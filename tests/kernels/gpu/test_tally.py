@@ -42,17 +42,14 @@ def test_ordinary_values(device, fmt):
 
 @on(
     "fmt dtype columnwise strides shape",
-    [
-        (90, "mxfp8", BF16, False, "dense", (68, 160)),
+    [(90, "mxfp8", BF16, False, "dense", (68, 160))],
+    exhaustive=[
         (100, "nvfp4", BF16, False, "window", (67, 144)),
         (89, "mxfp8:e5m2:floor", FP32, True, "dense", (176, 68)),
-    ],
-    exhaustive=[
         (120, "nvfp4:2d", FP32, True, "dense", (144, 68)),
         (80, "mxfp4:floor", FP16, False, "gaps", (19, 131)),
     ],
 )
-@pytest.mark.exhaustive
 def test_hard_values_in_any_orientation(device, fmt, dtype, columnwise, strides, shape):
     for kind in KINDS:
         x = restrided(hard_tensor(kind, shape, dtype, 2), strides, device)
@@ -60,7 +57,6 @@ def test_hard_values_in_any_orientation(device, fmt, dtype, columnwise, strides,
 
 
 @on("", [(90,)])
-@pytest.mark.exhaustive
 def test_tiles_along_rows(device):
     for kind in ORDINARY:
         assert_same_sums(hard_tensor(kind, (70, 144), FP16, 3).to(device), "nvfp4:2d")
@@ -89,7 +85,6 @@ def test_a_given_amax_that_clips_or_flushes(device):
 
 
 @on("", [(90,)])
-@pytest.mark.exhaustive
 def test_zeros_and_empty_shapes(device):
     for shape in ((4, 64), (1, 1), (0, 32), (32, 0), ()):
         assert_same_sums(torch.zeros(shape, dtype=BF16, device=device), "mxfp8")
@@ -97,15 +92,15 @@ def test_zeros_and_empty_shapes(device):
 
 @on(
     "fmt columnwise",
-    [(90, "nvfp4:2d:rht:sr", True), (89, "fp8:row", True)],
+    [(90, "nvfp4:2d:rht:sr", True)],
     exhaustive=[
+        (89, "fp8:row", True),
         *LISTED,
         (100, "nvfp4:rowscaled", False),
         (90, "nvfp4:4over6:1x32", True),
         (90, "nvfp4:4over6:2d", False),
     ],
 )
-@pytest.mark.exhaustive
 def test_every_listed_format(device, fmt, columnwise):
     for kind in KINDS:
         x = hard_tensor(kind, (144, 160), BF16, 8).to(device)
@@ -164,7 +159,6 @@ def test_describe_and_amax(device, dtype, strides, shape):
 
 
 @on("", [(90,)])
-@pytest.mark.exhaustive
 def test_describe_loses_nothing_to_an_offset_or_a_leading_outlier(device):
     x = gaussian(96, 144).to(device)
     assert_same_values(x + 1e6)
@@ -178,15 +172,15 @@ def test_describe_loses_nothing_to_an_offset_or_a_leading_outlier(device):
 
 @on(
     "fmt columnwise",
-    [(90, "nvfp4:2d:rht:sr", True), (89, "fp8:row", True)],
+    [(90, "nvfp4:2d:rht:sr", True)],
     exhaustive=[
+        (89, "fp8:row", True),
         (90, "mxfp8", True),
         (100, "nvfp4", False),
         (80, "fp8", False),
         (90, "fp8:128x128", False),
     ],
 )
-@pytest.mark.exhaustive
 def test_single_blocks_their_map_and_the_worst(device, fmt, columnwise, monkeypatch):
     x, how = hard_tensor("nonfinite", (144, 160), BF16, 7), {"columnwise": columnwise, "seed": 3}
     monkeypatch.setattr(TritonBackend, "max_items", 128 * 160)  # Two bands.
@@ -211,7 +205,6 @@ def assert_same_blocks(actual, expected):
     [(90, 0)],
     exhaustive=[(100, 5), *((TARGETS[n % 5], n) for n in range(len(STORED_FORMATS)))],
 )
-@pytest.mark.exhaustive
 def test_any_stored_codes_and_scales(device, index):
     fmt, shape = STORED_FORMATS[index], (70, 147)
     backend, reference = TritonBackend(device), ReferenceBackend()
@@ -227,7 +220,6 @@ def test_any_stored_codes_and_scales(device, index):
 
 
 @on("kind", [(90, "nvfp4")], exhaustive=[(90, kind) for kind in TRANSFORMER_ENGINE])
-@pytest.mark.exhaustive
 def test_a_tensor_of_transformer_engine_stays_on_its_device(device, kind):
     x, values, _ = TRANSFORMER_ENGINE[kind]()
     original = torch.from_numpy(values * 1.1).float()
@@ -279,3 +271,24 @@ def test_a_stored_tensor_is_read_in_parts_from_its_place_in_the_whole(
     monkeypatch.setattr(ReferenceBackend, "max_items", 128 * 384)
     assert_same_bits(backend.decode(recipe), expected[0])
     assert_same_measurement(summarize(backend.measure(x[window], recipe)), expected[1])
+
+
+@on(
+    "shape columnwise", [(90, (384, 256), False)], [(100, (300, 203), True), (80, (256, 384), True)]
+)
+def test_stored_tiles_of_128_rows_keep_their_own_scales(device, shape, columnwise):
+    """Such a tile takes four times the usual threads, arranged otherwise than when simulated."""
+    grid = [-(-size // 128) for size in shape]
+    scales = 2.0 ** (3 * torch.arange(grid[0] * grid[1]).view(grid) - 9)
+    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: shape[0], : shape[1]]
+    x = (50 * gaussian(*shape) * spread).bfloat16()
+    codes = (x.float() / spread).to(torch.float8_e4m3fn)
+    errors = (codes.double() * spread - x.double()).square()
+    stored = StoredMatrix(
+        codes.view(torch.uint8).numpy(), shape[1], scales.numpy(), None, scale_rows=128
+    )
+    recipe = Recipe(parse_format("fp8:128x128"), columnwise, stored=stored)
+    x, backend = (x.T.contiguous() if columnwise else x).to(device), TritonBackend(device)
+    assert backend.measure(x, recipe).errors.error == pytest.approx(float(errors.sum()), rel=1e-6)
+    tiles = [[float(tile.sum()) for tile in band.split(128, 1)] for band in errors.split(128)]
+    np.testing.assert_allclose(backend.block_sums(x, recipe).error, tiles, rtol=1e-6)

@@ -24,18 +24,15 @@ def layouts(*formats):
 
 @on(
     "fmt other dtype strides shape",
-    [
-        (90, "nvfp4", "nvfp4:rht:sr", BF16, "dense", (144, 160)),
-        (100, "mxfp8", "fp8:128x128", FP16, "dense", (131, 147)),
-    ],
+    [(90, "nvfp4", "nvfp4:rht:sr", BF16, "dense", (144, 160))],
     exhaustive=[
+        (100, "mxfp8", "fp8:128x128", FP16, "dense", (131, 147)),
         (80, "mxfp8", "mxfp8", BF16, "dense", (288, 160)),
         (89, "fp8:1x128", "fp8:row", FP32, "transposed", (150, 260)),
         (120, "nvfp4:rowscaled", "nvfp4:4over6:1x32:rowscaled", BF16, "window", (70, 144)),
         (90, "fp8:128x128", "fp8", BF16, "gaps", (20, 130)),
     ],
 )
-@pytest.mark.exhaustive
 def test_quantize_both(device, fmt, other, dtype, strides, shape):
     for kind, layout in zip(KINDS, layouts(fmt, other), strict=False):
         x = restrided(hard_tensor(kind, shape, dtype, 1), strides, device)
@@ -49,15 +46,9 @@ def test_quantize_both(device, fmt, other, dtype, strides, shape):
 
 @on(
     "fmt columnwise",
-    [
-        (90, "nvfp4", False),
-        (100, "mxfp8", True),
-        (80, "nvfp4:rht:sr", True),
-        (89, "fp8:row", False),
-    ],
-    exhaustive=LISTED,
+    [(90, "nvfp4", False)],
+    exhaustive=[(100, "mxfp8", True), (80, "nvfp4:rht:sr", True), (89, "fp8:row", False), *LISTED],
 )
-@pytest.mark.exhaustive
 def test_fake_quantize(device, fmt, columnwise):
     for kind in KINDS:
         x = hard_tensor(kind, (3, 50, 152), BF16, 2)
@@ -101,8 +92,16 @@ def test_groups_of_any_size_with_a_given_amax_or_no_rows(device):
 
 
 @on("", [(90,)])
-@pytest.mark.parametrize("ends", [(64, 32), (-1, 70), (32, 71), (3, 70), (2**31 - 1, -(2**31))])
-@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "ends",
+    [
+        (64, 32),
+        pytest.param((-1, 70), marks=pytest.mark.exhaustive),
+        pytest.param((32, 71), marks=pytest.mark.exhaustive),
+        pytest.param((3, 70), marks=pytest.mark.exhaustive),
+        pytest.param((2**31 - 1, -(2**31)), marks=pytest.mark.exhaustive),
+    ],
+)
 def test_impossible_groups_touch_no_other_memory_and_make_every_amax_nan(device, ends):
     x, groups = gaussian(70, 64, dtype=BF16), torch.tensor(ends, dtype=torch.int32, device=device)
     for _, scales, amax in quantize_both(x.to(device), "nvfp4", groups=groups, backend="triton"):

@@ -12,7 +12,7 @@ from support.tensors import gaussian
 from support.watching import assert_same_figures
 
 
-@on("fmt", [], [(90, "mxfp8"), (100, "nvfp4:train")])
+@on("fmt", [(90, "mxfp8")], [(100, "nvfp4:train")])
 def test_a_step_waits_once_and_gives_the_figures_of_the_cpu(device, fmt):
     def rows(device, backend):
         x, w, g = (gaussian(64, 128, seed=n).to(device, torch.bfloat16) for n in range(3))
@@ -24,6 +24,7 @@ def test_a_step_waits_once_and_gives_the_figures_of_the_cpu(device, fmt):
                 step.add(Seen(name, x, Weight(torch.cat([w, w]))), False)(g)
             return step.rows(1)[0], len(waits)
 
+    rows(device, "triton")  # The first use of each kernel waits for its self-check.
     found, waits = rows(device, "triton")
     # An amax that is given on the CPU is read in order to check it.
     assert waits == 1 or (device, fmt) == ("cpu", "nvfp4:train")

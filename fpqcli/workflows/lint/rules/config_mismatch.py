@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from fpq_kernels.internal import Pair, ceil_div
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
-from fpqcli.checkpoints.scale_names import kin
+from fpqcli.checkpoints.scale_names import kin, kv_scale_of
 from fpqcli.checkpoints.tensors import TensorInfo, conv1d_weights
 from fpqcli.engines import ENGINES
 from fpqcli.engines.declarations import CLASS, Declaration, DeclaredScheme
@@ -24,7 +24,6 @@ _LINEAR = re.compile(
 )
 #: Their files describe themselves.
 _NEED_NO_CONFIG = ("torchao", "gguf", "transformer-engine", "comfyui", "ollama")
-_KV_SCALE = re.compile(r"[._](k|v|kv)_scale$|[kv]_proj\.output_scale$")
 
 
 def config_mismatches(modules: Modules, engines: Sequence[str]) -> Iterator[Finding]:
@@ -97,7 +96,7 @@ def _mismatches(modules: Modules, matcher: Matcher, engines: Sequence[str]) -> I
         else:
             yield from (missing_input_scale(tensor, why) for tensor in lacking)
     yield from _about_patterns(modules, matcher, classes)
-    if declared.has_kv_scales and not any(map(_KV_SCALE.search, modules.archive.entries)):
+    if declared.has_kv_scales and not any(map(kv_scale_of, modules.archive.entries)):
         message = (
             f"{declared.source} declares a quantized KV cache, but the file has no k_scale or "
             "v_scale, so engines take them as 1. Calibrate them, unless that is intended."

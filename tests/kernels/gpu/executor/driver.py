@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.cache import get_cache_manager
 
-from fpq_kernels import arguments
+from fpq_kernels import arguments, checked
 from fpq_kernels.gpu import backend, launch, quantizing, queue
 from gpu.executor.machine import WARP, Machine
 from gpu.executor.program import PtxError, parse
@@ -110,7 +110,7 @@ def ptx_of(metadata) -> str:
 def forget_launches() -> None:
     """The caches take a device to keep its architecture, which a test's does not."""
     arguments.prepare.cache_clear()
-    for module in (launch, quantizing, queue):
+    for module in (launch, quantizing, queue, checked):
         for member in vars(module).values():
             getattr(member, "cache_clear", lambda: None)()
 

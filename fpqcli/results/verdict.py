@@ -1,9 +1,11 @@
-"""Why a gate or a lint failed."""
+"""What a gate concludes: what failed, what it could not look at, and the exit status."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fpqcli.findings import Finding
-from fpqcli.results.report import CommandReport
+
+GATE_FAILED, COULD_NOT_RUN = 1, 2
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,12 +34,23 @@ class Failure:
         return f"{self.name}: {self.message}" if self.name else self.message
 
 
-def failures_of(report: CommandReport) -> list[Failure]:
-    """The failures of a `check` report, or the errors of any other as failures."""
-    if "failures" in report.extra:
-        return [Failure(**row) for row in report.extra["failures"]]
-    errors = (finding for finding in report.findings if finding.severity == "error")
-    return [Failure(code=f.code, name=f.name, message=f.message) for f in errors]
+@dataclass(frozen=True)
+class Verdict:
+    """The outcome of `check`, `lint`, `diff`, or `eval` with a limit or a baseline."""
+
+    failures: Sequence[Failure]
+    #: What the verdict does not cover. Each is a phrase that can follow "Not checked:".
+    not_checked: Sequence[str] = ()
+
+    @property
+    def passed(self) -> bool:
+        """Whether nothing failed."""
+        return not self.failures
+
+    @property
+    def exit_status(self) -> int:
+        """The status that the command exits with."""
+        return 0 if self.passed else GATE_FAILED
 
 
 def is_within(side: str, value: float, bound: float) -> bool:
