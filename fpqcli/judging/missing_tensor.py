@@ -46,7 +46,8 @@ def _missing(reference: Reference, selection: Selection, must_be_whole: bool) ->
             unpaired.add(_layer_of(tensor.name))
     unpaired |= {_layer_of(t.name) for t in checkpoint.tensors if t.kind == "unsupported"}
     archives = [archive for _, archive in checkpoint.archives]
-    depth = text_config(reference.reference.archives[0][1]).get("num_hidden_layers")
+    config = text_config(reference.reference.archives[0][1]) or text_config(archives[0])
+    depth = config.get("num_hidden_layers")
     is_whole = must_be_whole or all(map(is_whole_model, archives))
     for tensor in reference.left_over():
         name, layer = tensor.name, _layer_of(tensor.name)

@@ -94,8 +94,10 @@ def require_other_reference(checkpoint: Checkpoint, reference: Checkpoint | None
 def _stored_scales(checkpoint: Checkpoint, backend: Backend[Any], has_dump: bool) -> Review:
     review, inputs = Review(list(_unusable_scales(checkpoint))), input_scales(checkpoint)
     review.findings += inverted_input_scales(inputs.values())
+    explained = {finding.name for finding in review.findings if finding.severity == "error"}
     for modules in modules_of(checkpoint):
-        review.findings += () if has_dump else against_norms(inputs, modules)
+        ranges = () if has_dump else against_norms(inputs, modules)
+        review.findings += (finding for finding in ranges if finding.name not in explained)
         review.add(kv_scale_faults(modules, backend))
     kinds = ["input"] * bool(inputs and not has_dump)
     kinds += ["KV-cache"] * any(

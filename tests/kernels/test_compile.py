@@ -94,7 +94,7 @@ def test_a_new_amax_or_seed_each_step_does_not_compile_again():
     assert counter.frame_count <= 3
 
 
-@pytest.mark.parametrize("seed", [None, -1, 2**64 - 1, 2**70 + 5])
+@pytest.mark.parametrize("seed", [0, -1, 2**64 - 1, 2**70 + 5])
 def test_any_seed_and_a_tensor_amax(seed):
     def step(x, amax):
         return quantize(x, "nvfp4:sr", amax=amax, seed=seed)

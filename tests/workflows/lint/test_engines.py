@@ -180,6 +180,9 @@ def test_declared_kv_scales_that_are_absent_warn():
     model.settings["kv_cache_quant_algo"] = "FP8"
     assert model.findings(severity="warning") == [("missing-scale", None)]
     model.arrays[f"{LAYER}.self_attn.k_proj.k_scale"] = torch.ones(1)
+    assert {code for code, _ in model.findings(severity="warning")} == {"missing-scale"}
+    for name in (f"model.layers.{n}.self_attn.{k}_proj.{k}_scale" for n in "01" for k in "kv"):
+        model.arrays[name] = torch.ones(1)
     assert model.findings(severity="warning") == []
 
 

@@ -82,7 +82,7 @@ def test_pieces_of_rows_and_columns_give_the_bytes_of_the_whole(monkeypatch, fmt
     tensors = folder(weights("wide", shape=(70, 160)) | weights("tall", shape=(150, 32)))
     fpq(*QUANTIZE, "--format", fmt)
     for name, x in tensors.items():
-        expected = dequantize(*quantize(x, fmt, backend="reference"), fmt, shape=x.shape)
+        expected = dequantize(*quantize(x, fmt, seed=0, backend="reference"), fmt, shape=x.shape)
         torch.testing.assert_close(read_back(written(), name), expected.double(), rtol=1e-6, atol=0)
 
 
