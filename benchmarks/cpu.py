@@ -26,10 +26,11 @@ from fpq_kernels.searching import search_quantize
 from fpqcli.checkpoints.opening import open_checkpoint
 from fpqcli.measuring.case_finder import Subject
 from fpqcli.measuring.report import Wanted
+from fpqcli.results.format_rows import format_catalogue
 from fpqcli.runtime.devices import Compute
 from fpqcli.settings.rules import Selection
-from fpqcli.workflows.formats import format_catalogue
-from fpqcli.workflows.stats import add_hotspots, stats_report
+from fpqcli.workflows.measured import stats_report
+from fpqcli.workflows.stats import add_hotspots
 from timing import duration, faster, line, missed, timed, within
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -32,7 +32,7 @@ _MEMBER = re.compile(r"rank_[0-9]+(/step_[0-9]+\.safetensors|/\.fpq-[0-9a-f-]+\.
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class RecordedStep:
     """Some of the tokens that a layer saw in one step, a row for each."""
 
     inputs: Array
@@ -53,7 +53,7 @@ class Recording:
     input_first: bool
     #: The largest finite magnitude among all of its inputs, kept or not.
     amax: float = 0.0
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[RecordedStep] = field(default_factory=list)
     #: Each input column's sum of squares, over the tokens of the samples that are summed.
     squares: NDArray[np.float64] | float = 0.0
 
@@ -203,7 +203,7 @@ def input_amaxes(archive: Archive) -> dict[str, float] | None:
     return {member_name(name, "input"): float(layer.amax) for name, layer in dump.layers.items()}
 
 
-def _add_layers(dump: Dump, archive: Archive) -> list[Sample]:
+def _add_layers(dump: Dump, archive: Archive) -> list[RecordedStep]:
     text = archive.metadata.get("layers", "")
     layers = parse_json_object(archive.files[0], text, "its list of layers")
     text = archive.metadata.get(MEAN_SQUARES, "{}")
@@ -221,7 +221,7 @@ def _decoded(text: object, width: int) -> NDArray[np.float64] | None:
     return values.astype(np.float64) if is_sound else None
 
 
-def _add(dump: Dump, archive: Archive, name: str, fields: object, mean: object) -> Sample:
+def _add(dump: Dump, archive: Archive, name: str, fields: object, mean: object) -> RecordedStep:
     file = archive.files[0]
 
     def matrix(role: str) -> Array | None:
@@ -257,5 +257,5 @@ def _add(dump: Dump, archive: Archive, name: str, fields: object, mean: object) 
     # Where they are absent or do not fit, the rows that were kept stand in for them.
     if (squares := _decoded(mean, layer.in_features) if mean else None) is not None:
         layer.squares = layer.squares + tokens * squares
-    layer.samples.append(Sample(inputs, gradients, tokens, squares is not None))
+    layer.samples.append(RecordedStep(inputs, gradients, tokens, squares is not None))
     return layer.samples[-1]

@@ -8,7 +8,7 @@ from fpqcli.settings.parsing import ORIENTATIONS
 
 
 def _formats() -> Iterable[str]:
-    from fpqcli.workflows.formats import format_catalogue
+    from fpqcli.results.format_rows import format_catalogue
 
     return (row["format"] for row in format_catalogue())
 

@@ -1,9 +1,16 @@
 """`fpq formats`."""
 
+from dataclasses import dataclass
+
 from fpqcli.commands.running import Display, command, standard_output
 from fpqcli.render.terminal.formats import show_formats
+from fpqcli.results.format_rows import format_catalogue
 from fpqcli.results.json_text import write_document
-from fpqcli.workflows.formats import FormatsRequest, format_catalogue
+
+
+@dataclass(frozen=True)
+class FormatsRequest:
+    """`fpq formats` has no options but those about display."""
 
 
 @command(FormatsRequest, "as_json")

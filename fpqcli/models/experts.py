@@ -16,7 +16,7 @@ Route = tuple[int, Tensor, Tensor | None]
 
 
 @dataclass(frozen=True)
-class Stack:
+class ExpertsModule:
     """Describes a module that holds all the experts of a block."""
 
     name: str
@@ -27,7 +27,7 @@ class Stack:
     is_dense: bool = False
 
     @classmethod
-    def of(cls, name: str, module: Any) -> "Stack | None":
+    def of(cls, name: str, module: Any) -> "ExpertsModule | None":
         """Returns None for any other module."""
         if type(module).__name__ == "Llama4TextExperts":
             return cls(name, module, True, True)

@@ -10,7 +10,7 @@ from torch import nn
 
 from fpqcli.checkpoints.dumps import member_name
 from fpqcli.errors import FpqError
-from fpqcli.models.experts import Stack
+from fpqcli.models.experts import ExpertsModule
 from fpqcli.models.local_tensors import token_rows, weight_of
 from fpqcli.models.nvidia_layers import nvidia_tap
 from fpqcli.models.taps import Reading, Tap, read_linear
@@ -126,7 +126,7 @@ def _taps(modules: Sequence[tuple[str, nn.Module]], own: OwnLayers) -> Iterator[
             yield _plain_tap(name, module, own[key].removesuffix(".T"), own[key].endswith(".T"))
         elif isinstance(module, nn.Linear) or is_conv1d(module):
             yield _plain_tap(name, module, "weight", is_conv1d(module))
-        elif stack := Stack.of(name, module):
+        elif stack := ExpertsModule.of(name, module):
             yield stack.tap()
         elif tap := nvidia_tap(name, module):
             yield tap

@@ -14,7 +14,7 @@ from fpqcli.checkpoints.stored import Size
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_config, plain_tensor
 from fpqcli.checkpoints.writing.header import HeaderEntry
 from fpqcli.engines import roles
-from fpqcli.engines.targets import knows_all_unquantized
+from fpqcli.engines.target_patterns import knows_all_unquantized
 from fpqcli.errors import FileError
 from fpqcli.quantizing.assignment import Assignment, ScaleGroup
 from fpqcli.quantizing.decoding import is_decoded

@@ -17,6 +17,7 @@ from fpqcli.settings.parsing import parse_formats, parse_limits, parse_orientati
 from fpqcli.settings.rules import Rule
 
 VERSION = 1
+DEFAULT_TOLERANCE_DB = 0.05
 _KEYS = (
     "version",
     "checkpoint",

@@ -11,10 +11,9 @@ from fpqcli.errors import FileError, FpqError
 from fpqcli.measuring.report import StatsReport
 from fpqcli.runtime.drafts import drafted, new_text_file
 from fpqcli.runtime.progress import Stages, silently
-from fpqcli.settings.config import Config, configures_fpq
+from fpqcli.settings.config import DEFAULT_TOLERANCE_DB, Config, configures_fpq
 from fpqcli.settings.parsing import parse_formats
 from fpqcli.settings.rules import Rule, Selection
-from fpqcli.workflows.check.verdict import DEFAULT_TOLERANCE_DB
 from fpqcli.workflows.check.workflow import CheckRequest, run_check
 from fpqcli.workflows.training_log import log_files
 

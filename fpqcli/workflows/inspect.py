@@ -1,18 +1,18 @@
 """`fpq inspect` lists what a checkpoint holds, from its headers alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from fpqcli.checkpoints.stored import Size
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
+from fpqcli.measuring.stored_rows import storage_of, stored_rows
+from fpqcli.quantizing.written_size import written_sizes
 from fpqcli.results.metrics import IDENTITY, SIZES
 from fpqcli.results.report import CommandReport, Skipped
 from fpqcli.results.rows import (
     Row,
     dump_keys,
     grouped,
-    identity,
-    size_keys,
     size_totals,
     sorted_rows,
 )
@@ -21,7 +21,6 @@ from fpqcli.runtime.progress import Stages, silently
 from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection
 from fpqcli.workflows.request import Request
 from fpqcli.workflows.size.workflow import size_report, whole_model
-from fpqcli.workflows.size.written import written_sizes
 
 _NO_RULE = Rule()
 
@@ -44,7 +43,7 @@ def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | Non
 
     def kind(tensor: TensorInfo) -> object:
         settings = what_if.settings(tensor.name)
-        return _storage(tensor), id(settings), what_if.why_not(tensor, settings)
+        return storage_of(tensor), id(settings), what_if.why_not(tensor, settings)
 
     counts = {group[0]: len(group) for group in grouped(tensors, kind).values()}
     sized = size_report(replace(checkpoint, tensors=list(counts)), what_if)
@@ -64,53 +63,6 @@ def inspect_report(checkpoint: Checkpoint, selection: Selection, sort: str | Non
             "written": written_sizes(checkpoint, selection, overall),
         },
     )
-
-
-def stored_rows(tensors: Sequence[TensorInfo], extra_keys: Sequence[str]) -> list[Row]:
-    """A row for each stored copy. A model has few kinds of tensor, each worked out once."""
-    known: dict[object, list[Row]] = {}
-    rows = []
-    for tensor in tensors:
-        if (alike := known.get(key := _storage(tensor))) is None:
-            alike = known[key] = _rows(tensor)
-        for template in alike:
-            rows.append(row := template.copy())
-            row["name"] = tensor.name
-            for extra in extra_keys:
-                row[extra] = getattr(tensor, extra)
-    return rows
-
-
-def _storage(tensor: TensorInfo) -> object:
-    """Equal for tensors that differ only in their names and their values."""
-    copies = [(c.format.name, c.columnwise, c.size) for c in tensor.copies] if tensor.copies else ()
-    original = tensor.values and tensor.values.dtype
-    return (
-        tensor.kind,
-        tensor.dtype,
-        tensor.shape,
-        tensor.view,
-        tensor.nbytes,
-        tensor.producer,
-        original,
-        *copies,
-    )
-
-
-def _rows(tensor: TensorInfo) -> list[Row]:
-    copies = [
-        (tensor.dtype, copy.format.name, copy.columnwise, copy.size) for copy in tensor.copies
-    ]
-    if tensor.values is not None:
-        copies.append((tensor.values.dtype, tensor.values.dtype, False, Size(tensor.nbytes)))
-    elif tensor.kind == "unsupported":
-        copies.append((tensor.dtype, "unsupported", False, Size(tensor.nbytes)))
-    return [
-        identity(tensor, dtype, name, columnwise, "stored")
-        | size_keys(size, tensor.numel)
-        | {"producer": tensor.producer}
-        for dtype, name, columnwise, size in copies
-    ]
 
 
 def _summary(checkpoint: Checkpoint, tensors: Mapping[TensorInfo, int]) -> Row:

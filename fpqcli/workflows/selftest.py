@@ -16,9 +16,9 @@ from fpq_kernels.internal import (
     parse_format,
     select_backend,
 )
+from fpqcli.results.format_rows import format_catalogue
 from fpqcli.results.rows import Row
 from fpqcli.runtime.devices import Compute, gpu_count, require_gpu
-from fpqcli.workflows.formats import format_catalogue
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class SelftestRequest:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FormatCheck:
     """How one back end's results for one format differ from the reference's, if at all."""
 
     backend: str
@@ -58,7 +58,7 @@ def environment() -> dict[str, str]:
     return facts | (gpu_descriptions() or {"gpu": "none found"})
 
 
-def run_checks(compute: Compute) -> Iterator[Outcome]:
+def run_checks(compute: Compute) -> Iterator[FormatCheck]:
     """Refuses a missing GPU at once. The checks themselves run as the iterator is read."""
     if device := compute.required_gpu:
         require_gpu(device)
@@ -67,7 +67,7 @@ def run_checks(compute: Compute) -> Iterator[Outcome]:
     return _all_checks(device)
 
 
-def _all_checks(gpu: str | None) -> Iterator[Outcome]:
+def _all_checks(gpu: str | None) -> Iterator[FormatCheck]:
     from fpq_kernels.transfer import indexed
 
     trusted = select_backend("reference")
@@ -75,25 +75,25 @@ def _all_checks(gpu: str | None) -> Iterator[Outcome]:
         try:
             backend = select_backend(name, device)
         except BackendError as error:
-            yield Outcome(name, device, "all", [str(error)])
+            yield FormatCheck(name, device, "all", [str(error)])
             continue
         yield from _checks(backend, device, trusted)
 
 
-def _checks(backend: Backend[Any], device: str, trusted: Backend[Any]) -> Iterator[Outcome]:
+def _checks(backend: Backend[Any], device: str, trusted: Backend[Any]) -> Iterator[FormatCheck]:
     from fpq_kernels.selfcheck import SelfCheck
 
     check = SelfCheck(backend, device, trusted)
     ways = list(product((False, True), INPUT_DTYPES))
 
-    def outcome(index: int, row: Row) -> Outcome:
+    def outcome(index: int, row: Row) -> FormatCheck:
         fmt = parse_format(row["format"])
         # Each orientation and dtype is a kernel to compile on a GPU, so formats take turns at them.
         own = ways if device == "cpu" else [ways[index % len(ways)]]
         jobs = product(check.jobs, own)
         problems = [problem for job, way in jobs for problem in job(fmt, *way)]
         name = backend.name if backend.has_kernels(fmt) else "reference"
-        return Outcome(name, device, fmt.name, problems)
+        return FormatCheck(name, device, fmt.name, problems)
 
     pool = ThreadPoolExecutor(1 if device == "cpu" else default_threads())
     try:

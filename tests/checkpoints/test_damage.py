@@ -22,7 +22,7 @@ from fpqcli.measuring.report import Wanted
 from fpqcli.runtime.devices import Compute
 from fpqcli.settings.rules import Selection
 from fpqcli.workflows.inspect import inspect_report
-from fpqcli.workflows.stats import stats_report
+from fpqcli.workflows.measured import stats_report
 from support.cli import error, report
 from support.writers import CONTAINERS, write
 

@@ -20,7 +20,7 @@ from fpq_kernels.internal import (
     default_threads,
 )
 from fpqcli.checkpoints.containers.archive import Array, to_float32
-from fpqcli.checkpoints.dumps import Recording, Sample
+from fpqcli.checkpoints.dumps import RecordedStep, Recording
 from fpqcli.checkpoints.input_scales import InputScale
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import Case
@@ -32,7 +32,7 @@ _MAX_TOKENS = 1024
 
 Floats = NDArray[np.float32]
 #: Rows of several samples, taken as one matrix.
-Chunk = list[tuple[Sample, slice]]
+Chunk = list[tuple[RecordedStep, slice]]
 
 
 @dataclass(frozen=True)

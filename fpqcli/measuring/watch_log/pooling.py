@@ -46,7 +46,7 @@ def pooled_histogram(histograms: Sequence[list[Row] | None]) -> list[Row] | None
     return None if histograms[0] is None else bins
 
 
-class Pool:
+class PooledRows:
     """The columns of groups of rows. `groups` gives each row's group, counting from zero."""
 
     def __init__(self, column: Column, groups: Sequence[int]) -> None:
@@ -140,7 +140,7 @@ def pooled_rows(
 ) -> dict[tuple[object, ...], Row]:
     """The metrics of each group of rows that have the same key, with its `tensor_count`."""
     numbers: dict[tuple[object, ...], int] = {}
-    pool = Pool(column_of(rows), [numbers.setdefault(key, len(numbers)) for key in keys])
+    pool = PooledRows(column_of(rows), [numbers.setdefault(key, len(numbers)) for key in keys])
     columns = {key: pool(key).tolist() for key in NUMERIC_KEYS}
     return {
         group: {"tensor_count": int(pool.sizes[n])}

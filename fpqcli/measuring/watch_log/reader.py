@@ -14,7 +14,7 @@ import numpy as np
 
 from fpqcli.errors import FileError
 from fpqcli.measuring.watch_log.files import check_header
-from fpqcli.measuring.watch_log.pooling import NUMERIC_KEYS, Pool, as_value, pooled_histogram
+from fpqcli.measuring.watch_log.pooling import NUMERIC_KEYS, PooledRows, as_value, pooled_histogram
 from fpqcli.results.rows import Row
 from fpqcli.runtime.progress import Progress
 
@@ -58,7 +58,7 @@ class LoggedStep:
 
     number: int
     keys: list[SeriesKey]
-    column: Pool
+    column: PooledRows
     #: The ranks' own rows. `column.groups` gives the series of each.
     parts: list[Any]
     #: Whether some rank of the job has no row for it.
@@ -171,5 +171,5 @@ def _pooled(
         groups.append(places.setdefault(key, len(places)))
     column = cache(lambda key: np.array(list(map(attrgetter(key), parts)), np.float64))
     return LoggedStep(
-        number, list(places), Pool(column, groups), parts, len(current) < size, list(by_rank)
+        number, list(places), PooledRows(column, groups), parts, len(current) < size, list(by_rank)
     )

@@ -21,7 +21,7 @@ _FLOOR_TOKENS = 512
 
 
 @dataclass
-class Outcome:
+class TokenFigures:
     """One model's figures. Each array is [sequences, length], for the token after a position."""
 
     kl: Floats
@@ -32,7 +32,7 @@ class Outcome:
     drift: dict[int, Floats] = field(default_factory=dict)
 
     @classmethod
-    def empty(cls, shape: Sequence[int]) -> "Outcome":
+    def empty(cls, shape: Sequence[int]) -> "TokenFigures":
         """An outcome with no position filled in."""
         return cls(np.full(shape, np.nan), np.full(shape, np.nan), np.zeros(shape, np.int64))
 
@@ -42,7 +42,7 @@ def compare(
     other_precision: StreamedModel,
     tokens: Tensor,
     progress: Progress,
-) -> tuple[list[Outcome], float]:
+) -> tuple[list[TokenFigures], float]:
     """Compares every model with the first. Also returns the KL between its two precisions."""
     original, (count, length) = models[0], tokens.shape
     width = original.module.get_input_embeddings().embedding_dim * original.context.dtype.itemsize
@@ -50,7 +50,7 @@ def compare(
     # A paused pass holds its embeddings as well as its hidden state.
     wave = max(1, scale * _HIDDEN_BYTES // (2 * width * length * len(models)))
     few = min(count, wave, -(-_FLOOR_TOKENS // length))
-    outcomes = [Outcome.empty(tokens.shape) for _ in (*models, other_precision)]
+    outcomes = [TokenFigures.empty(tokens.shape) for _ in (*models, other_precision)]
     total = (count * len(models) + few) * (len(original.blocks) + 1)
     with torch.inference_mode():
         for first in range(0, count, wave):
@@ -83,7 +83,7 @@ def _drift(original: Pass, variant: Pass) -> Floats:
 
 
 def _compare_logits(
-    places: Sequence[tuple[Pass, int]], outcomes: Sequence[Outcome], sequence: int
+    places: Sequence[tuple[Pass, int]], outcomes: Sequence[TokenFigures], sequence: int
 ) -> None:
     """Fills in one sequence. Each place is a pass, and the sequence's index within it."""
     first, index = places[0]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fpq_kernels.checked import fake_quantize, measure
 from fpq_kernels.internal import parse_format
-from fpqcli.models.experts import Stack
+from fpqcli.models.experts import ExpertsModule
 from fpqcli.models.sources import Source
 from fpqcli.models.streaming.variants import Scheme
 
@@ -135,7 +135,7 @@ def _quantized(
 
 
 def run_experts(
-    stack: Stack,
+    stack: ExpertsModule,
     experts: Sequence[dict[str, StreamedLinear]],
     hidden_states: Tensor,
     *args: Tensor,

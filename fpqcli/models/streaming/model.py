@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_config
 from fpqcli.engines.roles import is_tower
 from fpqcli.errors import FileError
-from fpqcli.models.experts import Stack
+from fpqcli.models.experts import ExpertsModule
 from fpqcli.models.job import chosen_device
 from fpqcli.models.linear_layers import is_conv1d
 from fpqcli.models.sources import Source, whole_tensor
@@ -103,7 +103,7 @@ class StreamedModel:
 
     def _place(self, name: str, module: Any, block: int | None) -> None:
         streamed: tuple[str, ...] = ("weight",)
-        if stack := Stack.of(name, module):
+        if stack := ExpertsModule.of(name, module):
             streamed = (*stack.weights, *(f"{own}_bias" for own in stack.weights))
             experts = [self._expert(stack, n, block) for n in range(len(module.down_proj))]
             module.forward = partial(layers.run_experts, stack, experts)
@@ -145,7 +145,9 @@ class StreamedModel:
         )
         return self.linears[-1]
 
-    def _expert(self, stack: Stack, number: int, block: int | None) -> dict[str, StreamedLinear]:
+    def _expert(
+        self, stack: ExpertsModule, number: int, block: int | None
+    ) -> dict[str, StreamedLinear]:
         hidden, inner = stack.module.down_proj.shape[1:][:: -1 if stack.input_first else 1]
         roles = [(role, stack.weights[0], own) for role, own in stack.projections(2 * inner)]
         found = {}

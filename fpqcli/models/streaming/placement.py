@@ -14,7 +14,7 @@ from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, text_config
 from fpqcli.engines import roles
 from fpqcli.engines.model_settings import PLAIN_GGUF
 from fpqcli.errors import FileError
-from fpqcli.models.experts import Stack
+from fpqcli.models.experts import ExpertsModule
 from fpqcli.models.sources import Source
 
 _LAYER = re.compile(r"layers\.([0-9]{1,9})\.")
@@ -68,7 +68,7 @@ class Placement:
         tensor = self._of_floats(self.require(name, shape[::-1] if input_first else shape))
         return Source(tensor, tensor.name, shape, 0, input_first, self._gguf_rows(name, shape[0]))
 
-    def expert(self, stack: Stack, number: int, role: str, shape: Pair) -> Source:
+    def expert(self, stack: ExpertsModule, number: int, role: str, shape: Pair) -> Source:
         """The source of one projection of one expert, which the file may stack or fuse."""
         name = f"{stack.name}.{number}.{role}.weight"
         if self.find(name):
@@ -102,7 +102,7 @@ class Placement:
                 problem = f"the model that config.json describes has no place for {name}"
                 raise FileError(self.label, f"{problem}, so its figures would be of another model.")
 
-    def _is_input_first(self, stack: Stack, role: str, shape: Pair) -> bool:
+    def _is_input_first(self, stack: ExpertsModule, role: str, shape: Pair) -> bool:
         """A square stack lies the same way as its sibling, which is not square."""
         is_down = role == "down_proj"
         sibling = self.find(f"{stack.name}.{'gate_up_proj' if is_down else 'down_proj'}")

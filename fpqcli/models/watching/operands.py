@@ -13,7 +13,7 @@ from fpqcli.measuring.figures import Figures
 from fpqcli.measuring.format_sizes import format_size
 from fpqcli.models.local_tensors import is_quantized
 from fpqcli.models.watching.recipes import recipe_for
-from fpqcli.models.watching.samples import Sample, lines_of
+from fpqcli.models.watching.samples import SampledLines, lines_of
 
 _MEASURABLE = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -58,10 +58,10 @@ class Operand:
         assert self.matrix is not None
         return work.scan_for_blocks(self.matrix, self.readings[place].recipe)
 
-    def sample(self, formats: tuple[str, ...], columnwise: bool) -> Sample:
+    def sample(self, formats: tuple[str, ...], columnwise: bool) -> SampledLines:
         """Copies the lines that a product is measured on."""
         if self.matrix is None:
-            return Sample(None, {}, False)
+            return SampledLines(None, {}, False)
         places = {fmt: self._place(fmt, columnwise) for fmt in formats}
         tile = max(1, *(self.readings[n].recipe.format.block_rows for n in places.values()))
         quantizers = {
@@ -71,7 +71,7 @@ class Operand:
             for fmt, n in places.items()
         }
         lines = lines_of(self.matrix, columnwise, tile)
-        return Sample(lines, quantizers, lines.numel() == self.matrix.numel())
+        return SampledLines(lines, quantizers, lines.numel() == self.matrix.numel())
 
     def _place(self, fmt: str, columnwise: bool) -> int:
         """A stored copy stands for every format of its family, in either orientation if need be."""

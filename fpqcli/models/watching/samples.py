@@ -20,7 +20,7 @@ _SAMPLE_ITEMS, _LEAST_LINES = 1 << 16, 32
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
-class Sample(NamedTuple):
+class SampledLines(NamedTuple):
     """Some lines of an operand, each of which runs along the axis that is summed over."""
 
     #: None for a quantized tensor with no original.
@@ -47,7 +47,7 @@ def lines_of(x: Tensor, columnwise: bool, tile: int) -> Tensor:
     return x.index_select(int(columnwise), index).movedim(int(columnwise), 0).contiguous()
 
 
-def product_sums(a: Sample, b: Sample, formats: tuple[str, ...]) -> Tensor:
+def product_sums(a: SampledLines, b: SampledLines, formats: tuple[str, ...]) -> Tensor:
     """With y exact and e its error: the sum of y^2, and then of e^2 and y e for each format."""
     assert a.exact is not None
     assert b.exact is not None

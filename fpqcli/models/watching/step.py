@@ -20,7 +20,7 @@ from fpqcli.models.taps import Seen
 from fpqcli.models.watching.blocks import chosen_blocks
 from fpqcli.models.watching.operands import Operand, Reading, measure_operand
 from fpqcli.models.watching.rows import product_row, tensor_row
-from fpqcli.models.watching.samples import Sample, product_sums
+from fpqcli.models.watching.samples import SampledLines, product_sums
 from fpqcli.results.rows import Row, grouped
 
 _OTHER_TOKENS = (
@@ -62,7 +62,7 @@ class _Layer:
     #: Its first output and input channel on this rank.
     origin: tuple[int, int]
     #: The weight's rows and its columns.
-    weight: tuple[Sample, Sample] | None = None
+    weight: tuple[SampledLines, SampledLines] | None = None
     readings: dict[str, list[tuple[int, Reading]]] = field(default_factory=dict)
     products: dict[str, list[tuple[int, _Product]]] = field(default_factory=dict)
     energy: dict[str, Tensor] = field(default_factory=dict)
@@ -166,7 +166,7 @@ class WatchedStep:
         self._last_input = key, role, operand
         return operand
 
-    def _weight(self, name: str, seen: Seen) -> tuple[Sample, Sample]:
+    def _weight(self, name: str, seen: Seen) -> tuple[SampledLines, SampledLines]:
         weight, master, formats = seen.weight.local, None, self.layers[name].formats
         if is_quantized(weight):
             master = self.settings.master_of(weight)
@@ -186,7 +186,9 @@ class WatchedStep:
             earlier = layer.energy.get(role)
             layer.energy[role] = operand.energy if earlier is None else earlier + operand.energy
 
-    def _multiply(self, layer: _Layer, role: str, a: Sample, b: Sample, call: int) -> None:
+    def _multiply(
+        self, layer: _Layer, role: str, a: SampledLines, b: SampledLines, call: int
+    ) -> None:
         product = _Product(0, True, None)
         if a.exact is not None and b.exact is not None:
             sums = self.work.fetch(product_sums(a, b, layer.formats))

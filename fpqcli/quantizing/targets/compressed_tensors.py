@@ -11,7 +11,7 @@ from fpq_kernels.internal import E2M1, E4M3, FLOAT32_MAX, Format, Pair
 from fpqcli.checkpoints.writing.header import HeaderEntry
 from fpqcli.engines.fusion import Fusions
 from fpqcli.engines.roles import expert_block, module_of
-from fpqcli.engines.targets import may_match_loosely, target_patterns
+from fpqcli.engines.target_patterns import may_match_loosely, target_patterns
 
 #: By the element, the width of a block and the dtype of its scale.
 _LAYOUTS = {

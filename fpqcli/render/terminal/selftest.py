@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from fpqcli.render.screen import Screen
-from fpqcli.workflows.selftest import Outcome
+from fpqcli.workflows.selftest import FormatCheck
 
 _MAX_PROBLEMS = 5
 
@@ -15,7 +15,7 @@ def show_environment(screen: Screen, facts: Mapping[str, str]) -> None:
     screen.line()
 
 
-def show_outcome(screen: Screen, outcome: Outcome) -> None:
+def show_outcome(screen: Screen, outcome: FormatCheck) -> None:
     """Shows one format's result on one back end, as soon as it is known."""
     verdict = ("FAILED", "bold red") if outcome.problems else ("ok", "green")
     screen.spans([(f"{outcome.backend} on {outcome.device}  {outcome.format:<18} ", ""), verdict])

@@ -8,6 +8,7 @@ from fpqcli.findings import Finding
 from fpqcli.judging.whole_model import ENGINES_NOT_CHECKED, review_model
 from fpqcli.measuring.report import StatsReport
 from fpqcli.results.verdict import Failure
+from fpqcli.settings.config import DEFAULT_TOLERANCE_DB
 from fpqcli.settings.rules import Selection
 from fpqcli.workflows.check.baseline import Baseline, baseline_of, update_baseline
 from fpqcli.workflows.check.coverage import require_coverage, require_limits_applied
@@ -15,7 +16,6 @@ from fpqcli.workflows.check.drift import COLUMNS, drift
 from fpqcli.workflows.check.limits import broken_limits, limited_metrics
 from fpqcli.workflows.check.row_failures import Rerun
 
-DEFAULT_TOLERANCE_DB = 0.05
 HOW_TO_LIMIT = "Set --min, --max or --baseline; --max nonfinite=0 asks for NaN and Inf alone."
 
 

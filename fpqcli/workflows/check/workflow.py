@@ -11,15 +11,16 @@ from fpqcli.judging.whole_model import require_other_reference
 from fpqcli.measuring.case_finder import Subject
 from fpqcli.measuring.report import StatsReport, Wanted
 from fpqcli.runtime.progress import Stages, silently
+from fpqcli.settings.config import DEFAULT_TOLERANCE_DB
 from fpqcli.settings.parsing import limit_flags, parse_limits
 from fpqcli.settings.rules import LimitKey
 from fpqcli.workflows.check.baseline import load_baseline
 from fpqcli.workflows.check.limits import limited_metrics
 from fpqcli.workflows.check.row_failures import Rerun
 from fpqcli.workflows.check.training_run import check_log
-from fpqcli.workflows.check.verdict import DEFAULT_TOLERANCE_DB, HOW_TO_LIMIT, Gate, apply_gate
+from fpqcli.workflows.check.verdict import HOW_TO_LIMIT, Gate, apply_gate
+from fpqcli.workflows.measured import measured_report
 from fpqcli.workflows.request import VERDICT_SUFFIXES, MeasureRequest, Texts
-from fpqcli.workflows.stats import measured_report
 from fpqcli.workflows.training_log import LogReport, log_files
 
 

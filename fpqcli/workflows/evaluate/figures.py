@@ -11,7 +11,7 @@ from fpq_kernels.internal import Floats
 from fpqcli.engines.roles import is_router
 from fpqcli.findings import Finding
 from fpqcli.measuring.format_sizes import matrix_size
-from fpqcli.models.streaming.comparing import Outcome
+from fpqcli.models.streaming.comparing import TokenFigures
 from fpqcli.models.streaming.layers import StreamedLinear
 from fpqcli.models.streaming.model import StreamedModel
 from fpqcli.results.metrics import QUALITY
@@ -24,7 +24,7 @@ _CLIPPING_PCT = 2.0
 _STUDENT, _NORMAL = (12.71, 4.30, 3.18, 2.78, 2.57), 1.96
 
 
-def model_row(model: StreamedModel, outcome: Outcome, original: Outcome) -> Row:
+def model_row(model: StreamedModel, outcome: TokenFigures, original: TokenFigures) -> Row:
     """The row of `models` for one variant. It has no figures if anything in it was NaN."""
     is_weight_only = not any(layer.scheme.input_format for layer in model.linears)
     row: Row = {"variant": model.variant.name, "weight_only": is_weight_only}
@@ -45,7 +45,7 @@ def model_row(model: StreamedModel, outcome: Outcome, original: Outcome) -> Row:
     return row
 
 
-def layer_rows(model: StreamedModel, outcome: Outcome) -> Iterator[Row]:
+def layer_rows(model: StreamedModel, outcome: TokenFigures) -> Iterator[Row]:
     """A row for each block's hidden state, and one for each linear layer with quantized inputs."""
     names = {module: name for name, module in model.module.named_modules()}
     blank = dict.fromkeys(("sqnr_db", "input_overflow_pct", "input_underflow_pct"))
@@ -64,8 +64,8 @@ def layer_rows(model: StreamedModel, outcome: Outcome) -> Iterator[Row]:
 
 def worst_tokens(
     name: str,
-    outcome: Outcome,
-    original: Outcome,
+    outcome: TokenFigures,
+    original: TokenFigures,
     tokens: NDArray[np.int64],
     decode: Callable[[Sequence[int]], str],
 ) -> Iterator[Row]:
@@ -86,7 +86,7 @@ def worst_tokens(
             }
 
 
-def comparisons(outcomes: Mapping[str, Outcome]) -> Iterator[Row]:
+def comparisons(outcomes: Mapping[str, TokenFigures]) -> Iterator[Row]:
     """Compares each two variants sequence by sequence, which cancels what the text gives both."""
     for a, b in combinations(outcomes, 2):
         gaps = outcomes[a].kl - outcomes[b].kl
@@ -152,7 +152,7 @@ def error_bar(values: Floats) -> float | None:
     return math.sqrt(variance) * student / _NORMAL
 
 
-def _perplexity(outcome: Outcome) -> float:
+def _perplexity(outcome: TokenFigures) -> float:
     return math.exp(min(700.0, float(outcome.loss[:, :-1].mean())))
 
 

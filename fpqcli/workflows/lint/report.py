@@ -14,6 +14,7 @@ from fpqcli.measuring.cases import Case
 from fpqcli.measuring.figures import CaseResult, Figures, pooled, result_of
 from fpqcli.measuring.jobs import TensorJob
 from fpqcli.measuring.report import StatsReport, Wanted
+from fpqcli.measuring.stored_rows import stored_rows
 from fpqcli.results.metrics import ERRORS, IDENTITY, SIZES
 from fpqcli.results.rows import Row, dump_keys, format_and_orientation, grouped, key_of, size_totals
 from fpqcli.runtime.devices import Compute, host_backend
@@ -21,7 +22,6 @@ from fpqcli.runtime.parallel import map_tensors
 from fpqcli.runtime.progress import Advance, Progress
 from fpqcli.settings.parsing import ORIENTATIONS
 from fpqcli.settings.rules import SETTING, Rule
-from fpqcli.workflows.inspect import stored_rows
 from fpqcli.workflows.lint.across_tensors import Lint, across_tensors
 from fpqcli.workflows.lint.codes import CODES
 from fpqcli.workflows.lint.per_tensor import Examined, examine

@@ -12,6 +12,7 @@ from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, View, view_of
 from fpqcli.engines.sharding import is_row_parallel
 from fpqcli.errors import FpqError
 from fpqcli.measuring.format_sizes import Storage, gemm_multiples, matrix_size
+from fpqcli.quantizing.written_size import written_sizes
 from fpqcli.results.metrics import IDENTITY, SIZES
 from fpqcli.results.report import CommandReport, Skipped
 from fpqcli.results.rows import (
@@ -38,7 +39,6 @@ from fpqcli.workflows.size.parallelism import (
     shard_shapes,
     wire_keys,
 )
-from fpqcli.workflows.size.written import written_sizes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import pytest
 
-from fpqcli.workflows.formats import format_catalogue
+from fpqcli.results.format_rows import format_catalogue
 
 TARGETS = (80, 89, 90, 100, 120)
 #: A target and an orientation for each line of `fpq formats`.

@@ -12,7 +12,7 @@ from fpqcli.measuring.case_finder import Subject
 from fpqcli.measuring.report import Wanted
 from fpqcli.runtime.devices import Compute
 from fpqcli.settings.rules import Rule, Selection
-from fpqcli.workflows.stats import stats_report
+from fpqcli.workflows.measured import stats_report
 from support import oracle
 from support.cli import saved
 from support.tensors import gaussian

@@ -14,8 +14,8 @@ from fpq_kernels import fake_quantize
 from fpqcli.quantizing import writer
 from fpqcli.quantizing.methods import METHODS
 from fpqcli.quantizing.saved_work import SavedWork
+from fpqcli.results.format_rows import format_catalogue
 from fpqcli.workflows import quantize
-from fpqcli.workflows.formats import format_catalogue
 from support.cli import codes, error, fpq, in_subprocess, report, saved
 from support.models import language_model, save_language_model, write_text
 from support.quality import IDS, figures, log_probabilities

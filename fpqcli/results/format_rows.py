@@ -1,14 +1,7 @@
-"""`fpq formats` lists each format, and each of its options by itself."""
-
-from dataclasses import dataclass
+"""The rows of `fpq formats`: each format, and each of its options by itself."""
 
 from fpq_kernels.internal import FAMILIES, parse_format
 from fpqcli.results.rows import Row
-
-
-@dataclass(frozen=True)
-class FormatsRequest:
-    """`fpq formats` has no options but those about display."""
 
 
 def format_catalogue() -> list[Row]:
