@@ -1,24 +1,13 @@
 """The commands as Python functions. Each builds the command's request and runs its workflow."""
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 from fpq_kernels.internal import BackendError
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
-from fpqcli.keywords import (
-    Choosing,
-    Evaluating,
-    Formatting,
-    Linting,
-    Listing,
-    Measuring,
-    OneOrMore,
-    StrPath,
-    Watching,
-    converted,
-)
 from fpqcli.render.files.json_report import document_of
 from fpqcli.render.files.writers import require_writers, void_verdicts, write_outputs
 from fpqcli.render.text import counted, printable
@@ -27,10 +16,12 @@ from fpqcli.results.json_text import as_plain
 from fpqcli.results.report import SCHEMA_VERSION, CommandReport
 from fpqcli.results.verdict import Failure
 from fpqcli.runtime.packages import NEEDS_TORCH, lacks_torch
+from fpqcli.runtime.paths import expanded
 from fpqcli.workflows.check.workflow import CheckRequest, run_check
 from fpqcli.workflows.diff.workflow import DiffRequest, run_diff
 from fpqcli.workflows.evaluate.request import EvalRequest
 from fpqcli.workflows.evaluate.workflow import run_eval
+from fpqcli.workflows.from_python import request_from, with_keywords
 from fpqcli.workflows.inspect import run_inspect
 from fpqcli.workflows.lint.workflow import LintRequest, run_lint
 from fpqcli.workflows.plan.workflow import PlanRequest, run_plan
@@ -38,10 +29,12 @@ from fpqcli.workflows.quantize import QuantizeRequest, run_quantize
 from fpqcli.workflows.request import Request
 from fpqcli.workflows.size.workflow import SizeRequest, run_size
 from fpqcli.workflows.stats import StatsRequest, run_stats
+from fpqcli.workflows.watch.request import WatchRequest
 
 if TYPE_CHECKING:
     from fpqcli.models.watching.watcher import Watcher
 
+StrPath = str | os.PathLike[str]
 _SHOWN_FAILURES = 10
 
 
@@ -80,156 +73,85 @@ class Report:
         return "\n".join(map(printable, [self._summary, *lines]))
 
 
-def inspect(path: StrPath | None = None, **options: Unpack[Listing]) -> Report:
+@with_keywords(Request)
+def inspect(path: StrPath | None = None, **options: Any) -> Report:
     """Lists a checkpoint's tensors, formats and bytes from its headers, as `fpq inspect` does."""
-    return _run(run_inspect, Request, converted("inspect", Listing, locals()))
+    return _run("inspect", run_inspect, Request, dict(options, path=path))
 
 
-def stats(path: StrPath | None = None, **options: Unpack[Measuring]) -> Report:
+@with_keywords(StatsRequest)
+def stats(path: StrPath | None = None, **options: Any) -> Report:
     """Measures scales and errors, as `fpq stats` does."""
-    return _run(run_stats, StatsRequest, converted("stats", Measuring, locals()))
+    return _run("stats", run_stats, StatsRequest, dict(options, path=path))
 
 
-def size(
-    path: StrPath | None = None,
-    *,
-    shapes: OneOrMore = (),
-    tp: int = 1,
-    tp_axis: str | None = None,
-    collective: str | None = None,
-    world_size: int | None = None,
-    time: str | float | None = None,
-    **options: Unpack[Listing],
-) -> Report:
+@with_keywords(SizeRequest)
+def size(path: StrPath | None = None, **options: Any) -> Report:
     """Gives the padding-aware sizes of a checkpoint or of bare shapes, as `fpq size` does."""
-    return _run(run_size, SizeRequest, converted("size", Listing, locals()))
+    return _run("size", run_size, SizeRequest, dict(options, path=path))
 
 
-def check(
-    path: StrPath | None = None,
-    *,
-    min: Mapping[str, float] | None = None,
-    max: Mapping[str, float] | None = None,
-    baseline: StrPath | None = None,
-    tolerance_db: float | None = None,
-    update_baseline: bool = False,
-    **options: Unpack[Measuring],
-) -> Report:
+@with_keywords(CheckRequest)
+def check(path: StrPath | None = None, **options: Any) -> Report:
     """Holds a checkpoint to limits and a baseline, as `fpq check` does. It needs one of them."""
-    return _run(run_check, CheckRequest, converted("check", Measuring, locals()))
+    return _run("check", run_check, CheckRequest, dict(options, path=path), needs_limit=True)
 
 
-def lint(
-    path: StrPath | None = None,
-    *,
-    tp: int = 1,
-    ignore: OneOrMore = (),
-    engines: OneOrMore = (),
-    dump: StrPath | None = None,
-    **options: Unpack[Linting],
-) -> Report:
+@with_keywords(LintRequest)
+def lint(path: StrPath | None = None, **options: Any) -> Report:
     """Names the faults in a quantized checkpoint, as `fpq lint` does."""
-    return _run(run_lint, LintRequest, converted("lint", Linting, locals()))
+    return _run("lint", run_lint, LintRequest, dict(options, path=path))
 
 
-def diff(
-    a: StrPath,
-    b: StrPath,
-    *,
-    formats: OneOrMore = (),
-    seed: int = 0,
-    stored_scale_layout: str | None = None,
-    output: StrPath | Sequence[StrPath] = (),
-    threads: int | None = None,
-    **options: Unpack[Choosing],
-) -> Report:
+@with_keywords(DiffRequest)
+def diff(a: StrPath, b: StrPath, **options: Any) -> Report:
     """Compares two checkpoints or dumps tensor by tensor, as `fpq diff` does."""
-    return _run(run_diff, DiffRequest, converted("diff", Choosing, locals()))
+    return _run("diff", run_diff, DiffRequest, dict(options, a=a, b=b))
 
 
-def plan(
-    path: StrPath | None = None,
-    *,
-    dump: StrPath | None = None,
-    bits: float | None = None,
-    size: str | int | None = None,
-    weight_only: bool = False,
-    method: str | None = None,
-    engines: OneOrMore = (),
-    output: StrPath | Sequence[StrPath] = (),
-    threads: int | None = None,
-    **options: Unpack[Formatting],
-) -> Report:
+@with_keywords(PlanRequest)
+def plan(path: StrPath | None = None, **options: Any) -> Report:
     """Chooses each layer's format within a budget of `bits` or `size`, as `fpq plan` does."""
-    return _run(run_plan, PlanRequest, converted("plan", Formatting, locals()))
+    return _run("plan", run_plan, PlanRequest, dict(options, path=path))
 
 
-def quantize(
-    path: StrPath | None = None,
-    *,
-    output: StrPath,
-    dump: StrPath | None = None,
-    method: str | None = None,
-    weight_only: bool = False,
-    engines: OneOrMore = (),
-    calibrate: StrPath | None = None,
-    steps: int | None = None,
-    length: int | None = None,
-    kv_cache: str | None = None,
-    device: str | None = None,
-    requantize: bool = False,
-    force: bool = False,
-    threads: int | None = None,
-    **options: Unpack[Formatting],
-) -> Report:
+@with_keywords(QuantizeRequest)
+def quantize(path: StrPath | None = None, *, output: StrPath, **options: Any) -> Report:
     """Writes a compressed-tensors checkpoint to the folder `output`, as `fpq quantize` does."""
-    fields = converted("quantize", Formatting, locals())
-    if len(folders := fields.pop("output", ())) != 1:
-        raise FpqError(f"quantize: output must be one folder, not {output!r}.")
-    return _run(run_quantize, QuantizeRequest, fields | {"folder": folders[0]})
+    return _run("quantize", run_quantize, QuantizeRequest, dict(options, path=path, output=output))
 
 
-def evaluate(
-    path: StrPath | None = None,
-    *,
-    text: StrPath | Sequence[StrPath] = (),
-    tokens: StrPath | None = None,
-    reference: StrPath | None = None,
-    min: Mapping[str, float] | None = None,
-    max: Mapping[str, float] | None = None,
-    **options: Unpack[Evaluating],
-) -> Report:
+@with_keywords(EvalRequest)
+def evaluate(path: StrPath | None = None, **options: Any) -> Report:
     """Says how much worse a language model's quantized variants are, as `fpq eval` does."""
-    fields = converted("evaluate", Evaluating, locals())
-    texts = fields.pop("text", ())
-    return _run(run_eval, EvalRequest, fields | {"texts": texts})
+    return _run("evaluate", run_eval, EvalRequest, dict(options, path=path))
 
 
-def watch(
-    model: Any,
-    path: StrPath,
-    *,
-    optimizer: Any = None,
-    start_step: int = 0,
-    **options: Unpack[Watching],
-) -> "Watcher":
+@with_keywords(WatchRequest)
+def watch(model: Any, path: StrPath, *, optimizer: Any = None, **options: Any) -> "Watcher":
     """Measures a model's linear layers while it trains inside a `with` block, and logs to `path`.
 
     A step is one of `optimizer`, or without it a call of `model`. One step in `every` is watched.
     docs/watch.md describes the other keywords, and `fpq stats PATH` reads the log.
     """
-    from fpqcli.workflows.watch import WatchRequest, make_watcher
+    from fpqcli.workflows.watch.workflow import make_watcher  # It imports torch.
 
-    given = {"path": path, "start_step": start_step, "options": options}
-    return make_watcher(WatchRequest(**converted("watch", Watching, given)), model, optimizer)
+    request = request_from(WatchRequest, "watch", dict(options, path=path))
+    return make_watcher(request, model, optimizer)
 
 
 def _run(
-    workflow: Callable[[Any], CommandReport], kind: type[Request], fields: dict[str, Any]
+    function: str,
+    workflow: Callable[[Any], CommandReport],
+    kind: type[Request],
+    keywords: dict[str, Any],
+    **given: Any,
 ) -> Report:
     """Raises FpqError wherever the command would exit with 2 and name the cause."""
-    void_verdicts(fields.get("output", ()), workflow.__name__.removeprefix("run_"))
-    require_writers(request := kind(**fields))
+    outputs = keywords.get("output")
+    outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+    void_verdicts([expanded(p) for p in outputs if isinstance(p, str | os.PathLike)], function)
+    require_writers(request := request_from(kind, function, keywords, **given))
     try:
         report = workflow(request)
     except BackendError as error:

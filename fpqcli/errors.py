@@ -54,3 +54,9 @@ def writing(path: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise FileError(path, f"cannot write it ({error.strerror or error}).") from error
+
+
+def require_count(name: str, value: object, least: int) -> None:
+    """Raises unless an argument is a whole number of at least `least`."""
+    if type(value) is not int or value < least:
+        raise FpqError(f"{name} must be a whole number that is {least} or more, not {value!r}.")

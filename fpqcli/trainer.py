@@ -1,13 +1,15 @@
 """`fpqcli.WatchCallback` watches a job that transformers' Trainer runs."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 
 from fpqcli.errors import FpqError
-from fpqcli.keywords import StrPath, Watching, converted
 from fpqcli.models.watching.watcher import Watcher
-from fpqcli.workflows.watch import WatchRequest, make_watcher
+from fpqcli.workflows.from_python import request_from
+from fpqcli.workflows.watch.request import WatchRequest
+from fpqcli.workflows.watch.workflow import make_watcher
 
 try:
     from transformers import TrainerCallback
@@ -18,9 +20,8 @@ except ImportError:
 class WatchCallback(TrainerCallback):  # type: ignore[misc]
     """Does what `fpqcli.watch` does, with the Trainer's own model, optimizer and step numbers."""
 
-    def __init__(self, path: StrPath, **options: Unpack[Watching]) -> None:
-        given = {"path": path, "options": options}
-        self._request = WatchRequest(**converted("WatchCallback", Watching, given))
+    def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
+        self._request = request_from(WatchRequest, "WatchCallback", dict(options, path=path))
         self._running = ExitStack()
         #: It has `rows` and `findings`, once training has begun.
         self.watcher: Watcher | None = None

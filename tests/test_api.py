@@ -82,7 +82,7 @@ def test_what_cannot_run_raises_the_commands_error():
     assert error("check", MIXED, "--min", "sqnr_db=1") == f"error: {caught.value}\n"
     with pytest.raises(fpqcli.FpqError, match="no limit was given"):
         fpqcli.check(MODEL)
-    with pytest.raises(fpqcli.FpqError, match=r"seed must be an integer, not 1\.5"):
+    with pytest.raises(fpqcli.FpqError, match=r"seed cannot be 1\.5 \(Expected `int`"):
         fpqcli.stats(MODEL, formats="nvfp4:sr", seed=1.5)
     with pytest.raises(TypeError, match="'format'"):
         fpqcli.check(MODEL, min={"sqnr_db": 1}, format="nvfp4")

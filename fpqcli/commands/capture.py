@@ -11,7 +11,7 @@ from fpqcli.workflows.capture import CaptureRequest, run_capture
 
 @command(
     CaptureRequest,
-    "model texts folder steps length max_tokens tensors exclude no_gradients force device",
+    "quiet",
     model=Flag("", "MODEL", "A causal language model: its folder, or its name on the hub."),
     texts=Flag("--text", "FILE", "Text like what the model will see. Repeatable."),
     no_gradients=Flag("--no-gradients", None, "Record only inputs, a block at a time."),

@@ -1,6 +1,6 @@
 """The options of `fpq diff`. Its logic is in `workflows/diff`."""
 
-from fpqcli.commands.options import REPORTING, Flag
+from fpqcli.commands.options import Flag
 from fpqcli.commands.running import Display, command, run_and_show
 from fpqcli.render.terminal.diff import show_diff
 from fpqcli.workflows.diff.workflow import DiffRequest, run_diff
@@ -8,7 +8,6 @@ from fpqcli.workflows.diff.workflow import DiffRequest, run_diff
 
 @command(
     DiffRequest,
-    f"a b formats tensors exclude seed stored_scale_layout {REPORTING} threads",
     a=Flag("", "A", "A checkpoint or a dump, in any layout."),
     b=Flag("", "B", "Another. Either may be the original of the other."),
     formats=Flag("--format", "FORMAT", "The recipe whose bytes the quantized side must have."),

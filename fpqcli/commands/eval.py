@@ -1,6 +1,6 @@
 """The options of `fpq eval`. Its logic is in `workflows/evaluate`."""
 
-from fpqcli.commands.options import REPORTING, Flag
+from fpqcli.commands.options import Flag
 from fpqcli.commands.running import Display, command, run_and_show
 from fpqcli.render.terminal.evaluate import show_eval
 from fpqcli.workflows.evaluate.request import EvalRequest
@@ -9,9 +9,6 @@ from fpqcli.workflows.evaluate.workflow import run_eval
 
 @command(
     EvalRequest,
-    "path texts tokens steps length formats rules tensors exclude weight_only reference dump "
-    "method calibrate kv_cache min max baseline tolerance_pct update_baseline dtype seed "
-    f"stored_scale_layout {REPORTING} device",
     path=Flag("", "MODEL", "A language model's folder, or hf://org/model. It may be quantized."),
     texts=Flag("--text", "FILE", "The text to run. Repeatable. Default: sampled from the model."),
     tokens=Flag("--tokens", "FILE", "Or token ids, [sequences, length], in a .npy file."),

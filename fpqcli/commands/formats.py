@@ -12,6 +12,8 @@ from fpqcli.results.json_text import write_document
 class FormatsRequest:
     """`fpq formats` has no options but those about display."""
 
+    options = ""
+
 
 @command(FormatsRequest, "as_json")
 def formats(request: FormatsRequest, display: Display) -> None:

@@ -1,6 +1,6 @@
 """The options of `fpq lint`. Its logic is in `workflows/lint`."""
 
-from fpqcli.commands.options import REPORTING, Flag
+from fpqcli.commands.options import Flag
 from fpqcli.commands.running import Display, command, run_and_show
 from fpqcli.render.terminal.lint import show_lint
 from fpqcli.workflows.lint.workflow import LintRequest, run_lint
@@ -8,8 +8,6 @@ from fpqcli.workflows.lint.workflow import LintRequest, run_lint
 
 @command(
     LintRequest,
-    f"path reference dump tp engines ignore tensors exclude stored_scale_layout "
-    f"{REPORTING} threads",
     tp=Flag("--tp", "N", "Check N tensor-parallel shards too.", min=1),
     ignore=Flag("--ignore", "CODE", "Findings to drop. Repeated or comma-separated."),
 )

@@ -1,7 +1,7 @@
 """Every flag and argument of the command line, declared once under the name of its field.
 
-A command lists the options that it takes. Their types and defaults are those of the fields of its
-request, so the command and the Python function cannot come to differ.
+A request lists the options that its command takes. Their types and defaults are those of its
+fields, so the command and the Python function cannot come to differ.
 """
 
 from collections.abc import Mapping, Sequence
@@ -68,7 +68,7 @@ SHARED = {
     "kv_cache": Flag("--kv-cache", "FORMAT", "fp8: calibrate scales for the KV cache."),
     "engines": Flag("--engine", "NAME", "transformers, vllm, sglang or trtllm. Repeatable."),
     "method": Flag(
-        "--method", "METHOD", "How scales and codes are chosen: nearest, search or gptq."
+        "--method", "METHOD", "How scales and codes are chosen, such as search or gptq."
     ),
     "weight_only": Flag("--weight-only", None, "Leave the dump's inputs in high precision."),
     "requantize": Flag("--requantize", None, _REQUANTIZE),
@@ -88,19 +88,14 @@ SHARED = {
     "quiet": Flag("--quiet", None, "Print only failures and warnings."),
     "debug": Flag("--debug", None, "Show a traceback for an error."),
 }
-#: Runs of options that go together, for the commands' lists.
-CHOOSING = "formats tensors exclude rules orientation"
-MEASURING = "metrics sort amax seed reference dump weight_only requantize stored_scale_layout"
-REPORTING = "everything as_json output config"
 
 
-def signature_of(request: type, names: str, own: Mapping[str, Flag]) -> Signature:
-    """The signature from which Typer reads a command's options, in the order of `names`."""
+def signature_of(request: Any, display: str, flags: Mapping[str, Flag]) -> Signature:
+    """The signature from which Typer reads the options of a request, and those of `display`."""
     kinds: dict[str, tuple[Any, Any]] = dict.fromkeys(DISPLAY, (bool, False))
     kinds |= {field.name: (field.type, field.default) for field in fields(request)}
     listed = ", ".join(getattr(request, "suffixes", ())).replace(".xml", "JUnit .xml")
     output = Flag("--output", "FILE", f"Also write a file: {listed}. Repeatable.")
-    flags = {**SHARED, "output": output, **own}
-    # A command whose only result is what it prints has no use for --quiet.
-    last = ["quiet", "debug"] if {"everything", "folder"} & set(names.split()) else ["debug"]
-    return Signature([flags[n].parameter(n, *kinds[n]) for n in (*names.split(), *last)])
+    flags = {**SHARED, "output": output, **flags}
+    names = f"{request.options} {display} debug".split()
+    return Signature([flags[name].parameter(name, *kinds[name]) for name in names])

@@ -1,6 +1,6 @@
 """The options of `fpq plan`. Its logic is in `workflows/plan`."""
 
-from fpqcli.commands.options import REPORTING, Flag
+from fpqcli.commands.options import Flag
 from fpqcli.commands.running import Display, command, run_and_show
 from fpqcli.render.terminal.plan import show_plan
 from fpqcli.workflows.plan.workflow import PlanRequest, run_plan
@@ -8,8 +8,6 @@ from fpqcli.workflows.plan.workflow import PlanRequest, run_plan
 
 @command(
     PlanRequest,
-    f"path dump bits size formats method weight_only engines tensors exclude rules "
-    f"{REPORTING} threads",
     bits=Flag("--bits", "BITS", "The most bits for a weight, as a mean over the layers."),
     size=Flag("--size", "SIZE", "Or the most for the whole checkpoint, such as 40GB."),
     formats=Flag("--format", "FORMAT", "The candidates; bfloat16 is one. Default: nvfp4,mxfp8."),

@@ -8,8 +8,6 @@ from fpqcli.workflows.quantize import QuantizeRequest, run_quantize
 
 @command(
     QuantizeRequest,
-    "folder path formats method dump calibrate steps length kv_cache weight_only "
-    "engines requantize tensors exclude rules force everything as_json config device threads",
     formats=Flag("--format", "FORMAT", "nvfp4, mxfp8 or mxfp4. Or a plan, with --config."),
     requantize=Flag("--requantize", None, "Start from a quantized checkpoint's decoded values."),
 )

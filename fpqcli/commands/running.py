@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO, TypeVar, cast
+from typing import Any, NamedTuple, TextIO, TypeVar
 
 import typer
 
@@ -50,11 +50,11 @@ Body = Callable[[Q, Display], None]
 
 
 def command(
-    request: Callable[..., Q], names: str, **own: Flag
+    request: Callable[..., Q], display_options: str = "everything as_json quiet", **flags: Flag
 ) -> Callable[[Body[Q]], Callable[..., None]]:
     """Makes a Typer command from a function that takes a request and the display options.
 
-    `names` lists its options, and `own` declares those that are not shared. Any failure exits with
+    `flags` declares those of its options that are not shared. Any failure exits with
     status 2, so that a crash is never taken for a failed gate.
     """
 
@@ -67,7 +67,7 @@ def command(
                 if launch.takes_part(body.__name__):
                     body(request(**given), display)
 
-        signature = signature_of(cast(type, request), names, own)
+        signature = signature_of(request, display_options, flags)
         run.__name__, run.__doc__, vars(run)["__signature__"] = (
             body.__name__,
             body.__doc__,
@@ -138,7 +138,7 @@ def run_and_show(
         errors.line(text, style)
     if verdict := report.verdict:
         if quiet:
-            errors.paragraph(not_checked_text(verdict.not_checked), indent="  ")
+            errors.paragraph(not_checked_text(report), indent="  ")
         if in_github_actions():
             from fpqcli.render.terminal import github
 

@@ -12,7 +12,7 @@ from fpqcli.workflows.request import parse_compute
 from fpqcli.workflows.selftest import SelftestRequest, environment, run_checks
 
 
-@command(SelftestRequest, "device as_json")
+@command(SelftestRequest, "as_json")
 def selftest(request: SelftestRequest, display: Display) -> None:
     """Check this machine's kernels, for a bug report."""
     checks, as_json = run_checks(parse_compute(request.device)), display.as_json

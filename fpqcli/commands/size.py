@@ -1,6 +1,6 @@
 """The options of `fpq size`. Its logic is in `workflows/size`."""
 
-from fpqcli.commands.options import CHOOSING, REPORTING, Flag
+from fpqcli.commands.options import Flag
 from fpqcli.commands.running import Display, command, run_and_show
 from fpqcli.render.terminal.size import show_size
 from fpqcli.workflows.size.workflow import SizeRequest, run_size
@@ -8,7 +8,6 @@ from fpqcli.workflows.size.workflow import SizeRequest, run_size
 
 @command(
     SizeRequest,
-    f"path shapes {CHOOSING} tp tp_axis collective world_size time sort {REPORTING}",
     shapes=Flag("--shape", "SHAPE", "Such as 4096x14336, in place of a PATH. Repeatable."),
     tp=Flag("--tp", "N", "Cut into N tensor-parallel shards, each padded by itself.", min=1),
     tp_axis=Flag("--tp-axis", "AXIS", "rows or cols. Default: by layer name; cols for --shape."),

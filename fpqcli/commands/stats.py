@@ -1,6 +1,6 @@
 """The options of `fpq stats`. Its logic is in `workflows/stats`."""
 
-from fpqcli.commands.options import CHOOSING, MEASURING, REPORTING, Flag
+from fpqcli.commands.options import Flag
 from fpqcli.commands.running import Display, command, run_and_show
 from fpqcli.render.terminal.stats import show_stats
 from fpqcli.workflows.stats import StatsRequest, run_stats
@@ -8,7 +8,6 @@ from fpqcli.workflows.stats import StatsRequest, run_stats
 
 @command(
     StatsRequest,
-    f"path {CHOOSING} block dump_blocks {MEASURING} {REPORTING} device backend threads",
     block=Flag(
         "--block",
         "WHICH",

@@ -1,19 +1,18 @@
 """Runs the kernels over each tensor, reading it once for all of its formats."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fpq_kernels.internal import Backend, Recipe, Sums, ValueSums, Window, default_threads, patches
+from fpq_kernels.internal import Backend, Recipe, Sums, ValueSums, Window, patches
 from fpqcli.checkpoints.tensors import TensorInfo, planes_of
 from fpqcli.findings import Finding
 from fpqcli.measuring.case_finder import Subject
 from fpqcli.measuring.cases import BAND_ITEMS, Case
 from fpqcli.measuring.figures import Figures, Measured
-from fpqcli.measuring.gpu.choice import Gpu, any_gpu, first_gpu, may_choose_gpu
-from fpqcli.measuring.gpu.late_start import LateGpu
+from fpqcli.measuring.gpu.choice import Gpu, chosen_gpu
 from fpqcli.measuring.jobs import TensorJob
 from fpqcli.measuring.outliers.channels import (
     Channels,
@@ -23,7 +22,7 @@ from fpqcli.measuring.outliers.channels import (
 )
 from fpqcli.results.rows import grouped
 from fpqcli.runtime.devices import Compute, host_backend
-from fpqcli.runtime.parallel import Work, map_tensors
+from fpqcli.runtime.parallel import map_tensors
 from fpqcli.runtime.progress import Advance, Progress
 
 
@@ -35,9 +34,7 @@ class Measurer:
     with_block_range: bool
     #: Unless this is None, it gains the channels of each tensor that the CPU measures to the end.
     channels: dict[Case, Channels] | None
-    #: The GPU that was chosen before the work began, and the one that took any of it.
-    first_gpu: Gpu | None = None
-    used_gpu: Gpu | None = None
+    gpu: Gpu | None = None
 
     def measure(
         self,
@@ -49,22 +46,11 @@ class Measurer:
     ) -> list[tuple[list[Figures], int]]:
         """For each job, the figures of its cases, or if it has none its count of NaN and Inf."""
         movable = [job.cases for job in jobs if is_plain_simulation(job.cases)]
-        cases = [case for group in movable for case in group]
-        gpu = self.first_gpu = first_gpu(compute, self.host, cases, findings)
-        late = None
+        gpu = self.gpu = chosen_gpu(compute, self.host, movable, findings)
         if gpu is None and self.host.name == "reference":
             gpu = Gpu(self.host, "cpu")
-        elif gpu is None and compute.ranks.size == 1 and may_choose_gpu(compute, cases):
-            start = partial(any_gpu, compute, self.host, cases, findings)
-            late = LateGpu(movable, compute.threads or default_threads(), start)
-
-        def relief(count: int, total: int) -> Work[TensorJob, Any] | None:
-            ready = late.advance(count, total) if late else None
-            return partial(self._measure_share, ready) if ready else None
-
         work, confirm = partial(self._measure_share, gpu), subject.confirm_unchanged
-        with late or nullcontext():
-            return map_tensors(work, jobs, compute, progress, confirm, subject.is_local, relief)
+        return map_tensors(work, jobs, compute, progress, confirm, subject.is_local)
 
     def _measure_share(
         self, gpu: Gpu | None, share: Sequence[TensorJob], compute: Compute, advance: Advance
@@ -75,7 +61,6 @@ class Measurer:
             if gpu and movable:
                 from fpqcli.measuring.gpu.streaming import measure_streamed  # It imports torch.
 
-                self.used_gpu = gpu
                 # The reference on the CPU has torch's threads.
                 threads = 1 if gpu.device == "cpu" else compute.threads
                 stream = measure_streamed(movable, *gpu, advance, threads)

@@ -26,12 +26,6 @@ def chosen_device(device: str) -> str:
     return indexed(device)
 
 
-def require_count(name: str, value: object, least: int) -> None:
-    """Raises unless an argument is a whole number of at least `least`."""
-    if type(value) is not int or value < least:
-        raise FpqError(f"{name} must be a whole number that is {least} or more, not {value!r}.")
-
-
 def first_line(error: BaseException) -> str:
     """An exception's class and the first line of its message, to quote within a sentence."""
     words = str(error).strip().partition("\n")[0].rstrip(".")

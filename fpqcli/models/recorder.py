@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from fpqcli.checkpoints.dumps import rank_folder
-from fpqcli.errors import FileError, FpqError, writing
+from fpqcli.errors import FileError, FpqError, require_count, writing
 from fpqcli.models.calls import Calls
 from fpqcli.models.hooks import Attachment, LayerHook, OwnHook
-from fpqcli.models.job import first_line, rank_and_size, require_count
+from fpqcli.models.job import first_line, rank_and_size
 from fpqcli.models.linear_layers import Layers, OwnLayers, find_layers
 from fpqcli.models.steps import DumpStep, Sampling
 from fpqcli.models.taps import Tap

@@ -1,7 +1,5 @@
 """What the terminal, Markdown and JUnit views of a gate or a lint share."""
 
-from collections.abc import Sequence
-
 from fpqcli.measuring.report import StatsReport
 from fpqcli.render.screen import Screen
 from fpqcli.render.text import counted
@@ -34,22 +32,23 @@ def verdict_text(report: CommandReport) -> str:
     return f"FAILED: {', and '.join(parts + [counted(len(settings), 'setting')] * bool(settings))}."
 
 
-def not_checked_text(phrases: Sequence[str]) -> str:
+def not_checked_text(report: CommandReport) -> str:
     """One sentence that lists what a verdict does not cover, or "" if it covers everything."""
+    phrases = report.verdict.not_checked if report.verdict else ()
     return f"Not checked: {'; '.join(phrases)}." if phrases else ""
 
 
 def show_verdict(screen: Screen, report: CommandReport) -> None:
     """Ends a gate's screen with what it did not check, and then its verdict."""
     assert report.verdict is not None
-    screen.paragraph(not_checked_text(report.verdict.not_checked), indent="  ")
+    screen.paragraph(not_checked_text(report), indent="  ")
     screen.paragraph(baseline_advice(report))
     screen.line(verdict_text(report), "bold green" if report.verdict.passed else "bold red")
 
 
 def verdict_height(screen: Screen, report: CommandReport) -> int:
     """The lines that `show_verdict` takes to say what was not checked."""
-    text = not_checked_text(report.verdict.not_checked if report.verdict else ())
+    text = not_checked_text(report)
     return len(screen.wrapped(text, "  ")) if text else 0
 
 

@@ -4,14 +4,14 @@ A child inherits the opened checkpoint, whose readers are closures that could no
 """
 
 import gc
-import os
 import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fpqcli.errors import FpqError
 
@@ -44,19 +44,22 @@ def in_children(
 
     Each task is given a function that stands for `advance`.
     """
+    from multiprocessing import get_context
     from multiprocessing.connection import Pipe, wait
 
-    children: dict[Any, int] = {}
+    children: dict[Any, Any] = {}
     # A child's collector would otherwise write to every inherited page, and so copy it.
     gc.freeze()
     try:
         for task in tasks:
             reader, writer = Pipe(duplex=False)
+            child = get_context("fork").Process(
+                None, _serve, args=(task, writer, [reader, *children])
+            )
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
             try:
-                if (pid := os.fork()) == 0:
-                    _serve(task, writer, [reader, *children])
-                children[reader] = pid
+                child.start()
+                children[reader] = child
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             writer.close()
@@ -69,9 +72,9 @@ def in_children(
                 if done:
                     running.remove(ready)
     finally:
-        for reader, pid in children.items():
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+        for reader, child in children.items():
+            child.kill()
+            child.join()
             reader.close()
 
 
@@ -85,8 +88,8 @@ def _received(reader: Any) -> tuple[list[Any], int, bool]:
     return message
 
 
-def _serve(task: Task[R], pipe: "Connection", inherited: Sequence["Connection"]) -> NoReturn:
-    """With the stop signals left blocked: the parent stops it, or else its pipe breaks."""
+def _serve(task: Task[R], pipe: "Connection", inherited: Sequence["Connection"]) -> None:
+    """Runs one child's task. It ignores signals, and ends when it is killed or its pipe breaks."""
     batch: list[R] = []
     count, due = 0, 0.0
 
@@ -108,6 +111,5 @@ def _serve(task: Task[R], pipe: "Connection", inherited: Sequence["Connection"])
         known = isinstance(error, FpqError | MemoryError)
         failure = error if known else RuntimeError(f"{type(error).__name__}: {error}")
         failure.add_note(traceback.format_exc())
-        pipe.send(failure)
-    finally:
-        os._exit(0)
+        with suppress(OSError):  # The parent has gone.
+            pipe.send(failure)

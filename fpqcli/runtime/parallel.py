@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from fpq_kernels.internal import default_threads
 from fpqcli.runtime import forking
@@ -37,14 +37,6 @@ R = TypeVar("R")
 Work = Callable[[Sequence[J], Compute, Advance], Iterator[R]]
 
 
-class _RelievedError(Exception):
-    """Ends the work in hand, so that other work can take the jobs that are left."""
-
-    def __init__(self, work: Work[Any, Any]) -> None:
-        super().__init__()
-        self.work = work
-
-
 def map_tensors(
     work: Work[J, R],
     jobs: Sequence[J],
@@ -52,12 +44,10 @@ def map_tensors(
     progress: Progress,
     confirm: Callable[[], None],
     may_fork: bool,
-    relief: Callable[[int, int], Work[J, R] | None] | None = None,
 ) -> list[R]:
     """Runs `work` on every job, and returns the results in order. Only rank 0 returns.
 
-    Each process calls `confirm` after its share, to check that its files did not change. `relief`
-    is called as `progress` is. If it returns other work, that takes the remaining jobs.
+    Each process calls `confirm` after its share, to check that its files did not change.
     """
     ranks = compute.ranks
     mine = shares([job.nbytes + _TENSOR_COST for job in jobs], ranks.size)[ranks.rank]
@@ -67,14 +57,7 @@ def map_tensors(
         ranks.poll()
         progress(count, total)
 
-    def advance_until_relieved(count: int) -> None:
-        advance(count)
-        if relief and (other := relief(count, total)):
-            raise _RelievedError(other)
-
-    def run(
-        work: Work[J, R], places: Sequence[int], compute: Compute, advance: Advance
-    ) -> Iterator[tuple[int, R]]:
+    def run(places: Sequence[int], compute: Compute, advance: Advance) -> Iterator[tuple[int, R]]:
         share = [jobs[n] for n in places]
         with reading_ahead([job.extents for job in share]) as step:
             for pair in zip(places, work(share, compute, advance), strict=True):
@@ -86,17 +69,11 @@ def map_tensors(
     small = [n for n in mine if not jobs[n].is_large]
     costs = [jobs[n].elements + _TENSOR_COST for n in small]
     workers = min(compute.threads or default_threads(), len(small), sum(costs) // _FORK_COST)
-    try:
-        if workers > 1 and may_fork and forking.is_safe():
-            alone = replace(compute, threads=1)
-            own = ([small[k] for k in share] for share in shares(costs, workers))
-            tasks = [partial(run, work, places, alone) for places in own]
-            forking.in_children(tasks, advance_until_relieved, found.update)
-        found.update(
-            run(work, [n for n in mine if n not in found], compute, advance_until_relieved)
-        )
-    except _RelievedError as relieved:
-        found.update(run(relieved.work, [n for n in mine if n not in found], compute, advance))
+    if workers > 1 and may_fork and forking.is_safe():
+        divided = ([small[k] for k in share] for share in shares(costs, workers))
+        tasks = [partial(run, places, replace(compute, threads=1)) for places in divided]
+        forking.in_children(tasks, advance, found.update)
+    found.update(run([n for n in mine if n not in found], compute, advance))
     for theirs in ranks.gather(found, (job.fingerprint() for job in jobs)):
         found |= theirs
     return [found[n] for n in range(len(jobs))]

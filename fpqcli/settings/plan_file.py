@@ -1,4 +1,4 @@
-"""Recognizes a configuration that `fpq plan` wrote, by the comment at its top."""
+"""Writes the rules of a configuration, and recognizes a plan by the comment at its top."""
 
 from itertools import takewhile
 from pathlib import Path
@@ -9,6 +9,13 @@ from fpqcli.runtime.text_files import read_text
 PLAN_HEADING = "# From `fpq plan`:"
 #: Release 0.2.0 had no `weight_only` key, and put these words in the heading.
 _WEIGHT_ONLY_WORDS = "in high precision"
+
+
+def rule_text(**keys: object) -> str:
+    """One `[[rule]]` table, after a blank line."""
+    import tomli_w  # Few runs write TOML.
+
+    return f"\n[[rule]]\n{tomli_w.dumps(keys)}"
 
 
 def is_plan(path: Path) -> bool:

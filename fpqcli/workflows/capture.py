@@ -18,6 +18,8 @@ from fpqcli.workflows.request import Texts
 class CaptureRequest:
     """The options of `fpq capture`. `folder` is its `--output`."""
 
+    options = "model texts folder steps length max_tokens tensors exclude no_gradients force device"
+
     model: str
     texts: Sequence[Path]
     folder: Path

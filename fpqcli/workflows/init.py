@@ -1,11 +1,12 @@
 """`fpq init` writes a configuration and a baseline, so that a bare `fpq check` is a real gate."""
 
-import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+
+import tomli_w
 
 from fpqcli.errors import FileError, FpqError
 from fpqcli.measuring.report import StatsReport
@@ -13,6 +14,7 @@ from fpqcli.runtime.drafts import drafted, new_text_file
 from fpqcli.runtime.progress import Stages, silently
 from fpqcli.settings.config import DEFAULT_TOLERANCE_DB, Config, configures_fpq
 from fpqcli.settings.parsing import parse_formats
+from fpqcli.settings.plan_file import rule_text
 from fpqcli.settings.rules import Rule, Selection
 from fpqcli.workflows.check.workflow import CheckRequest, run_check
 from fpqcli.workflows.training_log import log_files
@@ -23,11 +25,9 @@ _SETTINGS = """\
 # The settings of fpq. Paths are relative to this file.
 
 # What a command opens when it is given no path.
-checkpoint = {checkpoint}
-
+{checkpoint}
 # The original that a quantized checkpoint is compared with.
 {reference}
-
 # `fpq check` fails a tensor that is gone, or whose SQNR has fallen from this baseline by more than
 # the tolerance. After a change that you meant, run `fpq check --update-baseline`.
 baseline = "{baseline}"
@@ -45,6 +45,8 @@ tolerance_db = {tolerance_db}
 @dataclass(frozen=True, kw_only=True)
 class InitRequest(CheckRequest):
     """The options of `fpq init`. It runs the check that the new configuration describes."""
+
+    options = "path reference formats exclude threads"
 
     baseline: str | None = str(BASELINE)
     update_baseline: bool = True
@@ -81,8 +83,11 @@ def run_init(request: InitRequest, stage: Stages = silently) -> StatsReport:
             _require_absent(CONFIG)
             with drafted(CONFIG) as draft, new_text_file(draft, CONFIG) as stream:
                 stream.writelines(_configuration_text(request, report))
-    except BaseException:
+    except BaseException as error:
         BASELINE.unlink(missing_ok=True)
+        if isinstance(error, UnicodeEncodeError):
+            problem = "a path or a pattern is not valid UTF-8, so fpq.toml cannot hold it"
+            raise FpqError(f"{problem}. Rename it.") from None
         raise
     return replace(
         report, command="init", findings=findings, extra=report.extra | {"written": written}
@@ -105,17 +110,20 @@ def _require_absent(file: Path) -> None:
 
 
 def _configuration_text(request: InitRequest, report: StatsReport) -> Iterator[str]:
-    checkpoint, *reference = (_quoted(_portable(opened.label)) for opened in report.inputs)
+    paths = [_portable(opened.label) for opened in report.inputs]
+    checkpoint, *reference = (
+        tomli_w.dumps({key: path})
+        for key, path in zip(("checkpoint", "reference"), paths, strict=False)
+    )
     yield _SETTINGS.format(
         checkpoint=checkpoint,
-        reference=f"reference = {reference[0]}" if reference else '# reference = "path/to/model"',
+        reference=reference[0] if reference else '# reference = "path/to/model"\n',
         baseline=BASELINE,
         tolerance_db=DEFAULT_TOLERANCE_DB,
     )
     for rule in request.configuration.rules:
-        formats = ", ".join(map(_quoted, rule.formats or ()))
-        setting = "skip = true" if rule.skip else f"format = [{formats}]"
-        yield f"\n[[rule]]\nmatch = {_quoted(rule.match)}\n{setting}\n"
+        setting = {"skip": True} if rule.skip else {"format": rule.formats}
+        yield rule_text(match=rule.match, **setting)
 
 
 def _portable(location: str) -> str:
@@ -124,10 +132,3 @@ def _portable(location: str) -> str:
         if Path(location).is_relative_to(folder):
             return f"{start}{Path(location).relative_to(folder)}"
     return location
-
-
-def _quoted(text: str) -> str:
-    """Returns a TOML string. JSON's escapes are TOML's too, but JSON leaves DEL as it is."""
-    if any("\ud800" <= letter <= "\udfff" for letter in text):
-        raise FpqError(f"{text!r} is not valid UTF-8, so fpq.toml cannot hold it. Rename it.")
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

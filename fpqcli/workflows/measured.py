@@ -72,9 +72,7 @@ def stats_report(
     report = StatsReport(
         command="stats",
         source=subject.checkpoint.label,
-        backend=_backend_name(measurer.used_gpu.backend, movable)
-        if measurer.used_gpu
-        else host.name,
+        backend=_backend_name(measurer.gpu.backend, movable) if measurer.gpu else host.name,
         rows=sorted_rows((result.row for result in results), wanted.sort),
         totals=[
             pooled(group)
@@ -86,7 +84,7 @@ def stats_report(
         results=results,
         wanted=wanted,
         host=host,
-        surveyor=surveyor(measurer.first_gpu if compute.required_gpu else None, host, movable),
+        surveyor=surveyor(measurer.gpu if compute.required_gpu else None, host, movable),
         channels=measurer.channels or {},
         inputs=subject.checkpoints,
         reference=listed.reference,

@@ -29,6 +29,11 @@ from fpqcli.workflows.writing_request import WritingRequest
 class QuantizeRequest(WritingRequest):
     """The options of `fpq quantize`. `folder` is its `--output`."""
 
+    options = (
+        "folder path formats method dump calibrate steps length kv_cache weight_only engines "
+        "requantize tensors exclude rules force config device threads"
+    )
+
     folder: Path
     requantize: bool = False
     force: bool = False

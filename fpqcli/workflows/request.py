@@ -23,6 +23,12 @@ from fpqcli.settings.rules import LimitKey, Rule, Selection
 from fpqcli.workflows.outputs import check_outputs, require_outside_model, require_replaceable
 
 Texts = Sequence[str]
+#: Runs of options that several commands take.
+CHOOSING = "formats tensors exclude rules orientation"
+MEASURING = (
+    "metrics sort amax seed reference dump weight_only requantize stored_scale_layout output "
+    "config device backend threads"
+)
 #: What `--output` writes for a command that passes or fails.
 VERDICT_SUFFIXES = (".json", ".csv", ".html", ".xml", ".md")
 
@@ -35,6 +41,8 @@ class Request:
     all, so a mistake is refused before any tensor is read.
     """
 
+    #: The fields that the command takes as flags and the function as keywords, in `--help`'s order.
+    options: ClassVar[str] = f"path {CHOOSING} sort output config"
     #: The extensions that `--output` may have.
     suffixes: ClassVar[Texts] = (".json", ".csv")
 

@@ -25,6 +25,8 @@ from fpqcli.runtime.devices import Compute, gpu_count, require_gpu
 class SelftestRequest:
     """The options of `fpq selftest`."""
 
+    options = "device"
+
     device: str = "auto"
 
 

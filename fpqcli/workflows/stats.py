@@ -14,7 +14,7 @@ from fpqcli.measuring.trends import add_trends
 from fpqcli.results.rows import format_and_orientation, grouped
 from fpqcli.runtime.progress import Progress, Stages, silently
 from fpqcli.workflows.measured import measured_report
-from fpqcli.workflows.request import MeasureRequest
+from fpqcli.workflows.request import CHOOSING, MEASURING, MeasureRequest
 from fpqcli.workflows.training_log import LogReport, log_files, log_report
 
 _FLATTERY_DB = 1.0
@@ -24,6 +24,7 @@ _FLATTERY_DB = 1.0
 class StatsRequest(MeasureRequest):
     """The options of `fpq stats`."""
 
+    options = f"path {CHOOSING} block dump_blocks {MEASURING}"
     suffixes = (".json", ".csv", ".html")
 
     block: str | None = None

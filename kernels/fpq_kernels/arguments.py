@@ -134,10 +134,8 @@ def checked_groups(groups: object, x: Tensor) -> Tensor:
 
 
 def checked_flag(value: object, name: str) -> bool:
-    """None and a tensor of one integer have a plain truth value too, and 0.2.0 took them."""
-    number = value.item() if isinstance(value, Tensor | np.generic) and not value.ndim else value
-    if number is None or (isinstance(number, int) and number in (0, 1)):
-        return bool(number)
+    if isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
+        return bool(value)
     raise TypeError(f"{name} must be True or False, not {value!r}")
 
 

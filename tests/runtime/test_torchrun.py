@@ -152,5 +152,5 @@ def test_each_rank_takes_its_own_gpu(monkeypatch, device, expected):
     for n in range(3):
         ranks = Ranks()
         ranks.size, ranks.local_rank = 3, n
-        chosen.append(choice._first_device(devices.Compute(device, ranks=ranks), device == "auto"))
+        chosen.append(choice._device_for(devices.Compute(device, ranks=ranks), []))
     assert chosen == expected

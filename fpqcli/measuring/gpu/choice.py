@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from threading import Event
 from typing import Any, Literal, NamedTuple
 
 from fpq_kernels.internal import Backend, Format, Pair, default_threads, has_kernels
@@ -11,6 +10,11 @@ from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import Case
 from fpqcli.runtime.devices import Compute, gpu_count, load_backend
+
+#: What `--device auto` expects. docs/gpu.md says where each figure comes from.
+_START_SECONDS, _SECONDS_PER_MATRIX = 4.5, 0.4e-3
+_THREAD_BYTES_PER_SECOND, _BUS_BYTES_PER_SECOND = 5.5e9, 30e9
+_CPU_ELEMENTS_PER_SECOND, _THREAD_SCALING = 2e9, 0.6
 
 
 class Gpu(NamedTuple):
@@ -24,21 +28,15 @@ class Gpu(NamedTuple):
         job: Literal["measuring", "surveying"],
         host: Backend[Any],
         cases: Sequence[Case],
-        ended: Event | None = None,
     ) -> list[str]:
-        """How the kernels that these plain simulations need differ from the host's.
-
-        Once `ended` is set, nothing will use the kernels, and no more of them are checked.
-        """
+        """How the kernels that these plain simulations need differ from the host's."""
         from concurrent.futures import ThreadPoolExecutor
 
         from fpq_kernels.selfcheck import SelfCheck, shape_like
 
         def check(kernel: tuple[Format, bool, str, Pair]) -> list[str]:
-            if ended and ended.is_set():
-                return []
-            own = SelfCheck(self.backend, self.device, host, [kernel[3]])
-            return list(getattr(own, job)(*kernel[:3]))
+            *kind, shape = kernel
+            return list(getattr(SelfCheck(self.backend, self.device, host, [shape]), job)(*kind))
 
         kernels = dict.fromkeys(
             (
@@ -55,39 +53,39 @@ class Gpu(NamedTuple):
             return [problem for found in pool.map(check, kernels) for problem in found]
 
 
-def first_gpu(
-    compute: Compute, host: Backend[Any], cases: Sequence[Case], findings: list[Finding]
+def chosen_gpu(
+    compute: Compute, host: Backend[Any], tensors: Sequence[Sequence[Case]], findings: list[Finding]
 ) -> Gpu | None:
-    """The GPU to use from the start, if any: one that was asked for, or this rank's own."""
-    device = _first_device(compute, may_choose_gpu(compute, cases)) if cases else None
-    return _checked_gpu(compute, device, host, cases, findings) if device else None
+    """The GPU to use, if any: one that was asked for, a rank's own, or one that is worth starting.
+
+    `tensors` has the cases of each tensor that a GPU could take.
+    """
+    cases, device = [case for group in tensors for case in group], _device_for(compute, tensors)
+    return _checked_gpu(compute, device, host, cases, findings) if device and cases else None
 
 
-def _first_device(compute: Compute, may_choose: bool) -> str | None:
+def _device_for(compute: Compute, tensors: Sequence[Sequence[Case]]) -> str | None:
     ranks, device = compute.ranks, compute.required_gpu
     if device == "cuda" and ranks.size > 1:
         return f"cuda:{ranks.local_rank % gpu_count()}"
-    if may_choose and ranks.size > 1 and ranks.local_rank < gpu_count():
-        return f"cuda:{ranks.local_rank}"
+    formats = {case.format for cases in tensors for case in cases}
+    if compute.device == "auto" and not compute.backend and all(map(has_kernels, formats)):
+        is_wanted = ranks.size > 1 or _pays(tensors, compute.threads or default_threads())
+        if is_wanted and ranks.local_rank < gpu_count():
+            return f"cuda:{ranks.local_rank}" if ranks.size > 1 else "cuda"
     return device
 
 
-def may_choose_gpu(compute: Compute, cases: Sequence[Case]) -> bool:
-    """Whether the device is left to fpq, and every format has a Triton kernel."""
-    free = compute.device == "auto" and not compute.backend
-    return free and bool(cases) and all(map(has_kernels, {case.format for case in cases}))
-
-
-def any_gpu(
-    compute: Compute,
-    host: Backend[Any],
-    cases: Sequence[Case],
-    findings: list[Finding],
-    ended: Event,
-) -> Gpu | None:
-    """The first GPU, if there is one and it passes its self-check before the job has `ended`."""
-    gpu = _checked_gpu(compute, "cuda", host, cases, findings, ended) if gpu_count() else None
-    return None if ended.is_set() else gpu
+def _pays(tensors: Sequence[Sequence[Case]], threads: int) -> bool:
+    """Whether a GPU, with the time that it takes to start, would halve the CPU's time."""
+    elements = sum(cases[0].tensor.numel * len(cases) for cases in tensors)
+    cpu_seconds: float = elements / (_CPU_ELEMENTS_PER_SECOND * threads**_THREAD_SCALING)
+    if cpu_seconds < 2 * _START_SECONDS:
+        return False
+    rate = min(_BUS_BYTES_PER_SECOND, threads * _THREAD_BYTES_PER_SECOND)
+    on_bus = sum(cases[0].tensor.nbytes or 2 * cases[0].tensor.numel for cases in tensors) / rate
+    in_python = sum(cases[0].tensor.view.parts for cases in tensors) * _SECONDS_PER_MATRIX
+    return _START_SECONDS + max(on_bus, in_python) < cpu_seconds / 2
 
 
 def _checked_gpu(
@@ -96,7 +94,6 @@ def _checked_gpu(
     host: Backend[Any],
     cases: Sequence[Case],
     findings: list[Finding],
-    ended: Event | None = None,
 ) -> Gpu | None:
     """None to stay on the CPU. A GPU that was asked for and fails its check is an error."""
     try:
@@ -104,7 +101,7 @@ def _checked_gpu(
 
         device = indexed(device)
         backend = load_backend(compute.backend, device, compute.threads, findings)
-        problems = Gpu(backend, device).problems("measuring", host, cases, ended)
+        problems = Gpu(backend, device).problems("measuring", host, cases)
     except (ImportError, RuntimeError, AssertionError) as error:
         problems = [str(error).strip().partition("\n")[0]]
     if not problems:

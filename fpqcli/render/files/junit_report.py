@@ -55,7 +55,7 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
             SubElement(add(name, None, None, ()), "skipped", message=printable(items[0].reason))
     notes = (f for f in report.findings if f.severity != "error")
     lines = [": ".join(filter(None, (f.severity, f.code, f.name, f.message))) for f in notes]
-    lines += filter(None, [not_checked_text(report.verdict.not_checked if report.verdict else ())])
+    lines += filter(None, [not_checked_text(report)])
     SubElement(suite, "system-out").text = "\n".join(map(printable, lines))
 
     counts = {

@@ -23,7 +23,7 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
     """Writes the verdict of `check` or `lint`, short enough for a comment on GitHub."""
     verdict = verdict_text(report).removesuffix(".") if report.verdict else "no limit"
     title = f"## fpq {report.command}: {verdict}"
-    gaps = not_checked_text(report.verdict.not_checked if report.verdict else ())
+    gaps = not_checked_text(report)
     sections = [
         [title],
         [_code(report.source)],

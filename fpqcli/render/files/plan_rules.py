@@ -1,14 +1,15 @@
 """A plan as a configuration file."""
 
 import glob
-import json
 import re
 from collections import Counter
 from typing import TextIO
 
+import tomli_w
+
 from fpqcli.results.report import CommandReport
 from fpqcli.settings.config import VERSION
-from fpqcli.settings.plan_file import PLAN_HEADING
+from fpqcli.settings.plan_file import PLAN_HEADING, rule_text
 from fpqcli.workflows.plan.workflow import PlanReport
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -19,28 +20,21 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
     assert isinstance(report, PlanReport)
     bits = next(point["bits_per_element"] for point in report.extra["tradeoff"] if point["chosen"])
     stream.write(f"{PLAN_HEADING} {bits:.3f} bits for a weight.\n")
-    stream.write(f"version = {VERSION}\n")
-    for key in ("method", "weight_only"):
-        stream.write(f"{key} = {json.dumps(report.extra[key])}\n")
+    settings = {key: report.extra[key] for key in ("method", "weight_only")}
+    stream.write(tomli_w.dumps({"version": VERSION, **settings}))
     rules = {}
     for row in report.rows:
         own = row["name"], row["orientation"] == "columnwise"
         rules[report.stack_of.get(row["name"], own)] = row["format"]
     for (name, columnwise), fmt in rules.items():
-        _write_rule(stream, _literal(name), fmt)
-        if columnwise:
-            stream.write('orientation = "columnwise"\n')
+        way = {"orientation": "columnwise"} if columnwise else {}
+        stream.write(rule_text(match=_literal(name), format=fmt, **way))
     # Without a rule, the other commands would simulate their default formats on the rest.
     for usual, _ in Counter(report.unplanned.values()).most_common(1):
         for name, dtype in report.unplanned.items():
             if dtype != usual:
-                _write_rule(stream, _literal(name), dtype)
-        _write_rule(stream, "*", usual)
-
-
-def _write_rule(stream: TextIO, pattern: str, fmt: str) -> None:
-    quoted = json.dumps(pattern, ensure_ascii=False).replace("\x7f", "\\u007f")
-    stream.write(f'\n[[rule]]\nmatch = {quoted}\nformat = "{fmt}"\n')
+                stream.write(rule_text(match=_literal(name), format=dtype))
+        stream.write(rule_text(match="*", format=usual))
 
 
 def _literal(name: str) -> str:

@@ -101,7 +101,6 @@ def _baseline(path: Path | None, tolerance: str, is_updating: bool) -> Fact:
 
 def _gaps(report: CommandReport) -> Iterator[Fact]:
     """What the report does not cover, which must be said before anyone scrolls."""
-    yield "Not checked", "; ".join(report.verdict.not_checked if report.verdict else ())
     yield "Not measured", skipped_summary(report.skipped)
     for group in grouped(
         (f for f in report.findings if f.code in _GAPS), lambda f: f.code

@@ -2,23 +2,18 @@
 
 from collections import Counter
 
-from fpqcli.render.html.columns import NOT_COMPARED, column, columns_of, leading
+from fpqcli.render.html.columns import column, columns_of, leading
 from fpqcli.render.html.context import title_of
 from fpqcli.render.html.differences import diff_cards
 from fpqcli.render.html.listing import Listing, failed
 from fpqcli.render.html.quality import run_facts, variant_cards
 from fpqcli.render.text import OVERALL, case_label, counted, large_count, printable
-from fpqcli.render.verdicts import verdict_text
+from fpqcli.render.verdicts import not_checked_text, verdict_text
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
 
 #: With more totals than this, the page shows only their table and no cards.
 _MAX_CARDS = 4
-#: What the verdict adds when one of these findings shows that the check was incomplete.
-_CAVEATS = {
-    "no-limits": "Only NaN and Inf were checked.",
-    "unchecked": "Not everything could be checked.",
-}
 
 
 def heading_of(report: CommandReport, listing: Listing) -> Row:
@@ -52,11 +47,7 @@ def _because(report: CommandReport, listing: Listing) -> str:
     where = f" in {counted(len(failing), _noun(report))}" if failing else ""
     named = all(f.name for f in report.findings if f.severity == "error")
     warnings = f", {counted(counts['warning'], 'warning')}" if counts["warning"] else ""
-    codes = {finding.code for finding in report.findings}
-    caveats = [text for code, text in _CAVEATS.items() if code in codes]
-    if missed := {row["name"] for row in listing.rows if row.get("passed") == NOT_COMPARED}:
-        caveats.append(f"{counted(len(missed), 'tensor')} could not be compared.")
-    return " ".join([f"{errors}{where * named}{warnings}.", *caveats])
+    return f"{errors}{where * named}{warnings}. {not_checked_text(report)}".strip()
 
 
 def total_rows(report: CommandReport) -> list[Row]:

@@ -18,8 +18,6 @@ def show_init(screen: Screen, report: StatsReport, everything: bool, reserved: i
     formats = ", ".join(dict.fromkeys(row["format"] for row in report.totals))
     screen.title(report.source, f"{tensors}, in {formats}")
     screen.paragraph(skipped_summary(report.skipped), "dim")
-    screen.paragraph(
-        not_checked_text(report.verdict.not_checked if report.verdict else ()), "dim", "  "
-    )
+    screen.paragraph(not_checked_text(report), "dim", "  ")
     screen.line(f"Wrote {' and '.join(report.extra['written'])}. Commit them both.", "bold green")
     screen.paragraph("`fpq check` now fails if a tensor gets worse, is lost, or holds NaN or Inf.")

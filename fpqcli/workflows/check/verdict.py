@@ -39,6 +39,8 @@ def apply_gate(report: StatsReport, gate: Gate, rerun: Rerun) -> None:
         row["passed"] = True
     failures = broken_limits(report, selection, rerun)
     not_checked = _review(report, selection, failures)
+    if not (path or limited_metrics(selection)):
+        not_checked.insert(0, "its figures, since no limit was given")
     has_errors = any(finding.severity == "error" for finding in report.findings)
 
     old = {key: entry for key, entry in gate.baseline.items() if selection.takes(key[0])}

@@ -20,7 +20,7 @@ from fpqcli.workflows.check.row_failures import Rerun
 from fpqcli.workflows.check.training_run import check_log
 from fpqcli.workflows.check.verdict import HOW_TO_LIMIT, Gate, apply_gate
 from fpqcli.workflows.measured import measured_report
-from fpqcli.workflows.request import VERDICT_SUFFIXES, MeasureRequest, Texts
+from fpqcli.workflows.request import CHOOSING, MEASURING, VERDICT_SUFFIXES, MeasureRequest, Texts
 from fpqcli.workflows.training_log import LogReport, log_files
 
 
@@ -28,6 +28,7 @@ from fpqcli.workflows.training_log import LogReport, log_files
 class CheckRequest(MeasureRequest):
     """The options of `fpq check`."""
 
+    options = f"path min max baseline tolerance_db update_baseline {CHOOSING} {MEASURING}"
     suffixes = VERDICT_SUFFIXES
     is_gate = True
 
@@ -36,10 +37,8 @@ class CheckRequest(MeasureRequest):
     baseline: str | None = None
     tolerance_db: float | None = None
     update_baseline: bool = False
-
-    def may_lack_limits(self) -> bool:
-        """Whether a run with no limit may go ahead, as a gate on NaN and Inf alone."""
-        return False
+    #: The command warns of a run with no limit. The function, which prints nothing, refuses it.
+    needs_limit: bool = False
 
     def limits(self) -> dict[LimitKey, float]:
         return parse_limits(limit_flags(self.min, self.max))
@@ -56,7 +55,7 @@ class CheckRequest(MeasureRequest):
             if updating or tolerance_db is not None:
                 flag = "--update-baseline" if updating else "--tolerance-db"
                 raise FpqError(f"{flag} needs --baseline FILE, or `baseline` in the configuration.")
-            if not (self.may_lack_limits() or limited_metrics(self.selection)):
+            if self.needs_limit and not limited_metrics(self.selection):
                 raise FpqError(f"no limit was given, so the gate could not fail. {HOW_TO_LIMIT}")
             return Gate(self.selection)
         if tolerance_db is not None and not 0 <= tolerance_db < math.inf:

@@ -36,6 +36,7 @@ _COLUMNS = ("name", "status", "shape", "format", "other_format", "orientation", 
 class DiffRequest(Request):
     """The options of `fpq diff`."""
 
+    options = "a b formats tensors exclude seed stored_scale_layout output config threads"
     suffixes = VERDICT_SUFFIXES
 
     a: str

@@ -23,6 +23,11 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 class EvalRequest(WritingRequest):
     """The options of `fpq eval`."""
 
+    options = (
+        "path texts tokens steps length formats rules tensors exclude weight_only reference dump "
+        "method calibrate kv_cache min max baseline tolerance_pct update_baseline dtype seed "
+        "stored_scale_layout output config device"
+    )
     suffixes = VERDICT_SUFFIXES
 
     texts: Sequence[Path] = ()

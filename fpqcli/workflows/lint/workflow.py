@@ -22,6 +22,10 @@ from fpqcli.workflows.request import VERDICT_SUFFIXES, Request, Texts
 class LintRequest(Request):
     """The options of `fpq lint`."""
 
+    options = (
+        "path reference dump tp engines ignore tensors exclude stored_scale_layout "
+        "output config threads"
+    )
     suffixes = VERDICT_SUFFIXES
 
     reference: str | None = None

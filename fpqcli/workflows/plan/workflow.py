@@ -45,6 +45,10 @@ class PlanReport(CommandReport):
 class PlanRequest(WritingRequest):
     """The options of `fpq plan`."""
 
+    options = (
+        "path dump bits size formats method weight_only engines tensors exclude rules output "
+        "config threads"
+    )
     suffixes = (".toml", ".json", ".csv", ".html")
 
     bits: float | None = None

@@ -27,7 +27,7 @@ from fpqcli.results.rows import (
 from fpqcli.runtime.progress import Stages, silently
 from fpqcli.settings.parsing import one_of
 from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection
-from fpqcli.workflows.request import Request, Texts
+from fpqcli.workflows.request import CHOOSING, Request, Texts
 from fpqcli.workflows.size.parallelism import (
     AXES,
     COLLECTIVES,
@@ -44,6 +44,8 @@ from fpqcli.workflows.size.parallelism import (
 @dataclass(frozen=True, kw_only=True)
 class SizeRequest(Request):
     """The options of `fpq size`."""
+
+    options = f"path shapes {CHOOSING} tp tp_axis collective world_size time sort output config"
 
     shapes: Texts = ()
     tp: int = 1

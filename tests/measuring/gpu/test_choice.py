@@ -1,6 +1,5 @@
 """Choosing a device and streaming to it, with the CPU standing in for the GPU."""
 
-import json
 import os
 import threading
 import weakref
@@ -16,8 +15,7 @@ from fpq_kernels.host import HostMatrix
 from fpq_kernels.reference.backend import ReferenceBackend
 from fpqcli.checkpoints.containers import archive
 from fpqcli.checkpoints.containers.files import LocalFile
-from fpqcli.measuring.gpu import late_start, streaming
-from fpqcli.runtime import devices
+from fpqcli.measuring.gpu import choice, streaming
 from fpqcli.workflows import selftest
 from support.cli import assert_same_rows, codes, error, fpq, in_subprocess, report, saved
 from support.pretend import pretend_gpu
@@ -71,16 +69,8 @@ def test_devices_and_back_ends_must_fit(model):
 
 @pytest.fixture
 def long_job(monkeypatch):
-    """Any job is worth a GPU, and the CPU goes on only once that has started."""
-    monkeypatch.setattr(late_start.LateGpu, "_would_pay", lambda *_: True)
-    start = threading.Thread.start
-
-    def start_and_finish(thread):
-        start(thread)
-        if thread.name == "fpq-gpu-start":
-            thread.join()
-
-    monkeypatch.setattr(threading.Thread, "start", start_and_finish)
+    """Any job is worth a GPU."""
+    monkeypatch.setattr(choice, "_pays", lambda *_: True)
 
 
 def test_auto_leaves_a_short_job_on_the_cpu(model, gpu):
@@ -90,80 +80,28 @@ def test_auto_leaves_a_short_job_on_the_cpu(model, gpu):
 
 
 @pytest.mark.usefixtures("long_job")
-def test_auto_hands_the_rest_of_a_long_job_to_the_gpu(model, gpu, monkeypatch):
+def test_auto_gives_a_long_job_to_the_gpu_if_that_has_kernels_for_it(model, gpu):
     args = "stats", model, "--format", "mxfp8"
-    on_cpu = report(*args, "--device", "cpu")
-    assert on_cpu["backend"] == "cpu"
-    taken, stream, advance = [], streaming.measure_streamed, late_start.LateGpu.advance
-    monkeypatch.setattr(
-        streaming,
-        "measure_streamed",
-        lambda given, *more: taken.extend(given) or stream(given, *more),
-    )
-    calls = iter([lambda *_: None])  # The first tensor is done before anything starts.
-    monkeypatch.setattr(late_start.LateGpu, "advance", lambda *a: next(calls, advance)(*a))
-    mixed = report(*args)
-    assert mixed["backend"] == "triton"
-    assert [cases[0].tensor.name for cases in taken] == ["b", "experts.w"]
-    assert_same_rows(mixed, on_cpu)
+    found = report(*args)
+    assert found["backend"] == "triton"
+    assert_same_rows(found, report(*args, "--device", "cpu"))
     assert report("stats", model, "--format", "mxfp6")["backend"] == "cpu"
 
 
 @pytest.mark.parametrize(
-    ("gigabytes", "count", "cpu_seconds", "elapsed", "starts"),
+    ("gigabytes", "count", "threads", "pays"),
     [
-        (14, 224, 2.3, 1.0, False),  # It ends before CUDA has started.
-        (140, 560, 23.0, 0.2, False),  # The rate is not known yet.
-        (140, 560, 23.0, 1.0, True),
-        (140, 560, 23.0, 20.0, False),  # Too little is left.
-        (1400, 5600, 60.0, 1.0, False),  # The CPU is nearly as fast as the bus.
-        (5, 100_000, 30.0, 1.0, False),  # Python takes the time, on any device.
+        (14, 224, 16, False),  # On an H200's host, the CPU was done before CUDA had started.
+        (14, 224, 2, False),
+        (140, 560, 2, True),
+        (1400, 5600, 16, True),
+        (140, 500_000, 2, False),  # Python takes the time, on any device.
     ],
 )
-def test_the_measured_rate_decides_whether_a_gpu_is_started(
-    monkeypatch, gigabytes, count, cpu_seconds, elapsed, starts
-):
+def test_the_size_of_the_work_decides_whether_a_gpu_is_started(gigabytes, count, threads, pays):
     each = gigabytes * 10**9 // count
     tensor = SimpleNamespace(nbytes=each, numel=each // 2, view=SimpleNamespace(parts=1))
-    clock, started = [0.0], threading.Event()
-    monkeypatch.setattr(late_start, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    late = late_start.LateGpu(
-        [[SimpleNamespace(tensor=tensor)]] * count, 16, lambda _: started.set()
-    )
-    with late:
-        clock[0], total = elapsed, tensor.numel * count
-        late.advance(int(total * elapsed / cpu_seconds), total)
-    assert started.is_set() == starts
-
-
-def test_a_job_that_ends_first_does_not_wait_for_the_self_check(model, gpu, monkeypatch):
-    select, ended = devices.select_backend, []
-    monkeypatch.setattr(
-        late_start.LateGpu, "_would_pay", lambda self, _: not ended.append(self._ended)
-    )
-
-    def slow_start(name, device, threads):
-        assert device == "cpu" or ended[0].wait(60)
-        return select(name, device, threads)
-
-    monkeypatch.setattr(devices, "select_backend", slow_start)
-    gpu.fault = None  # A check of any kernel would fail, and leave a finding.
-    found = report("stats", model)
-    assert (found["backend"], "gpu-self-check" in codes(found)) == ("cpu", False)
-
-
-@pytest.mark.exhaustive
-def test_forked_children_are_relieved_too(workdir):
-    model = saved("many.safetensors", {f"w{n}": gaussian(8, 64, seed=n) for n in range(600)})
-    relieved = """
-from fpqcli.measuring.gpu import choice, late_start
-from fpq_kernels.backend import select_backend
-late_start.LateGpu.advance = lambda *_: choice.Gpu(select_backend("reference"), "cpu")
-"""
-    args = "stats", model, "--format", "mxfp8", "--threads", 2, "--json"
-    found = json.loads(in_subprocess(*args, before=relieved).stdout)
-    assert found["backend"] == "reference"
-    assert_same_rows(found, report(*args[:-1]))
+    assert choice._pays([[SimpleNamespace(tensor=tensor)] * 2] * count, threads) == pays
 
 
 @pytest.mark.usefixtures("long_job")

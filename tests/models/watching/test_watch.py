@@ -324,7 +324,7 @@ def test_a_layer_that_never_runs_or_cannot_be_read_is_named():
     ("options", "message"),
     [
         ({"every": 0}, "every must be"),
-        ({"start_step": 1.5}, "start_step must be"),
+        ({"start_step": 1.5}, "start_step cannot be 1.5"),
         ({"formats": "nvfp5"}, "Did you mean 'nvfp4'"),
         ({"formats": "bfloat16"}, "no layer with a format"),
         ({"blocks": "some"}, "write an index"),

@@ -112,9 +112,9 @@ def test_lint_does_not_pass_a_row_that_it_could_not_compare(visit):
     page = visit(written("lint", *args))
     results = [(line["tensor"][7], line["result"]) for line in table(page, "#tensors")]
     assert results == [("2", "not compared"), ("0", "passed"), ("1", "passed")]
-    assert "1 tensor could not be compared" in page.locator(".verdict").text_content()
-    gap = "layers.2.w.weight, not compared with the original"
-    assert context(page) == {"Reference": "m.safetensors", "Not checked": gap}
+    gap = "Not checked: layers.2.w.weight, not compared with the original."
+    assert gap in page.locator(".verdict").text_content()
+    assert context(page) == {"Reference": "m.safetensors"}
     page.get_by_label("Colour by").select_option(label="result")
     (levels,) = traces(page.locator("#layers .chart"))[0]["z"]
     assert levels[0] == levels[1] != levels[2]

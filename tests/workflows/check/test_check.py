@@ -6,6 +6,7 @@ import torch
 
 from support import oracle
 from support.cli import SAMPLES, codes, error, fpq, in_subprocess, report, saved
+from support.pages import Packed
 from support.tensors import gaussian
 from support.writers import modelopt_nvfp4
 
@@ -78,8 +79,10 @@ def test_no_limit_is_a_gate_on_nan_alone_and_says_so(model):
     assert "only NaN and Inf were checked" in result.stderr
     assert "PASSED: 2 tensors. NaN and Inf only." in result.stdout
     assert fpq("check", model, "--max", "nonfinite=0").stderr == ""
-    for name in ("r.xml", "r.md", "r.html"):
-        assert "no limit was given" in error("check", model, "--output", name)
+    for name in ("r.json", "r.xml", "r.md", "r.html"):
+        fpq("check", model, "--output", name)
+        text = Packed(name).data["heading"]["because"] if "html" in name else Path(name).read_text()
+        assert "its figures, since no limit was given" in text
 
 
 def test_a_pattern_that_matches_nothing_cannot_pass(model):

@@ -1,7 +1,6 @@
-"""Checks the arguments of `fpqcli.watch`, and works out each layer's formats."""
+"""Finds the layers that `fpqcli.watch` is to watch, and works out the formats of each."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,41 +10,13 @@ from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 from fpqcli.measuring.blocks.choice import parse_blocks
 from fpqcli.measuring.watch_log.files import PRODUCT_ROLES, TENSOR_ROLES
-from fpqcli.measuring.watch_log.limits import Limits
-from fpqcli.models.job import require_count
 from fpqcli.models.linear_layers import find_layers
 from fpqcli.models.watching.loggers import loggers_of
 from fpqcli.models.watching.session import Watch
 from fpqcli.models.watching.watcher import Watcher
 from fpqcli.settings.globs import GlobIndex
-from fpqcli.settings.parsing import limit_flags, parse_limits
-from fpqcli.settings.rules import DEFAULT_FORMATS, LimitKey
-from fpqcli.workflows.request import Request, Texts
-
-
-@dataclass(frozen=True, kw_only=True)
-class WatchRequest(Request):
-    """The arguments of `fpqcli.watch`, but for the model and the optimizer."""
-
-    include: Texts = ()
-    every: int = 1
-    start_step: int = 0
-    blocks: Any = None
-    min: Texts = ()
-    max: Texts = ()
-    log: Any = None
-    log_each_layer: bool = False
-    layers: Any = None
-
-    def limits(self) -> dict[LimitKey, float]:
-        return parse_limits(limit_flags(self.min, self.max))
-
-    @cached_property
-    def checked_limits(self) -> Limits:
-        """The limits of each row. Building them also checks the numbers of steps."""
-        require_count("every", self.every, 1)
-        require_count("start_step", self.start_step, 0)
-        return Limits(self.selection)
+from fpqcli.settings.rules import DEFAULT_FORMATS
+from fpqcli.workflows.watch.request import WatchRequest
 
 
 def make_watcher(

@@ -1,0 +1,1 @@
+"""`fpqcli.watch`. Its request needs no torch, and its workflow does."""
