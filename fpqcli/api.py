@@ -52,6 +52,7 @@ class Report:
     #: All that `--json` prints.
     document: dict[str, Any]
     _summary: str = field(default="", compare=False)
+    _not_checked: str = field(default="", compare=False)
 
     @property
     def models(self) -> list[dict[str, Any]]:
@@ -69,8 +70,7 @@ class Report:
         lines = [line for f in shown for line in (str(f), f.command and f"  {f.command}") if line]
         if more := len(self.failures) - len(shown):
             lines.append(f"... and {more:,} more")
-        lines += filter(None, [not_checked_text(self.document.get("not_checked", ()))])
-        return "\n".join(map(printable, [self._summary, *lines]))
+        return "\n".join(map(printable, filter(None, [self._summary, *lines, self._not_checked])))
 
 
 @with_keywords(Request)
@@ -172,4 +172,5 @@ def _run(
         list(report.failures),
         document,
         printable(f"fpq {report.command} {report.source}: {outcome}"),
+        not_checked_text(report),
     )

@@ -106,12 +106,12 @@ class Dump:
         Raises if the dump was captured from another model.
         """
         weights = [t for t in checkpoint.tensors if len(t.shape or ()) == 2]
-        own = {
+        recorded = {
             TensorInfo(member_name(name, "weight"), None, "", "plain"): layer
             for name, layer in self.layers.items()
         }
-        index, found = NameIndex(weights, own), dict[TensorInfo, Recording]()
-        for wanted, layer in own.items():
+        index, found = NameIndex(weights, recorded), dict[TensorInfo, Recording]()
+        for wanted, layer in recorded.items():
             if (tensor := index.named(wanted.name)) is None:
                 continue
             shape = (layer.out_features, layer.in_features)[:: -1 if layer.input_first else 1]

@@ -129,7 +129,7 @@ class _HubFolder(Folder):
         return self.prefix + name in self.repository.sizes
 
     def sniff(self, name: str, test: Callable[[File], bool]) -> bool:
-        # A request for each README and image would be slow.
+        # Only .bin files are probed, since each probe is an HTTP request.
         return name.endswith(".bin") and test(self.file(name))
 
     def file(self, name: str) -> File:

@@ -16,6 +16,7 @@ from fpq_kernels.internal import Pair, matrix_shape, round_up
 from fpqcli.checkpoints.containers.archive import Array, costly
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.names import Key, NameIndex, key_of
+from fpqcli.checkpoints.row_orders import gate_up_rows, gguf_rows
 from fpqcli.checkpoints.tensors import Checkpoint, Plane, TensorInfo, View, planes_of, text_config
 
 Matrix = NDArray[Any]
@@ -112,7 +113,7 @@ class Reference:
         """An export may store the head that its original ties to the embedding."""
         if not tensor.name.endswith(("lm_head.weight", "output.weight")):
             return None
-        config = text_config(self.reference.archives[0][1])
+        config = text_config(self.reference.archive)
         is_tied = config and config.get("tie_word_embeddings", True)
         is_head = key_of(tensor.name) == ("lm_head", "weight")
         return self.index.find(("embed_tokens", "weight")) if is_tied and is_head else None
@@ -132,7 +133,7 @@ class Reference:
         if _squeezed(theirs) == _squeezed(shape) or matrix_shape(theirs) == shape == view.matrix:
             direct = planes_of(array, view)
             yield Original(direct, array.dtype, "", array)
-            for order in self._row_orders(tensor):
+            if (order := self._gguf_order(tensor)) is not None:
                 load = costly(partial(_reordered, direct(0), order))
                 yield Original(
                     partial(_plane, array.dtype, load), array.dtype, "in llama.cpp's row order"
@@ -141,20 +142,13 @@ class Reference:
         if len(shape) > 1 and swapped.shape == shape and (theirs != shape or view.parts > 1):
             yield Original(planes_of(swapped, view), array.dtype, "transposed", array)
 
-    def _row_orders(self, tensor: TensorInfo) -> Iterator[NDArray[np.intp]]:
-        """For Llama-like models, llama.cpp interleaves the halves of each q and k head."""
-        role, rows = key_of(tensor.name)[-2:-1], tensor.view.matrix[0]
+    def _gguf_order(self, tensor: TensorInfo) -> NDArray[np.intp] | None:
         in_gguf = [c for c in (self.checkpoint, self.reference) if c.container == "gguf"]
-        if role not in (("q_proj",), ("k_proj",)) or len(in_gguf) != 1:
-            return
-        metadata = in_gguf[0].metadata
-        prefix = f"{metadata.get('general.architecture')}.attention.head_count"
-        heads = metadata.get(prefix)
-        if role == ("k_proj",):
-            heads = metadata.get(f"{prefix}_kv", heads)
-        if type(heads) is int and heads > 0 and rows % (2 * heads) == 0:
-            order = np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
-            yield order if in_gguf[0] is self.checkpoint else np.argsort(order)
+        if len(in_gguf) != 1:
+            return None
+        role = "".join(key_of(tensor.name)[-2:-1])
+        order = gguf_rows(in_gguf[0].metadata, role, tensor.view.matrix[0])
+        return order if order is None or in_gguf[0] is self.checkpoint else np.argsort(order)
 
     def _from_experts(self, tensor: TensorInfo) -> Iterator[Original]:
         """Finds an original whose experts are stacked or fused differently from the tensor's."""
@@ -184,15 +178,11 @@ class Reference:
         elif role in ("gate_proj", "up_proj") and (
             both := self._experts(stem, "gate_up_proj", numbers)
         ):
-            second = int(role == "up_proj")
             for source in both.either_way():
-                half = source.shape[0] // 2
-                picks = {
-                    "half of gate_up_proj": slice(second * half, (second + 1) * half),
-                    "alternate rows of gate_up_proj": slice(second, 2 * half, 2),
-                }
-                for how, rows in picks.items():
-                    yield source.changed(partial(_rows, rows), (half, source.shape[1]), how)
+                outputs, inputs = source.shape
+                for is_interleaved, how in ((False, "half"), (True, "alternate rows")):
+                    pick = partial(_rows, gate_up_rows(outputs, is_interleaved)[role])
+                    yield source.changed(pick, (outputs // 2, inputs), f"{how} of gate_up_proj")
 
     def _experts(self, stem: Key, role: str, numbers: range) -> _Experts | None:
         if stack := self.index.find((*stem, role)):

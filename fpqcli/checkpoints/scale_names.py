@@ -22,7 +22,6 @@ _KV = re.compile(
 )
 #: Norms and gates have parameters with these names too.
 _MAYBE_WEIGHT = re.compile(r"\.(scales?|global_scale)$")
-_NUMBER = re.compile("[0-9]+")
 
 
 def is_activation_scale(tensor: TensorInfo) -> bool:
@@ -49,11 +48,6 @@ def weight_owner(name: str) -> str | None:
 def possible_weight_owner(name: str) -> str | None:
     """The module that would own a name such as `scale`, which norms use too."""
     return _before(_MAYBE_WEIGHT, name)
-
-
-def kin(name: str) -> str:
-    """A module's name with its numbers as *, which its like in other layers and experts share."""
-    return _NUMBER.sub("*", name.removesuffix(".weight"))
 
 
 def _before(ending: re.Pattern[str], name: str) -> str | None:

@@ -23,6 +23,8 @@ from fpqcli.checkpoints.containers.archive import (
 )
 from fpqcli.checkpoints.containers.chunks import Chunked
 from fpqcli.checkpoints.stored import Size, Stored
+from fpqcli.families import family_of
+from fpqcli.families.family import Family
 from fpqcli.findings import Finding
 from fpqcli.runtime.lost_pages import confirm_no_lost_pages
 
@@ -223,6 +225,16 @@ class Checkpoint:
     #: The value of --stored-scale-layout, for files that do not record their scale layout.
     scale_layout: str | None = None
 
+    @property
+    def archive(self) -> Archive:
+        """The archive of a checkpoint that holds one model, or else the first."""
+        return self.archives[0][1]
+
+    @property
+    def family(self) -> Family:
+        """What is particular to its model."""
+        return family_in(self.archive)
+
     def confirm_unchanged(self) -> None:
         """Raises if a file changed while it was read. Call this before reporting any result."""
         for _, archive in self.archives:
@@ -233,7 +245,7 @@ class Checkpoint:
 
 def model_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the checkpoint's config.json, or an empty table if it has none."""
-    return checkpoint.archives[0][1].configs.get("config.json", {})
+    return checkpoint.archive.configs.get("config.json", {})
 
 
 def architectures(checkpoint: Checkpoint) -> str:
@@ -241,11 +253,10 @@ def architectures(checkpoint: Checkpoint) -> str:
     return str(model_config(checkpoint).get("architectures") or "")
 
 
-def model_types(archive: Archive) -> list[str]:
-    """Returns the `model_type` in an archive's config.json, and that of its text model."""
-    config = archive.configs.get("config.json", {})
-    parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
-    return [str(part["model_type"]) for part in parts if "model_type" in part]
+def family_in(archive: Archive) -> Family:
+    """Looks up the `model_type` in an archive's config.json, and that of its text model."""
+    parts = archive.configs.get("config.json", {}), text_config(archive)
+    return family_of(*(str(part["model_type"]) for part in parts if "model_type" in part))
 
 
 def text_config(archive: Archive) -> dict[str, Any]:

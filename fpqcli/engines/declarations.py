@@ -74,9 +74,11 @@ def declarations(archive: Archive) -> Iterator[Declaration | str]:
     config = archive.configs.get(file, {})
     separate = table(archive.configs.get("hf_quant_config.json", {}).get("quantization"))
     inner = table(config.get("text_config")).get("quantization_config")
-    own = table(config.get("quantization_config") or config.get("compression_config") or inner)
+    quantization = table(
+        config.get("quantization_config") or config.get("compression_config") or inner
+    )
     for source, settings in (
-        (file, own),
+        (file, quantization),
         ("hf_quant_config.json", separate and {"quant_method": "modelopt"} | separate),
         ("the file's metadata", metadata_table(archive, "quantization_config")),
     ):
@@ -85,7 +87,9 @@ def declarations(archive: Archive) -> Iterator[Declaration | str]:
             read = _READERS.get(str(method))
             found = read and read(source, settings)
             if found and found.method == "modelopt":
-                found.beside_fp8 = own.get("quant_method") == "fp8" or "weight_block_size" in own
+                found.beside_fp8 = (
+                    quantization.get("quant_method") == "fp8" or "weight_block_size" in quantization
+                )
             yield found or str(method)
     if other := table(config.get("quantization")):
         yield _mlx(other) if file == "config.json" else "Mistral's own"
@@ -182,7 +186,7 @@ def _quark(source: str, settings: Table) -> Declaration:
     return Declaration(
         source,
         "quark",
-        [(Patterns(names, Syntax.GLOB), own) for own, names in alike.items()],
+        [(Patterns(names, Syntax.GLOB), layer_scheme) for layer_scheme, names in alike.items()],
         scheme(overall) if stages(overall, "weight") else None,
         _list(settings, "exclude"),
         "exclude",

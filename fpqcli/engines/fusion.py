@@ -3,41 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
-from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_types
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.engines.roles import module_of
+from fpqcli.families.family import Family, Fusion
 from fpqcli.results.rows import grouped
-
-
-class Fusion(NamedTuple):
-    """Sibling layers that become one GEMM. Each field is a list of words."""
-
-    #: What engines call the fused layer.
-    names: str
-    #: It applies where the first of these exists.
-    parts: str
-    #: How the `model_type` starts, if only some models fuse these.
-    models: str = ""
-    #: The module that holds the parts, if it matters.
-    parent: str = ""
-
 
 #: From `packed_modules_mapping` and the weight loaders in vLLM's model_executor/models/ and
 #: models/. The first row that applies to a layer wins.
 _FUSIONS = (
-    Fusion("in_proj_qkvz", "q_proj k_proj v_proj g_proj", "olmo_hybrid", "linear_attn"),
-    # These three are only renamed.
-    Fusion("out_proj", "o_proj", "olmo_hybrid", "linear_attn"),
-    Fusion("in_proj_ba.a_proj", "a_proj", "olmo_hybrid", "linear_attn"),
-    Fusion("in_proj_ba.b_proj", "b_proj", "olmo_hybrid", "linear_attn"),
-    Fusion("fused_qkv_a_g_proj", "q_a_proj kv_a_proj_with_mqa g_proj", "kimi_k3"),
-    Fusion("in_proj_qkvgfab", "f_a_proj q_proj k_proj v_proj b_proj g_proj", "kimi_k3"),
-    Fusion("in_proj_qkvgfab", "f_a_proj q_proj k_proj v_proj b_proj", "alice"),
-    Fusion("in_proj_qkvbfg_a", "f_a_proj q_proj k_proj v_proj b_proj g_a_proj", "glm5"),
-    Fusion("qkvg_proj", "q_proj k_proj v_proj g_proj", "step5"),
-    Fusion("qkv_gate_proj", "q_proj k_proj v_proj output_gate_proj", "beam"),
-    Fusion("qkv_proj", "q_proj k_proj v_proj index_q_proj index_k_proj", "minimax_m3"),
     Fusion("qkvr", "wq_du wk_dv wv_dv wr_du"),
     Fusion("fused_wqa_wkv", "wq_a wkv"),
     Fusion("fused_wkv_wgate", "wgate wkv"),
@@ -63,7 +37,7 @@ _RENAMED |= {
     "head": "lm_head",
 }
 #: The layers that are fused in every model that has them.
-USUALLY_FUSED = {part for row in _FUSIONS if not row.models for part in row.parts.split()}
+USUALLY_FUSED = {part for row in _FUSIONS for part in row.parts.split()}
 
 #: Their own runtimes keep the projections apart, though another engine may not.
 SELDOM_FUSED = ("torchao", "comfyui")
@@ -78,20 +52,18 @@ FusedLayers = list[TensorInfo]
 class Fusions:
     """Says which of one model's layers are fused, and what engines call them."""
 
-    def __init__(self, modules: Iterable[str], kinds: Iterable[str]) -> None:
-        """`kinds` are the model's values of `model_type`."""
-        self.modules, self.rows = set(modules), defaultdict[str, list[Fusion]](list)
-        kinds = list(kinds)
-        for row in _FUSIONS:
-            if not row.models or any(kind.startswith(row.models) for kind in kinds):
-                for part in row.parts.split():
-                    self.rows[part].append(row)
+    def __init__(self, modules: Iterable[str], family: Family) -> None:
+        self.modules, self.family = set(modules), family
+        self.rows = defaultdict[str, list[Fusion]](list)
+        for row in (*family.fusions, *_FUSIONS):
+            for part in row.parts.split():
+                self.rows[part].append(row)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Fusions":
         """The fusions of a checkpoint that holds one model."""
         modules = (module_of(tensor.name) for tensor in checkpoint.tensors)
-        return cls(modules, model_types(checkpoint.archives[0][1]))
+        return cls(modules, checkpoint.family)
 
     def fused_names(self, module: str) -> list[str]:
         """The names of the fused layer that a module is part of. It is empty if there is none."""

@@ -4,13 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from fpqcli.checkpoints.containers.dtypes import BITS
-from fpqcli.checkpoints.tensors import (
-    Checkpoint,
-    TensorInfo,
-    architectures,
-    model_config,
-    model_types,
-)
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, architectures, model_config
 from fpqcli.engines import roles
 from fpqcli.engines.never_quantized import never_quantized
 from fpqcli.settings.globs import matches
@@ -45,9 +39,9 @@ def reserved_layers(
             del reserved[name]
         else:
             reserved[name] = "tied head or embedding: the two are one matrix"
-    kinds = model_types(checkpoint.archives[0][1])
+    family = checkpoint.family
     for name in ordinary:
-        if what := never_quantized(roles.module_of(name), kinds):
+        if what := never_quantized(roles.module_of(name), family):
             reserved[name] = f"kept in high precision by engines: {what}"
     if _GENERATES_TEXT.search(architectures(checkpoint)):
         towers = set(filter(roles.is_tower, ordinary))
@@ -82,7 +76,7 @@ def _singled_out(selection: Selection, reserved: Iterable[str], ordinary: set[st
     patterns = {*selection.include, *(r.match for r in rules if set(r.formats or ()) - BITS.keys())}
     named = set()
     for pattern in patterns - ordinary:
-        own = [name for name in reserved if matches(pattern, name)]
-        if own and not any(matches(pattern, name) for name in ordinary):
-            named.update(own)
+        matched = [name for name in reserved if matches(pattern, name)]
+        if matched and not any(matches(pattern, name) for name in ordinary):
+            named.update(matched)
     return named

@@ -3,15 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from fpq_kernels.internal import E4M3, Format
-from fpqcli.checkpoints.tensors import (
-    Checkpoint,
-    TensorInfo,
-    architectures,
-    model_config,
-    model_types,
-)
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, architectures, model_config
 from fpqcli.engines.roles import expert_block
-from fpqcli.engines.stacked_experts import stacked_model
 from fpqcli.findings import Finding
 
 #: Engines need one scale for each block in these exporters' files, and pad and swizzle them later.
@@ -41,8 +34,7 @@ def loading_notes(checkpoint: Checkpoint, weight_dtype: str) -> Iterator[Finding
 
 def expert_problem(checkpoint: Checkpoint, formats: Mapping[TensorInfo, Format]) -> str | None:
     """transformers decodes all experts by one scheme as it stacks them, even those that stay."""
-    model = stacked_model(model_types(checkpoint.archives[0][1]))
-    if model and model.is_always_split:
+    if (stacks := checkpoint.family.stacks) and stacks.is_always_split:
         return None
     left = any(
         len(t.shape or ()) == 2 and t.name.endswith(".weight") and expert_block(t.name)

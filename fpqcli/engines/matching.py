@@ -4,17 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fpqcli.checkpoints.numbering import expert_number, with_expert
 from fpqcli.engines.declarations import Declaration, DeclaredScheme
 from fpqcli.engines.fusion import Fusions
 from fpqcli.engines.patterns import EXCLUSION_SYNTAX, Patterns, Syntax
 from fpqcli.engines.roles import expert_block, is_embedding
 
-_EXPERT_NUMBER = re.compile(r"(?<=experts\.)[0-9]+")
 _NAMES_AN_EXPERT = re.compile(r"experts[\\.]+[0-9(\[?]")
 _GRANITE_STACK = re.compile(r"(?<=moe\.)(in|out)put_linear$")
-#: vLLM runs GPT-NeoX through transformers, as `model` (model_executor/models/transformers/base.py).
-#: It renames plain targets to suit, but not regular expressions.
-_NEOX_ROOT = "gpt_neox."
 
 
 class Exclusion(NamedTuple):
@@ -34,7 +31,7 @@ class Matcher:
         self.intended = Patterns(declared.excluded)
         # An exporter with a runtime of its own has that as its only reader.
         syntaxes = EXCLUSION_SYNTAX.get(declared.method, {declared.method: Syntax.NAMES})
-        self.readers = {name: Patterns(declared.excluded, own) for name, own in syntaxes.items()}
+        self.readers = {name: Patterns(declared.excluded, way) for name, way in syntaxes.items()}
         texts = (*declared.excluded, *(t for names, _ in declared.named for t in names.texts))
         #: Unless a pattern tells experts apart, the first of a layer's stands for them all.
         self._alike = not any(map(_NAMES_AN_EXPERT.search, texts))
@@ -79,11 +76,12 @@ class Matcher:
         if engine == "sglang" and declared.method == "compressed-tensors" and fused:
             # Most of its models do not say what their fused layers are made of.
             names = fused
-        if engine == "vllm" and module.startswith(_NEOX_ROOT):
-            yield from (scheme for own, scheme in declared.named if module in own.texts)
-            names = [f"model.{module.removeprefix(_NEOX_ROOT)}"]
+        if engine == "vllm" and (root := self.fusions.family.vllm_root) and module.startswith(root):
+            # It renames plain targets along with the modules, but not regular expressions.
+            yield from (scheme for targets, scheme in declared.named if module in targets.texts)
+            names = [f"model.{module.removeprefix(root)}"]
         for name in names:
-            yield from (scheme for own, scheme in declared.named if own.matching(name))
+            yield from (scheme for targets, scheme in declared.named if targets.matching(name))
         if "Embedding" in declared.by_class and is_embedding(module):
             yield declared.by_class["Embedding"]
         if declared.default:
@@ -93,11 +91,11 @@ class Matcher:
         yield from self.fusions.engine_names(module)
         if block := expert_block(_GRANITE_STACK.sub("experts.", module)):
             yield block  # A layer's experts are one module in an engine.
-            if not _EXPERT_NUMBER.search(module):  # A stack is looked up by its first expert.
+            if expert_number(module) is None:  # A stack is looked up by its first expert.
                 yield from (f"{block}.0.{role}_proj" for role in ("gate", "up", "down"))
 
     def _standing_for(self, module: str) -> str:
-        return _EXPERT_NUMBER.sub("0", module) if self._alike and "experts." in module else module
+        return with_expert(module, "0") if self._alike else module
 
 
 def _matching(patterns: Patterns, names: list[str]) -> list[str]:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from fpqcli.checkpoints.containers.archive import Archive
 from fpqcli.checkpoints.layouts.pool import table
+from fpqcli.families import all_families
 
 Settings = dict[str, Any]
 
@@ -63,8 +64,6 @@ _PLAIN_GGUF_KEYS = {
     "rope.scaling.yarn_beta_fast": "rope.beta_fast",
     "rope.scaling.yarn_beta_slow": "rope.beta_slow",
 }
-#: llama.cpp changes no value of these architectures, though it reorders Llama's q and k.
-PLAIN_GGUF = ("llama", "qwen2", "qwen3", "qwen2moe", "qwen3moe")
 #: The tensor in which a GGUF file holds Llama 3's rotary scaling.
 ROPE_FACTORS = "rope_freqs.weight"
 
@@ -114,30 +113,34 @@ def with_defaults(config: Mapping[str, Any]) -> Settings | None:
 def gguf_settings(archive: Archive) -> tuple[Settings, Settings]:
     """A GGUF file's settings that config.json has too, and then all of them under its own keys."""
     kind = str(archive.metadata.get("general.architecture"))
-    own = {
+    stored = {
         key.removeprefix(f"{kind}."): value
         for key, value in archive.metadata.items()
         if key.startswith(f"{kind}.") and value is not None
     }
-    names = _GGUF_KEYS | (_PLAIN_GGUF_KEYS if kind in PLAIN_GGUF else {})
-    settings = {names[key]: value for key, value in own.items() if key in names}
+    names = _GGUF_KEYS | (_PLAIN_GGUF_KEYS if is_plain_gguf(kind) else {})
+    settings = {names[key]: value for key, value in stored.items() if key in names}
     if kind.startswith("hunyuan"):  # Its converter folds the rotary scaling into the base.
         settings.pop("rope_theta", None)
-    if kind in PLAIN_GGUF and "block_count" in own:  # Without that, it is a bare file of tensors.
-        scaling = own.get(
-            "rope.scaling.type", "linear" if own.get("rope.scaling.factor") else "none"
+    if (
+        is_plain_gguf(kind) and "block_count" in stored
+    ):  # Without that, it is a bare file of tensors.
+        scaling = stored.get(
+            "rope.scaling.type", "linear" if stored.get("rope.scaling.factor") else "none"
         )
         unscaled = "llama3" if ROPE_FACTORS in archive.entries else "default"
         settings |= {"rope_type": unscaled if scaling == "none" else scaling}
         settings.setdefault("rope_theta", 10000.0)
-        if "rope.dimension_count" in own and settings.get("head_dim") in (
+        if "rope.dimension_count" in stored and settings.get("head_dim") in (
             None,
-            own["rope.dimension_count"],
+            stored["rope.dimension_count"],
         ):
-            settings["head_dim"] = own["rope.dimension_count"]
-        elif "rope.dimension_count" in own:
-            settings["partial_rotary_factor"] = own["rope.dimension_count"] / settings["head_dim"]
-    return settings, own | {"architecture": kind}
+            settings["head_dim"] = stored["rope.dimension_count"]
+        elif "rope.dimension_count" in stored:
+            settings["partial_rotary_factor"] = (
+                stored["rope.dimension_count"] / settings["head_dim"]
+            )
+    return settings, stored | {"architecture": kind}
 
 
 def llama3_factors(settings: Settings) -> NDArray[np.float64]:
@@ -156,7 +159,9 @@ def _flattened(config: Mapping[str, Any], depth: int = 0) -> Iterator[tuple[str,
         if _INERT.search(key):
             continue
         if isinstance(value, dict) and depth < _MOST_DEPTH:
-            yield from ((f"{key}.{inner}", own) for inner, own in _flattened(value, depth + 1))
+            yield from (
+                (f"{key}.{inner}", setting) for inner, setting in _flattened(value, depth + 1)
+            )
         else:
             yield key, value
 
@@ -181,3 +186,8 @@ def _with_rope_joined(config: Mapping[str, Any]) -> Settings:
         k: rope.pop(k) for k in ("rope_theta", "rope_type", "partial_rotary_factor") if k in rope
     }
     return settings | named | ({"rope": rope} if rope else {})
+
+
+def is_plain_gguf(architecture: object) -> bool:
+    """Whether llama.cpp changes no value of such a model, though it may reorder q and k."""
+    return any(architecture in family.plain_gguf for family in all_families())

@@ -1,9 +1,10 @@
 """The schemes that one engine refuses or runs wrongly, though another loads them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from fpqcli.engines import ENGINES
+from fpqcli.families.family import Stacks
 
 
 class Use(NamedTuple):
@@ -18,8 +19,8 @@ class Use(NamedTuple):
     layer: str
     #: Whether other layers of the checkpoint have another scheme.
     is_mixed: bool = False
-    #: The model's values of `model_type`.
-    kinds: tuple[str, ...] = ()
+    #: How the model's family stacks its experts, if it does.
+    stacks: Stacks | None = None
 
 
 class _Refusal(NamedTuple):
@@ -32,9 +33,7 @@ class _Refusal(NamedTuple):
     weight_only: bool | None = None
     layers: tuple[str, ...] = ()
     is_mixed: bool | None = None
-    #: How the `model_type` starts in the only models that it applies to, and in those it spares.
-    models: tuple[str, ...] = ()
-    except_in: tuple[str, ...] = ()
+    stacks: Callable[[Stacks], bool] = lambda _: True
 
 
 _MX = ("mxfp8", "mxfp4")
@@ -49,13 +48,13 @@ _REFUSALS = (
         "misreads NVFP4 and MXFP8 experts",
         families=("nvfp4", "mxfp8"),
         layers=("experts",),
-        except_in=("llama4",),
+        stacks=lambda stacks: not stacks.is_always_split,
     ),
     _Refusal(
         "transformers",
         "does not stack this model's experts again once they are split",
         layers=("experts",),
-        models=("granitemoe", "qwen3_vl_moe"),
+        stacks=lambda stacks: stacks.is_never_restacked,
     ),
     _Refusal("vllm", "runs weight-only MX with quantized inputs", families=_MX, weight_only=True),
     _Refusal("vllm", "refuses a floating-point quantized embedding", layers=("embedding",)),
@@ -76,7 +75,5 @@ def refusals(engine: str, use: Use) -> Iterator[str]:
         lists = (row.methods, use.method), (row.families, use.family), (row.layers, use.layer)
         fits = all(not allowed or value in allowed for allowed, value in lists)
         fits &= row.weight_only in (None, use.weight_only) and row.is_mixed in (None, use.is_mixed)
-        fits &= not row.models or any(kind.startswith(row.models) for kind in use.kinds)
-        fits &= not any(kind.startswith(row.except_in) for kind in use.kinds)
-        if row.engine == engine and fits:
+        if row.engine == engine and fits and row.stacks(use.stacks or Stacks()):
             yield f"{ENGINES[engine]} {row.words}"

@@ -1,6 +1,10 @@
 """Tells what a layer does in its model, from its name."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
+
+from fpqcli.checkpoints.numbering import layer_number
 
 _EMBEDDING = re.compile(r"(^|[./])(\w*embed\w*|\w*_emb|token_embd|wte|wpe|shared)([./]weight)?$")
 _HEAD = re.compile(r"(^|[./])(lm_head|embed_out|output_layer)([./]|$)|^(output|head)(\.weight)?$")
@@ -54,9 +58,14 @@ def is_tower(name: str) -> bool:
     return _TOWER.search(name) is not None
 
 
-def is_draft(name: str) -> bool:
-    """Whether this is part of a draft model for speculative decoding, by its name alone."""
-    return _DRAFT.search(name) is not None
+def is_draft(name: str, config: Mapping[str, Any]) -> bool:
+    """Whether this is part of a draft model for speculative decoding.
+
+    DeepSeek numbers its draft layer after the last of those that `config` counts.
+    """
+    depth = config.get("num_hidden_layers") if config.get("num_nextn_predict_layers") else None
+    is_past_end = type(depth) is int and not is_tower(name) and (layer_number(name) or 0) >= depth
+    return is_past_end or _DRAFT.search(name) is not None
 
 
 def is_linear_weight(name: str) -> bool:

@@ -44,8 +44,8 @@ def target_patterns(names: Sequence[str], loose: bool) -> list[str]:
     return [
         "lm_head"
         if (before, after) == ("", "lm_head$") and "lm_head.weight" in names
-        else f"re:{_WRAPPERS * loose}{before}{_either(list(own))}{after}"
-        for (before, after), own in numbers.items()
+        else f"re:{_WRAPPERS * loose}{before}{_either(list(digits))}{after}"
+        for (before, after), digits in numbers.items()
     ]
 
 

@@ -1,10 +1,12 @@
 """Reads and writes the file of a baseline, whatever its rows hold."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from fpqcli.errors import FileError
 from fpqcli.results.json_text import write_document
@@ -12,26 +14,25 @@ from fpqcli.results.rows import Row
 from fpqcli.runtime.drafts import drafted, new_text_file
 from fpqcli.runtime.text_files import read_text
 
+R = TypeVar("R")
+
 VERSION = 1
 HOW_TO_REWRITE = "Mend it, or delete it and run with --update-baseline."
 
 
-def read_rows(
-    path: Path, command: str, fields: Mapping[str, Callable[[Any], bool]], updating: bool
-) -> list[Row]:
-    """The rows of a command's baseline, each of which has a valid value for all the `fields`."""
+def read_rows(path: Path, command: str, kind: type[R], updating: bool) -> list[R]:
+    """The rows of a command's baseline, each checked against the fields of `kind`."""
     if not path.exists():
         if updating:
             return []
         raise FileError(path, "there is no such baseline. Write it with --update-baseline.")
-    text = read_text(path, "the baseline")
-    rows = _rows(path, text, command) if text.strip() else []
-    for n, row in enumerate(rows, 1):
-        for field, is_valid in fields.items():
-            if not (isinstance(row, dict) and field in row and is_valid(row[field])):
-                raise FileError(
-                    path, f"row {n} of the baseline has no valid {field}. {HOW_TO_REWRITE}"
-                )
+    text, rows = read_text(path, "the baseline"), list[R]()
+    try:
+        for row in _rows(path, text, command) if text.strip() else ():
+            rows.append(msgspec.convert(row, kind))
+    except msgspec.ValidationError as error:
+        problem = f"row {len(rows) + 1} of the baseline is not valid ({error})"
+        raise FileError(path, f"{problem}. {HOW_TO_REWRITE}") from None
     if not rows and not updating:
         raise FileError(path, "the baseline has no rows. Write it with --update-baseline.")
     return rows

@@ -22,9 +22,9 @@ def changed_quantization(new: Checkpoint, old: Checkpoint, selection: Selection)
         a, b = ours.served_as, theirs.served_as
         if a and b and a.method == b.method:
             problem = _first_difference(ours, a, b)
-        elif all(own.model_types and own.quantized for own in (ours, theirs)) and not (
-            ours.declarations and theirs.declarations
-        ):
+        elif all(
+            side.archive.configs.get("config.json") and side.quantized for side in (ours, theirs)
+        ) and not (ours.declarations and theirs.declarations):
             problem = "only one of the two has it, so engines take the other's codes for weights"
         else:
             problem = None
@@ -37,9 +37,9 @@ def changed_quantization(new: Checkpoint, old: Checkpoint, selection: Selection)
 
 def _first_difference(modules: Modules, ours: Declaration, theirs: Declaration) -> str | None:
     if ours.kv_cache != theirs.kv_cache:
-        kinds = (own.kv_cache or "unquantized" for own in (theirs, ours))
+        kinds = (side.kv_cache or "unquantized" for side in (theirs, ours))
         return "the KV cache is {} in A, and {} in B".format(*kinds)
-    matchers = [Matcher(own, modules.fusions) for own in (theirs, ours)]
+    matchers = [Matcher(side, modules.fusions) for side in (theirs, ours)]
     for tensor in modules.quantized:
         module = module_of(tensor.name).removeprefix(modules.prefix)
         a, b = (None if m.exclusion(module).engines else m.scheme(module) for m in matchers)

@@ -78,31 +78,35 @@ def comparable_settings(
     if ("text_config" in configs[0]) != ("text_config" in configs[1]):
         # One is the language model of the other, whose towers `missing-tensor` reports.
         a, b = (
-            {k: own[k] for k in a.keys() & b.keys() - {"model_type", "architectures"}}
-            for own in (a, b)
+            {k: side[k] for k in a.keys() & b.keys() - {"model_type", "architectures"}}
+            for side in (a, b)
         )
     if a.keys() != b.keys() and a.get("model_type") == b.get("model_type"):
         # A newer transformers saves defaults that an older one left out.
         full_a, full_b = map(model_settings.with_defaults, configs)
         if full_a and full_b:
             shared = a.keys() & b.keys()
-            a, b = (full | {k: own[k] for k in shared} for own, full in ((a, full_a), (b, full_b)))
+            a, b = (
+                full | {k: side[k] for k in shared} for side, full in ((a, full_a), (b, full_b))
+            )
         elif ("rope_theta" in a) != ("rope_theta" in b) and not any(
             k.startswith("rope.") for k in a | b
         ):
-            a, b = ({"rope_theta": 10000.0} | own for own in (a, b))  # Most models' default.
+            a, b = ({"rope_theta": 10000.0} | side for side in (a, b))  # Most models' default.
     lone = sorted(key for key in a.keys() ^ b.keys() if (a | b)[key] is not None)
     review.leave_out([f"{SETTING}{key}" for key in lone], "set on one side only")
     return a, b
 
 
 def _with_gguf(gguf: Archive, other: Archive, review: Review) -> tuple[Settings, Settings]:
-    (found, own), config = gguf_settings(gguf), _config(other)
+    (found, about), config = gguf_settings(gguf), _config(other)
     expected = config_settings(config)
     if "rope_type" in found and "rope_theta" not in expected:
         expected = model_settings.with_defaults(config) or expected
-    if own["architecture"] not in model_settings.PLAIN_GGUF:
-        review.not_checked.append(f"the settings that llama.cpp derives for {own['architecture']}")
+    if not model_settings.is_plain_gguf(about["architecture"]):
+        review.not_checked.append(
+            f"the settings that llama.cpp derives for {about['architecture']}"
+        )
     factors = gguf.entries.get(ROPE_FACTORS)
     if (
         isinstance(factors, Array)

@@ -11,7 +11,7 @@ from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.names import NameIndex
 from fpqcli.checkpoints.pairing import Original, Reference
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, planes_of
-from fpqcli.engines.model_settings import PLAIN_GGUF
+from fpqcli.engines.model_settings import is_plain_gguf
 from fpqcli.engines.roles import DERIVED, is_head
 from fpqcli.findings import Finding
 from fpqcli.judging.bad_reference import bad_reference
@@ -39,7 +39,7 @@ class PlainTensors:
         self.is_converted = in_gguf[0] != in_gguf[1] or any(
             t.producer in ("mlx", "ollama") for t in checkpoint.tensors
         )
-        self.knows_norms = not any(in_gguf) or kind in PLAIN_GGUF
+        self.knows_norms = not any(in_gguf) or is_plain_gguf(kind)
 
     def is_comparable(self, tensor: TensorInfo) -> bool:
         """Whether a tensor is a plain one whose original can show a change."""
@@ -117,7 +117,7 @@ def _rescaled(checkpoint: Checkpoint) -> tuple[set[TensorInfo], set[TensorInfo]]
     The first set has the norms that it names, which are checked with the weights that they feed.
     """
     rescalings = [tensor.rescaling for tensor in checkpoint.tensors if tensor.rescaling]
-    changes, norms = {own.what for own in rescalings}, {own.norm for own in rescalings}
+    changes, norms = {change.what for change in rescalings}, {change.norm for change in rescalings}
     plain = [tensor for tensor in checkpoint.tensors if tensor.values and changes]
     named = {tensor for tensor in plain if tensor.name in norms}
     if None not in norms:

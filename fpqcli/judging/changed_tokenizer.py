@@ -25,7 +25,7 @@ def changed_tokenizer(checkpoint: Checkpoint, original: Checkpoint, selection: S
     review, name = Review(), f"{SETTING}tokenizer"
     if not (model_config(original) and selection.covers(name)):
         return review
-    folders = [find_folder(own.label, [])[0] for own in (checkpoint, original)]
+    folders = [find_folder(side.label, [])[0] for side in (checkpoint, original)]
     differing, absent = [], []
     for file in filter(folders[1].has, (_TOKENIZER, *_OTHER_FILES)):
         if checkpoint.container == "gguf" or not folders[0].has(file):
@@ -36,7 +36,7 @@ def changed_tokenizer(checkpoint: Checkpoint, original: Checkpoint, selection: S
             continue
         if file == _TOKENIZER:
             ids, expected = (
-                _ids(parse_json_object(*own, "it")) for own in ((ours, new), (theirs, old))
+                _ids(parse_json_object(*side, "it")) for side in ((ours, new), (theirs, old))
             )
             if moved := [token for token, number in expected.items() if ids.get(token) != number]:
                 message = (

@@ -52,8 +52,8 @@ def kv_scale_faults(modules: Modules, backend: Backend[Any]) -> Review:
         return review
     review.findings += _absent(modules, found)
     scales = []
-    for attention, own in found.items():
-        for role, tensor in own.items():
+    for attention, by_role in found.items():
+        for role, tensor in by_role.items():
             value = float(np.median(tensor.arrays[0].floats()))
             sizes = _expected_rms(modules, attention, role, backend)
             # `bad-global-scale` reports the others. NVFP4's scales cover another range.
@@ -82,23 +82,25 @@ def _absent(modules: Modules, found: dict[str, dict[str, TensorInfo]]) -> Iterat
     """Each layout spells a scale in its own way, so an absent one is named as vLLM names it."""
     projections = (m for m in modules.weights if m.rpartition(".")[2] in ("k_proj", *_FUSED))
     attentions = (
-        m.rpartition(".")[0] for m in projections if not (roles.is_tower(m) or roles.is_draft(m))
+        m.rpartition(".")[0]
+        for m in projections
+        if not (roles.is_tower(m) or roles.is_draft(m, {}))
     )
-    has_values = any("v" in own for own in found.values())
+    has_values = any("v" in by_role for by_role in found.values())
     for attention in dict.fromkeys([*found, *attentions]):
-        own = found.get(attention, {})
-        if len(own) == 2 or f"{attention}.k_proj" in modules.out_of_reach:
+        by_role = found.get(attention, {})
+        if len(by_role) == 2 or f"{attention}.k_proj" in modules.out_of_reach:
             continue
-        name = f"{attention}.{'v' if 'k' in own else 'k'}_scale"
-        if own and has_values:
+        name = f"{attention}.{'v' if 'k' in by_role else 'k'}_scale"
+        if by_role and has_values:
             message = "the cache has a scale for only one of its keys and values. Calibrate both."
             yield Finding("missing-scale", "error", name, message)
-        elif own and f"{attention}.v_proj" in modules.weights:
+        elif by_role and f"{attention}.v_proj" in modules.weights:
             message = (
                 "it is absent, so engines scale the values as the keys, or by 1. Calibrate it."
             )
             yield Finding("missing-scale", "warning", name, message)
-        elif not own:
+        elif not by_role:
             message = (
                 "other blocks have scales for their KV cache, and engines take this one's as 1."
             )
@@ -127,7 +129,7 @@ def _expected_rms(
         # Some models normalize keys or values with no weight, which leaves no tensor to show it.
         if (
             not (norm and weight and norm.numel == weight.view.matrix[1])
-            or modules.has_weightless_kv_norm
+            or modules.family.has_weightless_kv_norm
         ):
             return None
         shares = _column_mean_squares(weight, backend)

@@ -1,10 +1,10 @@
 """A tensor of the original is absent from the checkpoint, or has another shape there."""
 
-import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from fpqcli.checkpoints.containers.archive import Archive
+from fpqcli.checkpoints.numbering import layer_number
 from fpqcli.checkpoints.pairing import Reference
 from fpqcli.checkpoints.tensors import TensorInfo, text_config
 from fpqcli.engines import roles
@@ -13,7 +13,6 @@ from fpqcli.findings import Finding, Severity
 from fpqcli.judging.review import Review
 from fpqcli.settings.rules import Selection
 
-_LAYER = re.compile(r"(?<![^.])[0-9]+(?=\.)")
 _WHOLE_FILES = ("model.safetensors", "consolidated.safetensors", "pytorch_model.bin")
 
 
@@ -43,20 +42,18 @@ def _missing(reference: Reference, selection: Selection, must_be_whole: bool) ->
         if source := reference.index.named(tensor.name):
             yield from _about_shape(tensor, source) if selection.takes(tensor.name) else ()
         else:
-            unpaired.add(_layer_of(tensor.name))
-    unpaired |= {_layer_of(t.name) for t in checkpoint.tensors if t.kind == "unsupported"}
+            unpaired.add(layer_number(tensor.name))
+    unpaired |= {layer_number(t.name) for t in checkpoint.tensors if t.kind == "unsupported"}
     archives = [archive for _, archive in checkpoint.archives]
-    config = text_config(reference.reference.archives[0][1]) or text_config(archives[0])
-    depth = config.get("num_hidden_layers")
+    config = text_config(reference.reference.archive) or text_config(archives[0])
     is_whole = must_be_whole or all(map(is_whole_model, archives))
     for tensor in reference.left_over():
-        name, layer = tensor.name, _layer_of(tensor.name)
+        name, layer = tensor.name, layer_number(tensor.name)
         skipped = selection.why_not(tensor, selection.settings(name), any_axes=True)
         is_tied = roles.is_head(name) and _ties(reference)
         if skipped or is_tied or roles.DERIVED.search(name) or not selection.takes(name):
             continue
-        # DeepSeek numbers its draft layer after the last of the model's own.
-        is_extra = roles.is_draft(name) or (type(depth) is int and layer >= depth)
+        is_extra = roles.is_draft(name, config)
         is_dropped_tower = roles.is_tower(name) and not any(map(roles.is_tower, reference.own))
         if is_whole and not (
             is_extra or is_dropped_tower or (layer in unpaired and not must_be_whole)
@@ -71,7 +68,7 @@ def _ties(reference: Reference) -> bool:
     """Whether the configuration allows a tied head. transformers' default is to tie it."""
     checkpoint = reference.checkpoint
     configured = reference.reference if checkpoint.container == "gguf" else checkpoint
-    config = text_config(configured.archives[0][1])
+    config = text_config(configured.archive)
     is_headless = checkpoint.container == "gguf" or has_tied_head(checkpoint)
     return is_headless and bool(config.get("tie_word_embeddings", True))
 
@@ -87,7 +84,3 @@ def _about_shape(tensor: TensorInfo, source: TensorInfo) -> Iterator[Finding]:
         f"its shape is {ours}, but its original's is {theirs}. Check that the two belong together."
     )
     yield Finding("missing-tensor", severity, tensor.name, message)
-
-
-def _layer_of(name: str) -> int:
-    return int(found[0][:9]) if (found := _LAYER.search(name)) else -1

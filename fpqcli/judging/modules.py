@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from fpqcli.checkpoints.containers.archive import Archive
-from fpqcli.checkpoints.scale_names import input_owner, kin, weight_owner
-from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_types
+from fpqcli.checkpoints.numbering import kin
+from fpqcli.checkpoints.scale_names import input_owner, weight_owner
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, family_in
 from fpqcli.engines.declarations import Declaration, declarations
 from fpqcli.engines.fusion import CROSS_QUERY, Fusions
 from fpqcli.engines.patterns import EXCLUSION_SYNTAX
@@ -18,7 +19,7 @@ class Modules:
 
     def __init__(self, prefix: str, archive: Archive, tensors: Sequence[TensorInfo]) -> None:
         self.prefix, self.archive, self.tensors = prefix, archive, tensors
-        self.model_types = model_types(archive)
+        self.family = family_in(archive)
         self.weights = {module_of(t.name): t for t in tensors if t.kind != "auxiliary"}
         self.quantized = [tensor for tensor in tensors if tensor.copies]
         self.loose = [t for t in tensors if not t.copies and "scale" in t.name[-24:]]
@@ -36,19 +37,11 @@ class Modules:
         known = (found for found in self.declarations if isinstance(found, Declaration))
         return next((found for found in known if found.method in EXCLUSION_SYNTAX), None)
 
-    @property
-    def has_weightless_kv_norm(self) -> bool:
-        """Whether its attention normalizes keys or values by a norm that has no weight."""
-        return any(
-            kind.startswith(("llama4", "gemma3n", "gemma4", "nanochat"))
-            for kind in self.model_types
-        )
-
     @cached_property
     def fusions(self) -> Fusions:
         """Which of its layers engines fuse. Modules may be named with the prefix or without."""
         bare = (module.removeprefix(self.prefix) for module in self.weights)
-        return Fusions([*self.weights, *bare], self.model_types)
+        return Fusions([*self.weights, *bare], self.family)
 
     @cached_property
     def fused_groups(self) -> list[list[TensorInfo]]:

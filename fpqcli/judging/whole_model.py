@@ -83,8 +83,8 @@ def require_other_reference(checkpoint: Checkpoint, reference: Checkpoint | None
     ):
         return
     ours, theirs = (
-        {os.path.realpath(file.label) for _, archive in own.archives for file in archive.files}
-        for own in (checkpoint, reference)
+        {os.path.realpath(file.label) for _, archive in side.archives for file in archive.files}
+        for side in (checkpoint, reference)
     )
     if ours == theirs:
         problem = "it is quantized and is its own --reference, so no damage could show"

@@ -118,9 +118,9 @@ class _CaseFinder:
         return result
 
     def plain(self, tensor: TensorInfo, settings: Rule) -> list[Case]:
-        own = own_values(tensor)
-        assert own is not None
-        if own.dtype == "float64":
+        values = own_values(tensor)
+        assert values is not None
+        if values.dtype == "float64":
             message = "float64 values are rounded to float32 before they are measured."
             self.note("float64", tensor, message)
         cases, formats = [], settings.formats
@@ -130,7 +130,7 @@ class _CaseFinder:
         elif self.reference is not None:
             # Only the blocks matter, for summing in.
             fmt = replace(parse_format("mxfp8"), name=tensor.dtype)
-            if case := self.paired(Case(tensor, fmt, False, "stored", own, own.planes)):
+            if case := self.paired(Case(tensor, fmt, False, "stored", values, values.planes)):
                 cases.append(case)
             else:
                 self.skip(tensor, f"{UNPAIRED}: not in the reference")
@@ -142,7 +142,9 @@ class _CaseFinder:
         for name in () if tensor.is_vector else scaled:
             for columnwise in settings.orientations or (False,):
                 cases.append(
-                    self.simulated(Case(tensor, scaled_format(name), columnwise, "simulated", own))
+                    self.simulated(
+                        Case(tensor, scaled_format(name), columnwise, "simulated", values)
+                    )
                 )
         if tensor in self.conv1d and scaled and not settings.orientations:
             message = (

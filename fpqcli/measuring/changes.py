@@ -58,8 +58,8 @@ class History:
     steps: Sequence[int]
     #: For each key of SIGNALS, an array of [steps, series].
     values: Mapping[str, Floats]
-    #: The channels of a series that were hot when it was last seen.
-    last_hot: Callable[[int], list[Row]]
+    #: The channels of a series that stay hot.
+    hot_channels: Callable[[int], list[Row]]
     #: Marks the series whose amax follows a loss scale, and so says nothing.
     is_loss_scaled: Sequence[bool] = ()
 
@@ -91,7 +91,7 @@ def find_changes(history: History) -> list[Row]:
     rows, kinds = list(map(_led, grouped(found, subject).values())), Counter[object]()
     ranked: list[tuple[bool, bool, int]] = []
     for row in rows:
-        row["hot_channels"] = history.last_hot(row.pop("place"))
+        row["hot_channels"] = history.hot_channels(row.pop("place"))
         kinds[kind := (row["metric"], row["role"])] += 1
         ranked.append((not row["alarm"], kinds[kind] > 1 and row["alarm"], len(ranked)))
     return [rows[n] for *_, n in sorted(ranked)]

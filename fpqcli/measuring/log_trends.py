@@ -1,13 +1,17 @@
 """Follows each series of a log through its steps, in bounded memory."""
 
+from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, overload
+from dataclasses import dataclass, field
+from statistics import median
+from typing import overload
 
 import numpy as np
 
 from fpq_kernels.internal import Floats
 from fpqcli.measuring.changes import SIGNALS, History, signal_values
-from fpqcli.measuring.outliers.lines import MAX_HOT_CHANNELS
+from fpqcli.measuring.outliers.lines import MAX_HOT_CHANNELS, stays_hot
 from fpqcli.measuring.trends import listed
 from fpqcli.measuring.watch_log.reader import KEY_FIELDS, LoggedStep, SeriesKey
 from fpqcli.results.rows import Row
@@ -16,6 +20,15 @@ from fpqcli.results.rows import Row
 MAX_POINTS = 1 << 20
 _LEAST_STEPS = 32
 _MAX_TRACKED_CHANNELS = 64
+
+
+@dataclass(slots=True)
+class _Channel:
+    #: Its RMS over the median channel's, in each step that it was hot in.
+    ratios: "array[float]" = field(default_factory=lambda: array("f"))
+    #: The last of those steps, counted among its tensor's, and how many in a row ended there.
+    last: int = 0
+    run: int = 0
 
 
 class Follower:
@@ -31,9 +44,9 @@ class Follower:
         self._points: list[Floats] = []
         self._previous: LoggedStep | None = None
         self._indices: list[int] = []
-        #: For each tensor and channel: the steps that it was hot in, their ratios' sum, the last of
-        #: those steps, and its ratio then.
-        self._hot: dict[tuple[str, str], dict[int, list[Any]]] = {}
+        #: For each tensor: how many steps had it, and its channels that have been hot.
+        self._seen: Counter[tuple[str, str]] = Counter()
+        self._hot: dict[tuple[str, str], dict[int, _Channel]] = {}
 
     def add(self, step: LoggedStep) -> None:
         """Takes the next step."""
@@ -68,19 +81,16 @@ class Follower:
         series = [{key: row[key] for key in KEY_FIELDS} | {"rank": None} for row in rows]
         scaled = [(row["role"], row["dtype"]) == ("output_grad", "float16") for row in rows]
         values = dict(zip(SIGNALS, grid, strict=False))
-        return History(
-            series, self.steps, values, lambda n: self.hot_channels(rows[n], True), scaled
-        )
+        return History(series, self.steps, values, lambda n: self.hot_channels(rows[n]), scaled)
 
-    def hot_channels(self, row: Row, only_latest: bool = False) -> list[Row]:
-        """The channels that are hot in a series' latest row, and others that were in most steps."""
-        found = []
-        for index, (count, total, step, ratio) in self._hot.get(
-            (row["name"], row["role"]), {}
-        ).items():
-            if step == row["step"] or (2 * count > self.step_count and not only_latest):
-                own = ratio if step == row["step"] else total / count
-                found.append({"index": index, "steps": count, "rms_ratio": own})
+    def hot_channels(self, row: Row) -> list[Row]:
+        """The channels of a series' tensor that stay hot, the largest first."""
+        seen = self._seen[tensor := (row["name"], row["role"])]
+        found = [
+            {"index": index, "steps": len(c.ratios), "rms_ratio": median(c.ratios)}
+            for index, c in self._hot.get(tensor, {}).items()
+            if stays_hot(len(c.ratios), c.run * (c.last == seen), seen)
+        ]
         return sorted(found, key=lambda channel: -channel["rms_ratio"])[:MAX_HOT_CHANNELS]
 
     def _keep_rows_but(self, continuing: set[SeriesKey]) -> None:
@@ -91,16 +101,19 @@ class Follower:
             self.latest |= zip((step.keys[n] for n in places), rows, strict=True)
 
     def _add_hot_channels(self, step: LoggedStep) -> None:
+        self._seen.update({key[:2] for key in step.keys})
         for part in (part for part in step.parts if part.hot_channels):
-            own = self._hot.setdefault((part.name, part.role), {})
-            for channel in part.hot_channels:
-                entry = own.setdefault(channel.index, [0, 0.0, None, 0.0])
-                if entry[2] != step.number:
-                    entry[:] = entry[0] + 1, entry[1] + channel.rms_ratio, step.number, 0.0
-                entry[3] = max(entry[3], channel.rms_ratio)
-            if len(own) > 2 * _MAX_TRACKED_CHANNELS:
-                kept = sorted(own.items(), key=lambda item: (item[1][2] == step.number, item[1][0]))
-                self._hot[part.name, part.role] = dict(kept[-_MAX_TRACKED_CHANNELS:])
+            tensor = part.name, part.role
+            channels, now = self._hot.setdefault(tensor, {}), self._seen[tensor]
+            for hot in part.hot_channels:
+                channel = channels.get(hot.index) or channels.setdefault(hot.index, _Channel())
+                if channel.last != now:  # Otherwise another rank has already given it.
+                    channel.run = channel.run * (channel.last == now - 1) + 1
+                    channel.last = now
+                    channel.ratios.append(hot.rms_ratio)
+            if len(channels) > 2 * _MAX_TRACKED_CHANNELS:
+                kept = sorted(channels.items(), key=lambda c: (c[1].last == now, len(c[1].ratios)))
+                self._hot[tensor] = dict(kept[-_MAX_TRACKED_CHANNELS:])
 
 
 class Trends(Sequence[Row]):

@@ -75,8 +75,10 @@ class Measurer:
                 elif self.channels is None:
                     measured = _measure_on_host(cases, host, advance)
                 else:
-                    measured = _measure_on_host(cases, host, advance, own := empty_channels(cases))
-                    self.channels.update(own)
+                    measured = _measure_on_host(
+                        cases, host, advance, channel_sums := empty_channels(cases)
+                    )
+                    self.channels.update(channel_sums)
                 ranging, pairs = (
                     host if self.with_block_range else None,
                     zip(cases, measured, strict=True),

@@ -11,7 +11,7 @@ from fpqcli.checkpoints.tensors import Checkpoint
 from fpqcli.measuring.changes import SIGNALS, History, find_changes, signal_values
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.outliers.hotspots import column_ratios
-from fpqcli.measuring.outliers.lines import MAX_OUTLIERS, OUTLIER_RATIO, hot_channels
+from fpqcli.measuring.outliers.lines import MAX_HOT_CHANNELS, MAX_OUTLIERS, OUTLIER_RATIO, stays_hot
 from fpqcli.measuring.report import StatsReport
 from fpqcli.measuring.watch_log.pooling import as_value, column_of
 from fpqcli.results.rows import Row, format_and_orientation, grouped
@@ -37,32 +37,30 @@ def add_trends(
     def amax(result: CaseResult) -> float | None:
         """A spike is in few tokens, so those that were kept are likely to miss it."""
         tensor = result.case.tensor
-        own = tensor.name.removeprefix(checkpoint.archives[tensor.member][0])
-        return (recorded[tensor.member] or {}).get(own, result.row["amax"])
+        bare = tensor.name.removeprefix(checkpoint.archives[tensor.member][0])
+        return (recorded[tensor.member] or {}).get(bare, result.row["amax"])
 
     trends: list[Row] = []
-    last_hot: list[list[Row]] = []
     for (name, rank), results in series.items():
         ratios: dict[int, NDArray[np.float64]] = {}
         for result in results:
             if result.row["step"] not in ratios:
                 ratios[result.row["step"]] = column_ratios(result.case, report.host)
             progress(result.case.tensor.numel, total)
-        hot = _hot_channels(list(ratios.values()))
-        for (fmt, way), own in grouped(results, lambda r: format_and_orientation(r.row)).items():
-            own.sort(key=lambda result: result.row["step"])
-            rows = [result.row | {"amax": amax(result)} for result in own]
+        hot = _hot_channels([ratios[step] for step in sorted(ratios)])
+        for (fmt, way), line in grouped(results, lambda r: format_and_orientation(r.row)).items():
+            line.sort(key=lambda result: result.row["step"])
+            rows = [result.row | {"amax": amax(result)} for result in line]
             trends.append(
                 {"name": name, "format": fmt, "orientation": way, "rank": rank}
                 | {"steps": [row["step"] for row in rows]}
                 | {key: listed(key, v) for key, v in signal_values(column_of(rows)).items()}
                 | {"hot_channels": hot}
-                | {"sampled": any(recorded[result.case.tensor.member] for result in own)}
+                | {"sampled": any(recorded[result.case.tensor.member] for result in line)}
             )
-            last_hot.append(hot_channels(ratios[max(ratios)]))
     if trends:
         report.extra["trends"] = trends
-        report.extra["changes"] = find_changes(_history(trends, last_hot))
+        report.extra["changes"] = find_changes(_history(trends))
 
 
 def listed(key: str, values: NDArray[np.float64]) -> list[float | None]:
@@ -70,7 +68,7 @@ def listed(key: str, values: NDArray[np.float64]) -> list[float | None]:
     return [as_value(key, value) for value in values.tolist()]
 
 
-def _history(trends: Sequence[Row], last_hot: Sequence[list[Row]]) -> History:
+def _history(trends: Sequence[Row]) -> History:
     steps = sorted({step for trend in trends for step in trend["steps"]})
     values = {key: np.full((len(steps), len(trends)), np.nan) for key in SIGNALS}
     for n, trend in enumerate(trends):
@@ -78,7 +76,7 @@ def _history(trends: Sequence[Row], last_hot: Sequence[list[Row]]) -> History:
         for key in SIGNALS:
             values[key][places, n] = np.array(trend[key], np.float64)
     series = [{key: t[key] for key in ("name", "format", "orientation", "rank")} for t in trends]
-    return History(series, steps, values, last_hot.__getitem__)
+    return History(series, steps, values, lambda n: trends[n]["hot_channels"][:MAX_HOT_CHANNELS])
 
 
 def _identity_over_steps(result: CaseResult) -> tuple[str, int | None]:
@@ -86,13 +84,14 @@ def _identity_over_steps(result: CaseResult) -> tuple[str, int | None]:
 
 
 def _hot_channels(steps: Sequence[NDArray[np.float64]]) -> list[Row]:
-    """Those that are outliers in most steps, the steadiest and then the largest first."""
+    """The channels that stay hot, the steadiest and then the largest first."""
     if len({len(ratios) for ratios in steps}) > 1:
         return []  # the last axis is not the same channels in every step
     ratios = np.stack(steps)
-    counts = (ratios >= OUTLIER_RATIO).sum(axis=0)
-    hot = np.flatnonzero(2 * counts > len(steps))
-    medians = np.median(ratios[:, hot], axis=0)
+    is_hot = ratios >= OUTLIER_RATIO
+    counts, runs = is_hot.sum(axis=0), is_hot[::-1].cumprod(axis=0).sum(axis=0)
+    hot = [n for n in np.flatnonzero(counts) if stays_hot(counts[n], runs[n], len(steps))]
+    medians = np.array([np.median(ratios[is_hot[:, n], n]) for n in hot])
     return [
         {"index": int(hot[n]), "steps": int(counts[hot[n]]), "rms_ratio": float(medians[n])}
         for n in np.lexsort((-medians, -counts[hot]))[:MAX_OUTLIERS]

@@ -97,9 +97,9 @@ class GradientHook:
         with self.owner.guard(self.tap), _unobserved(gradient):
             rows = token_rows(gradient)
             rows = rows.reshape(-1, self.width) if self.width else rows
-            for layer, own in self.backward(rows):
+            for layer, layer_gradient in self.backward(rows):
                 if layer in self.takers:
-                    self.takers[layer](own)
+                    self.takers[layer](layer_gradient)
 
 
 class _Thread(threading.local):
@@ -198,7 +198,11 @@ class Calls(Generic[S]):
                 if has_graph:
                     on_gradient(output, lambda _: self.owner.note(_RECOMPUTED_LATE))
                 return
-            elif (own := self._current()) and tap in own.graphed and tap not in own.graphless:
+            elif (
+                (opened := self._current())
+                and tap in opened.graphed
+                and tap not in opened.graphless
+            ):
                 return  # The gradient goes to the first run.
             width = output.size(-1) if has_graph and not hasattr(output, "device_mesh") else 0
             dtype, builds_graph = autocast_dtype(values[0]), torch.is_grad_enabled()

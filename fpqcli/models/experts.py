@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpqcli.checkpoints.row_orders import gate_up_rows
 from fpqcli.models.local_tensors import Weight, local_part, token_rows, weight_of
 from fpqcli.models.taps import Mlp, Reading, Seen, Tap
 
@@ -46,9 +47,7 @@ class ExpertsModule:
         """The name and the output channels of each projection in a first matrix of this width."""
         if self.weights[0] == "up_proj":
             return [("up_proj", slice(None))]
-        if getattr(self.module, "is_concatenated", True):
-            return [("gate_proj", slice(width // 2)), ("up_proj", slice(width // 2, None))]
-        return [("gate_proj", slice(0, None, 2)), ("up_proj", slice(1, None, 2))]
+        return list(gate_up_rows(width, not getattr(self.module, "is_concatenated", True)).items())
 
     def activate(self, hidden: Tensor) -> Tensor:
         """The inputs of the second matrix, given the outputs of the first."""
@@ -99,8 +98,8 @@ class ExpertsModule:
 
         def backward(gradient: Tensor) -> Iterator[tuple[str, Tensor]]:
             for expert, rows, shares in routes:
-                own = gradient[rows] if shares is None else gradient[rows] * shares
-                yield from self._mlp(expert).gradients(x[rows], own)
+                routed = gradient[rows] if shares is None else gradient[rows] * shares
+                yield from self._mlp(expert).gradients(x[rows], routed)
 
         return seen(), backward
 

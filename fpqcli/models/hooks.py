@@ -51,8 +51,8 @@ class LayerHook(OwnHook):
     ) -> tuple[list[Any], Any]:
         """The first arguments in the order of the signature, however they were passed."""
         values = [*args, *(kwargs[name] for name in self.names[len(args) :] if name in kwargs)]
-        own = output[self.output_index] if isinstance(output, (tuple, list)) else output
-        return (values or list(kwargs.values()))[: self.arity], own
+        result = output[self.output_index] if isinstance(output, (tuple, list)) else output
+        return (values or list(kwargs.values()))[: self.arity], result
 
 
 class Attachment:
@@ -67,13 +67,13 @@ class Attachment:
     def switch(self, on: bool) -> None:
         """Puts them on before any others, so that they see the layer's own output."""
         for hook in self.hooks if on != self.is_on else ():
-            own: Any = hook.owner._forward_hooks
+            registered: Any = hook.owner._forward_hooks
             if on:
                 hook.owner._forward_hooks_with_kwargs[self.key] = True
-                own[self.key] = hook
-                own.move_to_end(self.key, last=False)
+                registered[self.key] = hook
+                registered.move_to_end(self.key, last=False)
             else:
-                own.pop(self.key, None)
+                registered.pop(self.key, None)
                 hook.owner._forward_hooks_with_kwargs.pop(self.key, None)
         self.is_on = on
 

@@ -51,14 +51,14 @@ def find_layers(
     model: nn.Module,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
-    own: OwnLayers | None = None,
+    custom: OwnLayers | None = None,
 ) -> Layers:
     """Raises if there is no layer, or if a pattern to include matches none."""
     if not isinstance(model, nn.Module):
         raise FpqError(f"the model must be a torch.nn.Module, not {type(model).__name__}.")
 
     modules = list(named_modules(model))
-    taps = list(_taps(modules, own or {}))
+    taps = list(_taps(modules, custom or {}))
     if not (layers := [layer for tap in taps for layer in tap.layers]):
         advice = "Name the modules that multiply by a matrix with layers=."
         raise FpqError(f"{type(model).__name__} has no linear layer that fpq knows. {advice}")
@@ -110,20 +110,24 @@ def is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and isinstance(getattr(module, "nf", None), int)
 
 
-def _taps(modules: Sequence[tuple[str, nn.Module]], own: OwnLayers) -> Iterator[Tap]:
-    if not isinstance(own, Mapping) or not all(isinstance(text, str) for text in own.values()):
-        raise FpqError(f'layers must be a dict such as {{MyLinear: "weight"}}, not {own!r}.')
-    idle = set(own)
+def _taps(modules: Sequence[tuple[str, nn.Module]], custom: OwnLayers) -> Iterator[Tap]:
+    if not isinstance(custom, Mapping) or not all(
+        isinstance(text, str) for text in custom.values()
+    ):
+        raise FpqError(f'layers must be a dict such as {{MyLinear: "weight"}}, not {custom!r}.')
+    idle = set(custom)
     # torch's attention reads the weight of its output layer, and never calls that.
     uncalled = {m.out_proj for _, m in modules if isinstance(m, nn.MultiheadAttention)}
     for name, module in modules:
         if hasattr(module, "_orig_mod") or module in uncalled:
             continue
         if (
-            key := next((key for key in own if _fits(key, name, module, own[key])), None)
+            key := next((key for key in custom if _fits(key, name, module, custom[key])), None)
         ) is not None:
             idle.discard(key)
-            yield _plain_tap(name, module, own[key].removesuffix(".T"), own[key].endswith(".T"))
+            yield _plain_tap(
+                name, module, custom[key].removesuffix(".T"), custom[key].endswith(".T")
+            )
         elif isinstance(module, nn.Linear) or is_conv1d(module):
             yield _plain_tap(name, module, "weight", is_conv1d(module))
         elif stack := ExpertsModule.of(name, module):
@@ -131,7 +135,7 @@ def _taps(modules: Sequence[tuple[str, nn.Module]], own: OwnLayers) -> Iterator[
         elif tap := nvidia_tap(name, module):
             yield tap
     for key in idle:
-        raise FpqError(f"layers: no module that fits {key!r} has a matrix named {own[key]!r}.")
+        raise FpqError(f"layers: no module that fits {key!r} has a matrix named {custom[key]!r}.")
 
 
 def _fits(key: type | str, name: str, module: nn.Module, weight: str) -> bool:
@@ -157,7 +161,9 @@ def _unattached(modules: Sequence[tuple[str, nn.Module]], taps: Sequence[Tap]) -
         is_table = isinstance(module, nn.Embedding) or kind.endswith(("Embedding", "Norm"))
         if is_table or ".parametrizations." in f".{name}":
             continue
-        for own, parameter in module.named_parameters(recurse=False):
-            is_matrix = sum(size > 1 for size in parameter.shape) > 1 and not own.endswith("bias")
-            if is_matrix and own not in weights.get(module, ()):
-                yield member_name(name, own)
+        for attribute, parameter in module.named_parameters(recurse=False):
+            is_matrix = sum(size > 1 for size in parameter.shape) > 1 and not attribute.endswith(
+                "bias"
+            )
+            if is_matrix and attribute not in weights.get(module, ()):
+                yield member_name(name, attribute)

@@ -66,7 +66,7 @@ def _read_megatron(
 def _read_linear(
     name: str, module: Any, names: Sequence[str], values: Sequence[Any], dtype: torch.dtype | None
 ) -> Reading:
-    weight, *others = (weight_of(module, own) for own in names)
+    weight, *others = (weight_of(module, attribute) for attribute in names)
     if others:  # `parameters_split` gives the one matrix several names.
         weight = weight._replace(local=torch.cat([dense(w.local) for w in (weight, *others)]))
     weight = _placed(weight, module, getattr(module, "parallel_mode", None))

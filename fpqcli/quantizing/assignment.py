@@ -25,8 +25,7 @@ from fpqcli.quantizing.layers import REQUANTIZE_ADVICE, LinearLayers, find_layer
 from fpqcli.quantizing.methods import DEFAULT_METHOD
 from fpqcli.quantizing.methods.method import Method
 from fpqcli.quantizing.stacks import restacked
-from fpqcli.quantizing.targets import compressed_tensors
-from fpqcli.quantizing.targets.compressed_tensors import WrittenScheme
+from fpqcli.quantizing.targets.target import Arrays, Target, WrittenScheme
 from fpqcli.results.rows import grouped
 from fpqcli.settings.parsing import scaled_format
 from fpqcli.settings.rules import Selection
@@ -42,8 +41,13 @@ class ScaleGroup:
     scheme: WrittenScheme
     #: The format as the rules name it.
     named: Format
+    target: Target
     #: The range that the inputs are scaled for, if the scheme quantizes them.
     input_amax: float = 0.0
+
+    def arrays(self, tensor: TensorInfo) -> Arrays:
+        """The arrays that stand for one of its weights in the file."""
+        return self.target.arrays_of(tensor.name, tensor.view.matrix, self.scheme)
 
 
 @dataclass
@@ -102,7 +106,7 @@ class Assignment:
             f"the method {self.method.name}": self.method.needs_moments
             or (self.method.weighs_columns and any(f.search for f in formats)),
         }
-        hidden_size = text_config(self.source.archives[0][1]).get("hidden_size")
+        hidden_size = text_config(self.source.archive).get("hidden_size")
         usual = tokens_for_ranges(hidden_size if type(hidden_size) is int else min(widths.values()))
         counts = {purpose: usual for purpose, is_needed in needs.items() if is_needed}
         # A dump keeps few of its tokens, so there a wide layer falls back to the search instead.
@@ -151,10 +155,11 @@ def assign(
         return Assignment(source, layers, method, inputs, True)
 
     layers = find_layers(checkpoint, selection)
-    result = Assignment(source, layers, method, inputs, weight_only or layers.has_own_mxfp4)
+    weight_only |= not layers.target.holds_activations
+    result = Assignment(source, layers, method, inputs, weight_only)
     if inputs.dump:
         result.recordings = inputs.dump.recordings(layers.checkpoint)
-    format_of = partial(_format_of, layers.selection, label, simulated)
+    format_of = partial(_format_of, layers, simulated)
     transposed = {
         tensor for tensor, recording in result.recordings.items() if recording.input_first
     }
@@ -165,11 +170,9 @@ def assign(
     for unit in layers.units:
         fmt = format_of(unit)
         assert fmt is not None
-        if layers.has_own_mxfp4 and fmt.family != "mxfp4":
-            problem = f"{unit[0].name} is given {fmt}, but gpt-oss's other experts mxfp4"
-            raise FileError(label, f"{problem}. Engines need mxfp4 for them all.")
         scheme = WrittenScheme(method.format_for(fmt), False)
-        result.groups += (ScaleGroup(own, scheme, fmt) for own in layers.fusions.scale_sets(unit))
+        for tensors in layers.fusions.scale_sets(unit):
+            result.groups.append(ScaleGroup(tensors, scheme, fmt, layers.target))
     if inputs.dump:
         _use_dump(result, inputs.dump)
     return result
@@ -179,7 +182,7 @@ def _use_dump(assignment: Assignment, dump: Dump) -> None:
     recordings, method = assignment.recordings, assignment.method
     seen = {g: recordings[g.tensors[0]] for g in assignment.groups if g.tensors[0] in recordings}
     # A row of any other kind of model may be a whole example, which says more than a token does.
-    if seen and "hidden_size" in text_config(assignment.source.archives[0][1]):
+    if seen and "hidden_size" in text_config(assignment.source.archive):
         needed, purpose = assignment.tokens_needed({g: r.in_features for g, r in seen.items()})
         if (tokens := max(recording.tokens for recording in recordings.values())) < needed:
             problem = f"it saw only {tokens:,} tokens, and {purpose} takes at least {needed:,}"
@@ -207,10 +210,9 @@ def _require_plain(checkpoint: Checkpoint) -> None:
         raise FileError(label, f"it is already quantized. {REQUANTIZE_ADVICE}")
 
 
-def _format_of(
-    selection: Selection, source: str, simulated: bool, unit: FusedLayers
-) -> Format | None:
-    asked = grouped(unit, lambda tensor: selection.settings(tensor.name).formats)
+def _format_of(layers: LinearLayers, simulated: bool, unit: FusedLayers) -> Format | None:
+    source, target = layers.checkpoint.label, layers.target
+    asked = grouped(unit, lambda tensor: layers.selection.settings(tensor.name).formats)
     (names, (first, *_)), *others = asked.items()
     if others:
         problem = f"{first.name} and {others[0][1][0].name} have different formats"
@@ -220,9 +222,9 @@ def _format_of(
     if len(names) > 1:
         problem = f"{first.name} is given {' and '.join(names)}, and can have only one"
         raise FileError(source, f"{problem}. `fpq plan` chooses between formats.")
-    if not compressed_tensors.can_hold(fmt := scaled_format(names[0])) and not simulated:
-        problem = f"compressed-tensors cannot hold {first.name} as {fmt}"
-        raise FileError(source, f"{problem}. Use nvfp4, mxfp8 or mxfp4.")
+    if not target.can_hold(fmt := scaled_format(names[0])) and not simulated:
+        problem = f"{target.label} cannot hold {first.name} as {fmt}"
+        raise FileError(source, f"{problem}. Use {target.formats_text}.")
     return fmt
 
 

@@ -155,7 +155,7 @@ def _norm_to_smooth(assignment: Assignment, group: ScaleGroup) -> TensorInfo | N
     if not (is_wanted and group.scheme.format.has_tensor_scale):
         return None
     source = assignment.source
-    name = sole_norm([t.name for t in group.tensors], model_config(source).get("model_type"))
+    name = sole_norm([t.name for t in group.tensors], model_config(source))
     norm = (
         next((tensor for tensor in source.tensors if tensor.name == name), None) if name else None
     )

@@ -35,8 +35,8 @@ def decoded_checkpoint(checkpoint: Checkpoint, selection: Selection) -> Checkpoi
     model's own.
     """
     config = model_config(checkpoint)
-    own = config.get("dtype") or config.get("torch_dtype")
-    usual = own if isinstance(own, str) and own in HIGH_PRECISION else "bfloat16"
+    declared = config.get("dtype") or config.get("torch_dtype")
+    usual = declared if isinstance(declared, str) and declared in HIGH_PRECISION else "bfloat16"
     tensors = []
     for tensor in checkpoint.tensors:
         if tensor.copies:
@@ -60,7 +60,7 @@ def no_longer_quantized(source: Checkpoint, has_inputs: bool, has_cache: bool) -
     """Warns if the source quantized its inputs or its KV cache, and the result does not."""
     if not any(tensor.copies for tensor in source.tensors):
         return
-    declared = [d for d in declarations(source.archives[0][1]) if isinstance(d, Declaration)]
+    declared = [d for d in declarations(source.archive) if isinstance(d, Declaration)]
     schemes = [
         scheme for d in declared for scheme in (d.default, *(s for _, s in d.named)) if scheme
     ]
@@ -88,8 +88,8 @@ def _decoded(tensor: TensorInfo, dtype: str, checkpoint: Checkpoint) -> TensorIn
     source, advice = checkpoint.label, "Start from the high-precision original."
     change, factors = tensor.rescaling, None
     if change:
-        own = checkpoint.archives[0][1].entries.get(f"{module_of(tensor.name)}.pre_quant_scale")
-        factors = change.factors or (own if isinstance(own, Array) else None)
+        stored = checkpoint.archive.entries.get(f"{module_of(tensor.name)}.pre_quant_scale")
+        factors = change.factors or (stored if isinstance(stored, Array) else None)
     fits = factors is None or (
         factors.dtype in HIGH_PRECISION and factors.numel == tensor.view.matrix[1]
     )

@@ -7,15 +7,16 @@ from typing import Any
 
 from fpq_kernels.internal import Backend, patches
 from fpqcli.checkpoints.containers.dtypes import BITS
-from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_types, planes_of
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, planes_of
 from fpqcli.engines import roles
 from fpqcli.engines.fusion import FusedLayers, Fusions
 from fpqcli.engines.high_precision import is_linear, reserved_layers
-from fpqcli.engines.stacked_experts import StackedModel, stacked_model
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import BAND_ITEMS
 from fpqcli.quantizing.stacks import Stack, find_stacks, selection_of_layers, with_layers
+from fpqcli.quantizing.targets import TARGETS
+from fpqcli.quantizing.targets.target import Target
 from fpqcli.results.report import Skipped
 from fpqcli.results.rows import grouped
 from fpqcli.settings.rules import Selection
@@ -33,12 +34,11 @@ class LinearLayers:
     #: The user's, with patterns that name a stack made to match its layers.
     selection: Selection
     fusions: Fusions
-    #: The input with its stacks whole, those stacks, and how engines load them.
+    #: The input with its stacks whole, and those stacks.
     stacked: Checkpoint
     stacks: list[Stack] = field(default_factory=list)
-    model: StackedModel | None = None
-    #: Whether the result is in gpt-oss's own layout, and not in that of compressed-tensors.
-    has_own_mxfp4: bool = False
+    #: The layout that the layers are written in.
+    target: Target = TARGETS[-1]
     units: list[FusedLayers] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -91,9 +91,11 @@ def find_layers(checkpoint: Checkpoint, selection: Selection) -> LinearLayers:
         if not reason and settings.formats and all(name in BITS for name in settings.formats):
             reason = f"left in high precision: a rule gives it {settings.formats[0]}"
         if not reason and tensor.view.parts > 1 and _EXPERT_STACK.search(tensor.name):
-            layers.keep_unquantized([tensor], _why_stacked(layers.model))
-        elif not reason and layers.has_own_mxfp4 and not roles.expert_block(tensor.name):
-            layers.skipped.append(Skipped(tensor, "no expert: gpt-oss's MXFP4 is only for those"))
+            layers.keep_unquantized([tensor], _why_stacked(checkpoint))
+        elif not reason and layers.target.stack_arrays and not roles.expert_block(tensor.name):
+            layers.skipped.append(
+                Skipped(tensor, f"no expert: {layers.target.label} is only for those")
+            )
         elif reason := reason or reserved.get(tensor.name):
             layers.skipped.append(Skipped(tensor, reason))
         elif is_linear(tensor):
@@ -112,25 +114,26 @@ def find_layers(checkpoint: Checkpoint, selection: Selection) -> LinearLayers:
 
 
 def _with_experts_split(checkpoint: Checkpoint, selection: Selection) -> LinearLayers:
-    """gpt-oss's experts are split only if they are offered MXFP4, the one format that they take."""
-    model = stacked_model(model_types(checkpoint.archives[0][1]))
-    stacks = find_stacks(checkpoint, model) if model else []
+    """Chooses the target. Experts that load in one format only are split if they are offered it."""
+    family = checkpoint.family
+    stacks = find_stacks(checkpoint, family.stacks) if family.stacks else []
     split = with_layers(checkpoint, stacks)
     widened = selection_of_layers(selection, stacks, split.tensors)
-    has_own_mxfp4 = bool(model and model.has_own_mxfp4)
-    if has_own_mxfp4:
+    offered = [name for rule in selection.rules for name in rule.formats or ()]
+    if only_as := family.stacks and family.stacks.only_as:
         names = (stack.experts[0][0].name for stack in stacks)
         offers = (widened.settings(name) for name in names if widened.takes(name))
         offered = [fmt for offer in offers if not offer.skip for fmt in offer.formats or ()]
-        if not any(fmt.startswith("mxfp4") for fmt in offered):
-            return replace(LinearLayers.none_of(checkpoint, selection), model=model)
-    layers = replace(LinearLayers.none_of(split, widened), stacked=checkpoint, stacks=stacks)
-    return replace(layers, model=model, has_own_mxfp4=has_own_mxfp4)
+    target = next(target for target in TARGETS if target.suits(family, offered))
+    if only_as and not target.stack_arrays:
+        return replace(LinearLayers.none_of(checkpoint, selection), target=target)
+    layers = LinearLayers.none_of(split, widened)
+    return replace(layers, stacked=checkpoint, stacks=stacks, target=target)
 
 
-def _why_stacked(model: StackedModel | None) -> str:
-    if model and model.has_own_mxfp4:
-        return "stack of experts: engines load gpt-oss's only as mxfp4"
+def _why_stacked(checkpoint: Checkpoint) -> str:
+    if (stacks := checkpoint.family.stacks) and stacks.only_as:
+        return f"stack of experts: engines load this model's only as {stacks.only_as}"
     return "stack of experts: fpq does not know how engines load this model's by expert"
 
 

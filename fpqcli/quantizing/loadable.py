@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from fpqcli.checkpoints.tensors import model_types
 from fpqcli.engines import ENGINES, roles
 from fpqcli.engines.loading import expert_problem, loading_notes
-from fpqcli.engines.never_quantized import ROUTER_MAY_BE_QUANTIZED, is_plain_tower
+from fpqcli.engines.never_quantized import is_plain_tower
 from fpqcli.engines.refusals import Use, refusals
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
@@ -28,25 +27,24 @@ def engine_verdicts(
             message = f"{about_experts[0]}. Load it in an engine."
             findings.append(Finding("experts-need-engine", "warning", None, message))
         findings += loading_notes(manifest.checkpoint, next(iter(manifest.groups)).dtype)
-    return [{"engine": name, "loads": not own, "reasons": own} for name, own in reasons.items()]
+    return [{"engine": name, "loads": not why, "reasons": why} for name, why in reasons.items()]
 
 
 def _reasons(manifest: Manifest, engine: str) -> Iterator[str]:
     if not (groups := manifest.assignment.groups):
         return
-    kinds = tuple(model_types(manifest.checkpoint.archives[0][1]))
-    method = manifest.config["quantization_config"]["quant_method"]
+    model, method = manifest.checkpoint.family, groups[0].target.method
     schemes = {(group.named.family, not group.scheme.activations) for group in groups}
     layers = dict.fromkeys(
         (roles.layer_kind(g.tensors[0].name), g.named.family, g.scheme.activations) for g in groups
     )
     for kind, family, activations in layers:
-        use = Use(method, family, not activations, kind, len(schemes) > 1, kinds)
+        use = Use(method, family, not activations, kind, len(schemes) > 1, model.stacks)
         yield from refusals(engine, use)
     if engine == "transformers" and method == "compressed-tensors":
         formats = {tensor: group.named for tensor, group in manifest.groups.items()}
         yield from filter(None, [expert_problem(manifest.checkpoint, formats)])
-    takes_routers = engine == "vllm" and any(k.startswith(ROUTER_MAY_BE_QUANTIZED) for k in kinds)
+    takes_routers = engine == "vllm" and model.may_quantize_routers
     has_experts = any(
         roles.expert_block(t.name) for t in manifest.assignment.layers.checkpoint.tensors
     )
@@ -57,5 +55,5 @@ def _reasons(manifest: Manifest, engine: str) -> Iterator[str]:
             and not (takes_routers or roles.expert_block(name))
         ):
             yield f"{ENGINES[engine]} builds routers in high precision"
-        if engine in ("vllm", "sglang") and is_plain_tower(name, kinds, method):
+        if engine in ("vllm", "sglang") and is_plain_tower(name, model, method):
             yield f"{ENGINES[engine]} builds this model's towers in high precision"

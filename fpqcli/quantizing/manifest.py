@@ -8,20 +8,16 @@ from typing import Any
 import numpy as np
 
 from fpqcli.checkpoints.containers.archive import Array
-from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.layouts.rescalings import SMOOTHED_NORMS
 from fpqcli.checkpoints.stored import Size
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_config, plain_tensor
 from fpqcli.checkpoints.writing.header import HeaderEntry
-from fpqcli.engines import roles
-from fpqcli.engines.target_patterns import knows_all_unquantized
 from fpqcli.errors import FileError
 from fpqcli.quantizing.assignment import Assignment, ScaleGroup
 from fpqcli.quantizing.decoding import is_decoded
 from fpqcli.quantizing.encoded import CacheScales
 from fpqcli.quantizing.stacks import Stack, with_layers
-from fpqcli.quantizing.targets import compressed_tensors, gpt_oss
-from fpqcli.quantizing.targets.compressed_tensors import Arrays
+from fpqcli.quantizing.targets.target import Contents
 from fpqcli.results.report import CommandReport, Skipped
 from fpqcli.results.rows import Row, grouped, identity, size_keys, size_totals
 
@@ -35,16 +31,16 @@ class Item:
 
     tensors: list[TensorInfo]
     group: ScaleGroup | None = None
-    #: Set if the one tensor is a stack that is written in gpt-oss's own layout.
+    #: Set if the one tensor is a stack that is written whole.
     stack: Stack | None = None
 
     def entries(self) -> Iterator[HeaderEntry]:
         """Every array that the item adds to its shard."""
         for tensor in self.tensors:
-            if self.stack:
-                yield from gpt_oss.arrays_of(self.stack)
+            if self.stack and self.group and (stack_arrays := self.group.target.stack_arrays):
+                yield from stack_arrays(self.stack)
             elif self.group:
-                yield from filter(None, arrays_in(self.group, tensor))
+                yield from filter(None, self.group.arrays(tensor))
             else:
                 yield HeaderEntry(tensor.name, array_of(tensor).dtype, array_of(tensor).shape)
 
@@ -92,29 +88,29 @@ def manifest_of(assignment: Assignment) -> Manifest:
     groups = {tensor: group for group in assignment.groups for tensor in group.tensors}
     quantized = [stack for stack in layers.stacks if stack.experts[0][0] in groups]
     config = dict(model_config(layers.checkpoint))
-    if layers.has_own_mxfp4:
-        _require_own_mxfp4(layers.checkpoint, layers.stacks, quantized, bool(cache_scales))
+    target, label = layers.target, layers.checkpoint.label
+    if cache_scales and not target.holds_activations:
+        raise FileError(label, f"{target.label} cannot hold KV-cache scales.")
+    if target.stack_arrays:
+        if left := next((stack for stack in layers.stacks if stack not in quantized), None):
+            problem = f"{left.tensor.name} would stay as it is, which {target.label} cannot say"
+            raise FileError(label, f"{problem}. Use {target.formats_text}.")
         checkpoint = layers.stacked
-        items = {stack.tensor: Item([stack.tensor], stack=stack) for stack in quantized}
-        config["quantization_config"] = gpt_oss.quantization_config()
+        items = {s.tensor: Item([s.tensor], groups[s.experts[0][0]], s) for s in quantized}
     else:
-        is_always_split = layers.model is not None and layers.model.is_always_split
+        is_always_split = (stacks := layers.stacked.family.stacks) and stacks.is_always_split
         checkpoint = with_layers(layers.stacked, layers.stacks if is_always_split else quantized)
         items = {t: i for g in assignment.groups for i in [Item(g.tensors, g)] for t in g.tensors}
         _require_free_names(checkpoint, groups)
-        if groups:
-            config["quantization_config"] = _described(checkpoint, assignment, bool(cache_scales))
+    if schemes := {tensor.name: group.scheme for tensor, group in groups.items()}:
+        contents = Contents(checkpoint, schemes, layers.stacks, layers.fusions, bool(cache_scales))
+        config["quantization_config"] = target.quantization_config(contents)
     if assignment.norms:
         config[SMOOTHED_NORMS] = list(assignment.norms)
     tensors = [*assignment.with_norms(checkpoint).tensors, *_cache_tensors(cache_scales)]
     ordered = (items.get(tensor) or Item([tensor]) for tensor in tensors)
     shards, total_bytes = _shards(list({id(item): item for item in ordered}.values()))
     return Manifest(checkpoint, assignment, groups, shards, config, total_bytes)
-
-
-def arrays_in(group: ScaleGroup, tensor: TensorInfo) -> Arrays:
-    """The arrays that compressed-tensors has for one weight of a group."""
-    return compressed_tensors.arrays_of(tensor.name, tensor.view.matrix, group.scheme)
 
 
 def array_of(tensor: TensorInfo) -> Array:
@@ -129,20 +125,10 @@ def _cache_tensors(cache_scales: list[CacheScales]) -> Iterator[TensorInfo]:
             yield plain_tensor(f"{scales.module}.{name}", array)
 
 
-def _require_own_mxfp4(
-    checkpoint: Checkpoint, stacks: list[Stack], quantized: list[Stack], has_cache_scales: bool
-) -> None:
-    if left := next((stack for stack in stacks if stack not in quantized), None):
-        problem = f"{left.tensor.name} would stay as it is, but gpt-oss's MXFP4 is for all experts"
-        raise FileError(checkpoint.label, f"{problem}. Give mxfp4 to those of every block.")
-    if has_cache_scales:
-        raise FileError(checkpoint.label, "gpt-oss's MXFP4 layout cannot hold KV-cache scales.")
-
-
 def _require_free_names(checkpoint: Checkpoint, groups: dict[TensorInfo, ScaleGroup]) -> None:
     scales = {t.name for t in checkpoint.tensors if t.name.endswith(("_scale", "_packed"))}
     for tensor, group in groups.items() if scales else ():
-        for name in scales.intersection(e.name for e in filter(None, arrays_in(group, tensor))):
+        for name in scales.intersection(e.name for e in filter(None, group.arrays(tensor))):
             problem = f"quantizing {tensor.name} would replace {name}"
             raise FileError(checkpoint.label, f"{problem}. Leave it as it is with --exclude.")
 
@@ -179,28 +165,8 @@ def _shards(items: list[Item]) -> tuple[list[list[Item]], int]:
     return shards, total
 
 
-def _described(checkpoint: Checkpoint, assignment: Assignment, fp8_cache: bool) -> dict[str, Any]:
-    layers = assignment.layers
-    schemes = {t.name: group.scheme for group in assignment.groups for t in group.tensors}
-    left = [
-        t.name
-        for t in checkpoint.tensors
-        if t.name not in schemes
-        and t.dtype in HIGH_PRECISION
-        and ((len(t.shape or ()) == 2 and t.name.endswith(".weight")) or t.view.parts > 1)
-    ]
-    # Engines ask about a stack by the names of its first expert, whatever the file calls it.
-    asked = {stack.tensor.name: stack.experts[0][0].name for stack in layers.stacks}
-    left += [asked[name] for name in left if name in asked and not roles.expert_block(name)]
-    every_linear = knows_all_unquantized(checkpoint, left) and not any(
-        roles.is_head(name) or roles.is_embedding(name) for name in schemes
-    )
-    config = compressed_tensors.quantization_config(schemes, left, every_linear, layers.fusions)
-    return config | {"kv_cache_scheme": compressed_tensors.FP8_CACHE if fp8_cache else None}
-
-
 def _row(tensor: TensorInfo, group: ScaleGroup) -> Row:
-    fmt, (codes, scales, tensor_scale, _) = group.named, arrays_in(group, tensor)
+    fmt, (codes, scales, tensor_scale, _) = group.named, group.arrays(tensor)
     size = Size(codes.nbytes, scales.nbytes + (tensor_scale.nbytes if tensor_scale else 0))
     row = identity(tensor, fmt.element.dtype, fmt.name, False, "stored")
     return row | size_keys(size, tensor.numel) | {"weight_only": not group.scheme.activations}

@@ -9,16 +9,10 @@ import numpy as np
 
 from fpqcli.checkpoints.containers.archive import Array, Items
 from fpqcli.checkpoints.opening import natural_order
-from fpqcli.checkpoints.tensors import (
-    ByParts,
-    Checkpoint,
-    TensorInfo,
-    model_types,
-    plain_tensor,
-    planes_of,
-)
+from fpqcli.checkpoints.row_orders import STACK_NAMES, gate_up_rows, stacks_are_input_first
+from fpqcli.checkpoints.tensors import ByParts, Checkpoint, TensorInfo, plain_tensor, planes_of
 from fpqcli.engines.roles import expert_block
-from fpqcli.engines.stacked_experts import STACK_NAMES, StackedModel, stacked_model
+from fpqcli.families.family import Stacks
 from fpqcli.results.rows import grouped
 from fpqcli.settings.globs import matches
 from fpqcli.settings.rules import Selection
@@ -41,10 +35,10 @@ class Stack:
     @property
     def layers(self) -> list[TensorInfo]:
         """The layers of all the experts."""
-        return [layer for own in self.experts for layer in own]
+        return [layer for expert in self.experts for layer in expert]
 
 
-def find_stacks(checkpoint: Checkpoint, model: StackedModel) -> list[Stack]:
+def find_stacks(checkpoint: Checkpoint, model: Stacks) -> list[Stack]:
     """Finds each block's two stacks. Their shapes together say which axis is the inputs'."""
     by_name = {t.name: t for t in checkpoint.tensors if len(t.shape or ()) == 3 and t.values}
     stacks = []
@@ -53,17 +47,20 @@ def find_stacks(checkpoint: Checkpoint, model: StackedModel) -> list[Stack]:
             parent = name.removesuffix(ending)
             if parent == name or (second := by_name.get(parent + other)) is None:
                 continue
-            (count, (a, b)), (same, (c, d)) = first.view, second.view
-            input_first = (a, b) == (d, 2 * c)
-            is_known = input_first or ((a, b) == (2 * d, c) and not model.has_own_mxfp4)
-            if is_known and (count, a, b) == first.shape and count == same:
+            input_first = stacks_are_input_first(first.shape or (), second.shape or ())
+            is_usable = input_first or not model.only_as
+            if (
+                input_first is not None
+                and is_usable
+                and (first.view.parts, *first.view.matrix) == first.shape
+            ):
                 for tensor, roles in zip((first, second), _ROLES, strict=True):
                     stacks.append(_stack(tensor, f"{parent}experts", roles, input_first, model))
     return stacks
 
 
 def _stack(
-    tensor: TensorInfo, block: str, roles: Sequence[str], input_first: bool, model: StackedModel
+    tensor: TensorInfo, block: str, roles: Sequence[str], input_first: bool, model: Stacks
 ) -> Stack:
     assert tensor.values is not None
     planes, (count, matrix) = planes_of(tensor.values, tensor.view), tensor.view
@@ -73,7 +70,7 @@ def _stack(
     def load(expert: int, n: int) -> Items:
         whole = planes(expert).load()
         whole = whole.T if input_first else whole
-        return whole[n :: len(roles)] if model.has_own_mxfp4 else whole[n * height :][:height]
+        return whole[gate_up_rows(outputs, model.is_interleaved).get(roles[n], slice(None))]
 
     def layer(expert: int, n: int) -> TensorInfo:
         array = Array(tensor.dtype, (height, inputs), partial(load, expert, n))
@@ -88,7 +85,7 @@ def with_layers(checkpoint: Checkpoint, stacks: Collection[Stack]) -> Checkpoint
     if not stacks:
         return checkpoint
     layers = {stack.tensor: stack.layers for stack in stacks}
-    tensors = [own for tensor in checkpoint.tensors for own in layers.get(tensor, [tensor])]
+    tensors = [part for tensor in checkpoint.tensors for part in layers.get(tensor, [tensor])]
     return replace(checkpoint, tensors=sorted(tensors, key=lambda t: natural_order(t.name)))
 
 
@@ -114,25 +111,25 @@ def selection_of_layers(
         return selection
     return replace(
         selection,
-        rules=[replace(r, match=own) for r in selection.rules for own in spellings(r.match)],
-        include=[own for pattern in selection.include for own in spellings(pattern)],
-        exclude=[own for pattern in selection.exclude for own in spellings(pattern)],
+        rules=[replace(r, match=text) for r in selection.rules for text in spellings(r.match)],
+        include=[text for pattern in selection.include for text in spellings(pattern)],
+        exclude=[text for pattern in selection.exclude for text in spellings(pattern)],
     )
 
 
 def restacked(checkpoint: Checkpoint) -> Checkpoint:
     """Stacks the split experts of a model that loads only so when it is not quantized."""
-    model = stacked_model(model_types(checkpoint.archives[0][1]))
+    model = checkpoint.family.stacks
     if model is None or not model.needs_stacks:
         return checkpoint
     tensors = {tensor.name: tensor for tensor in checkpoint.tensors}
-    for block, own in grouped(checkpoint.tensors, lambda t: expert_block(t.name)).items():
+    for block, members in grouped(checkpoint.tensors, lambda t: expert_block(t.name)).items():
         names = [
-            [[f"{block}.{e}.{role}.weight" for role in roles] for e in range(len(own) // 3)]
+            [[f"{block}.{e}.{role}.weight" for role in roles] for e in range(len(members) // 3)]
             for roles in _ROLES
         ]
         if block and {n for stack in names for pair in stack for n in pair} == {
-            t.name for t in own
+            t.name for t in members
         }:
             for ending, stack in zip(STACK_NAMES[0], names, strict=True):
                 experts = [[tensors.pop(name) for name in pair] for pair in stack]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from fpq_kernels.internal import Recipe, Window, column_weights, patches, select_backend
+from fpq_kernels.internal import E4M3, Recipe, Window, column_weights, patches, select_backend
 from fpqcli.checkpoints.containers.archive import Items
 from fpqcli.checkpoints.tensors import ByParts, TensorInfo, planes_of
 from fpqcli.checkpoints.writing import model_folder
@@ -18,10 +18,8 @@ from fpqcli.measuring.cases import BAND_ITEMS
 from fpqcli.quantizing.assignment import ScaleGroup
 from fpqcli.quantizing.encoded import Encoded
 from fpqcli.quantizing.layers import weight_range
-from fpqcli.quantizing.manifest import Item, Manifest, array_of, arrays_in
+from fpqcli.quantizing.manifest import Item, Manifest, array_of
 from fpqcli.quantizing.stacks import Stack
-from fpqcli.quantizing.targets import gpt_oss
-from fpqcli.quantizing.targets.compressed_tensors import global_scale
 from fpqcli.runtime.progress import Advance, Progress
 from fpqcli.runtime.read_ahead import reading_ahead
 
@@ -65,13 +63,13 @@ def write_checkpoint(
         with shard, reading_ahead(extents) as step:
             for item in items:
                 if item.stack:
-                    encoder.write_stack(item.stack, shard)
+                    encoder.write_stack(item.stack, list(item.entries()), shard)
                 elif item.group:
                     encoder.write_group(item.group, shard)
                 else:
                     _copy(item, shard, advance)
                 step()
-    if count > 1 or checkpoint.archives[0][1].has_index:
+    if count > 1 or checkpoint.archive.has_index:
         places = (
             (entry.name, name)
             for name, items in zip(names, manifest.shards, strict=True)
@@ -94,26 +92,27 @@ class _Encoder:
         self.backend = cast("CpuBackend", select_backend("cpu", threads=threads))
 
     def write_group(self, group: ScaleGroup, shard: Shard) -> None:
-        ready, amax = self._prepared(group)
+        (ready, amax), stored = self._prepared(group), group.target.tensor_scale
         for tensor in group.tensors:
-            arrays, width = arrays_in(group, tensor), tensor.view.matrix[1]
+            arrays, width = group.arrays(tensor), tensor.view.matrix[1]
             for window, codes, scales in self._pieces(tensor, ready.get(tensor), amax):
                 _put_window(shard, arrays.codes, window, width, codes)
                 _put_window(shard, arrays.scales, window, width, scales)
             if arrays.tensor_scale:
-                shard.put(arrays.tensor_scale, 0, global_scale(amax, group.scheme.format.scale_max))
+                shard.put(arrays.tensor_scale, 0, stored(amax, group.scheme.format.scale_max))
             if arrays.input_scale:
-                shard.put(arrays.input_scale, 0, global_scale(group.input_amax))
+                shard.put(arrays.input_scale, 0, stored(group.input_amax, E4M3.max))
 
-    def write_stack(self, stack: Stack, shard: Shard) -> None:
-        entries = gpt_oss.arrays_of(stack)
+    def write_stack(self, stack: Stack, entries: list[HeaderEntry], shard: Shard) -> None:
+        """Writes each expert with the rows of its layers alternating."""
+        block = self.manifest.groups[stack.experts[0][0]].scheme.format.block_cols
         for expert, layers in enumerate(stack.experts):
             ready, amax = self._prepared(self.manifest.groups[layers[0]])
             rows = layers[0].view.matrix[0]
             wholes = [np.empty((rows, len(layers), *e.shape[2:]), np.uint8) for e in entries]
             for n, layer in enumerate(layers):
                 for (down, along), *parts in self._pieces(layer, ready.get(layer), amax):
-                    span = slice(along.start // gpt_oss.BLOCK, along.stop // gpt_oss.BLOCK)
+                    span = slice(along.start // block, along.stop // block)
                     for whole, part in zip(wholes, parts, strict=True):
                         whole[down, n, span] = part.reshape(whole[down, n, span].shape)
             for entry, whole in zip(entries, wholes, strict=True):
@@ -122,18 +121,10 @@ class _Encoder:
     def _prepared(self, group: ScaleGroup) -> tuple[dict[TensorInfo, Encoded], float]:
         """The weights whose bytes are chosen, and the amax that the group's tensor scale is for."""
         provider = self.manifest.assignment.provider
-        ready = {t: own for t in group.tensors if (own := provider(t.name))}
-        others = [tensor for tensor in group.tensors if tensor not in ready]
-        amax = weight_range(others, self.backend, self.manifest.checkpoint.label)
-        for tensor, own in ready.items():
-            arrays = arrays_in(group, tensor)
-            sizes = (own.codes.shape, own.scales.shape), (own.codes.itemsize, own.scales.itemsize)
-            if sizes != ((arrays.codes.shape, arrays.scales.shape), (1, 1)):
-                raise ValueError(f"the bytes given for {tensor.name} are not its {group.named}")
-        given = {own.amax for own in ready.values()}
-        if len(given) > 1 and group.scheme.format.has_tensor_scale:
-            raise ValueError(f"the layers fused with {group.tensors[0].name} differ in their amax")
-        return ready, max(given, default=amax)
+        ready = {t: chosen for t in group.tensors if (chosen := provider(t.name))}
+        if ready:  # The group's other weights, if any, are rounded under the same amax.
+            return ready, next(iter(ready.values())).amax
+        return ready, weight_range(group.tensors, self.backend, self.manifest.checkpoint.label)
 
     def _pieces(
         self, tensor: TensorInfo, ready: Encoded | None, amax: float

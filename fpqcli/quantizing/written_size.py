@@ -1,9 +1,9 @@
 """The size of the checkpoint that `fpq quantize` would write, without `--dump`."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from fpqcli.checkpoints.numbering import folded
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.checkpoints.writing.header import entry_bytes, lay_out
 from fpqcli.checkpoints.writing.model_folder import METADATA
@@ -16,7 +16,6 @@ from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection
 #: With more matrices than this, the first tensor of each kind stands for those of the other layers
 #: and experts. That takes a small part of the time, and the headers' share is then an estimate.
 _MOST_MATRICES = 2000
-_NUMBER = re.compile(r"(?<![a-z])[0-9]+")
 
 
 def written_sizes(
@@ -30,7 +29,7 @@ def written_sizes(
     def kind(tensor: TensorInfo) -> object:
         name, settings = tensor.name, selection.settings(tensor.name)
         wanted = settings.formats, settings.skip, selection.takes(name)
-        return _NUMBER.sub("", name), tensor.shape, tensor.dtype, wanted
+        return folded(name), tensor.shape, tensor.dtype, wanted
 
     counts: dict[TensorInfo, int] = {}
     if sum(tensor.view.parts for tensor in checkpoint.tensors) > _MOST_MATRICES:

@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from fpqcli.checkpoints.numbering import folded
 from fpqcli.findings import Finding
 from fpqcli.render.screen import Screen
-from fpqcli.render.text import counted, folded
+from fpqcli.render.text import counted
 from fpqcli.results.report import Skipped
 from fpqcli.results.rows import grouped
 

@@ -9,8 +9,6 @@ from fpqcli.results.metrics import METRICS
 
 #: Not the whole model: tensors that were skipped or excluded are in no total.
 OVERALL = "all measured"
-#: A whole number between separators. Starting on a digit makes the search several times quicker.
-_INDEX = re.compile(r"[0-9](?<![^./_][0-9])[0-9]*(?![^./_])")
 _STEP = re.compile(r"(step|iter)[_-]?[0-9]+")
 
 
@@ -55,11 +53,6 @@ def elided(text: str, width: int) -> str:
         shortened = f"{text[: keep // 4]}...{text[-(keep - keep // 4) :]}"
         keep -= 1
     return shortened
-
-
-def folded(name: str) -> str:
-    """Replaces each layer or expert number in a name with *, making a pattern for `--tensor`."""
-    return _INDEX.sub("*", name)
 
 
 def counted(count: int, noun: str) -> str:

@@ -51,15 +51,15 @@ class TorchRanks(Ranks):
 
     def gather(self, found: T, task: Iterable[object]) -> Sequence[T]:
         text = ascii((version("fpqcli"), *task))
-        own = hashlib.sha256(text.encode()).digest(), None if self.rank == 0 else found
+        sent = hashlib.sha256(text.encode()).digest(), None if self.rank == 0 else found
         everyone: list[Any] = [None] * self.size
         with _waiting("another rank ended before its share was done"):
-            dist.gather_object(own, everyone if self.rank == 0 else None)
+            dist.gather_object(sent, everyone if self.rank == 0 else None)
             if self.rank:
                 raise ShareDoneError(self._shared_status(0))
         self.gathered = True
         for rank, (digest, _) in enumerate(everyone):
-            if digest != own[0]:
+            if digest != sent[0]:
                 raise FpqError(
                     f"rank {rank} has other tensors or formats than rank 0. Give every machine "
                     "the same files, flags, configuration and version of fpq."

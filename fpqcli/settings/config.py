@@ -1,12 +1,13 @@
 """fpq.toml, or [tool.fpq] in pyproject.toml. docs/configuration.md describes it."""
 
-import math
 import os
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, ValidationError, convert
 
 from fpq_kernels.internal import suggest
 from fpqcli.errors import FileError
@@ -18,19 +19,25 @@ from fpqcli.settings.rules import Rule
 
 VERSION = 1
 DEFAULT_TOLERANCE_DB = 0.05
-_KEYS = (
-    "version",
-    "checkpoint",
-    "reference",
-    "baseline",
-    "tolerance_db",
-    "method",
-    "weight_only",
-    "lint",
-    "rule",
-)
-_LINT_KEYS = ("tp", "ignore", "engine", "dump")
-_RULE_KEYS = ("match", "format", "orientation", "skip", "min", "max")
+#: For each key of a table: the type of its value, and how a message describes that.
+_Keys = dict[str, tuple[Any, str]]
+_PATH = Annotated[str, Meta(pattern=r"^[^\0]+$")], "a path in quotes"
+_BOOL = bool, "true or false, without quotes"
+_NAMES = str | list[str], "a name in quotes, or a list of names"
+_KEYS: _Keys = {
+    "version": (int, "1"),
+    **dict.fromkeys(("checkpoint", "reference", "baseline"), _PATH),
+    "tolerance_db": (Annotated[float, Meta(ge=0, lt=1e300)], "a number that is zero or more"),
+    "method": (str, 'a name such as "gptq"'),
+    "weight_only": _BOOL,
+    "lint": (dict, "written as a [lint] table"),
+    "rule": (list[dict[str, Any]], "written as a [[rule]] table, with double brackets"),
+}
+_LINT_KEYS: _Keys = {"ignore": _NAMES, "engine": _NAMES, "dump": _PATH}
+_LINT_KEYS["tp"] = Annotated[int, Meta(ge=1)], "a whole number that is 1 or more"
+_RULE_KEYS: _Keys = {"match": (str, "one pattern"), "format": _NAMES, "skip": _BOOL}
+_RULE_KEYS["orientation"] = str, "rowwise, columnwise or both"
+_RULE_KEYS |= dict.fromkeys(("min", "max"), (dict, "a table, such as { sqnr_db = 20.0 }"))
 _MISSPELT = ("fpq", "fpqcli", "fpq-cli", "fpq_cli")
 
 
@@ -56,8 +63,6 @@ class Config:
     lint: LintConfig = LintConfig()
     rules: tuple[Rule, ...] = ()
     findings: tuple[Finding, ...] = ()
-    #: The name of a method, and whether inputs stay in high precision. Each is None if it is not
-    #: set.
     method: str | None = None
     weight_only: bool | None = None
 
@@ -125,75 +130,33 @@ def _parse(path: Path, table: dict[str, Any]) -> Config:
         raise FileError(path, f"it is version {table['version']!r}, and this fpq reads {VERSION}.")
     for key in table.keys() & set(_RULE_KEYS):
         raise FileError(path, f'{key!r} belongs in a [[rule]]. Use match = "*" for every tensor.')
-    _check_keys(table, _KEYS, path)
-    rules = table.get("rule", [])
-    if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
-        raise FileError(path, "write each rule as a [[rule]] table, with double brackets.")
-    tolerance = table.get("tolerance_db", 0)
-    if type(tolerance) not in (int, float) or not 0 <= tolerance < math.inf:
-        raise FileError(path, "tolerance_db must be a number that is zero or more, such as 0.05.")
-    if (method := table.get("method")) is not None and not isinstance(method, str):
-        raise FileError(path, f'method must be a name such as "gptq", not {method!r}.')
-    if not isinstance(table.get("weight_only", False), bool):
-        raise FileError(path, "weight_only must be true or false, without quotes.")
+    _check(table, _KEYS, path)
+    _check(lint := table.get("lint", {}), _LINT_KEYS, f"{path}, [lint]")
+    for keys in (table, lint):
+        for key in keys.keys() & {"checkpoint", "reference", "baseline", "dump"}:
+            if not keys[key].startswith("hf://"):
+                keys[key] = str(path.parent / expanded(keys[key]))
+    rules = (_rule(rule, f"{path}, rule {n}") for n, rule in enumerate(table.get("rule", ()), 1))
     return Config(
         path,
-        method=method,
-        weight_only=table.get("weight_only"),
-        checkpoint=_location(path, table, "checkpoint"),
-        reference=_location(path, table, "reference"),
-        baseline=_location(path, table, "baseline"),
-        tolerance_db=table.get("tolerance_db"),
-        lint=_lint(path, table.get("lint", {})),
-        rules=tuple(_rule(rule, f"{path}, rule {n}") for n, rule in enumerate(rules, 1)),
+        **{key: table[key] for key in table.keys() - {"version", "lint", "rule"}},
+        lint=LintConfig(**lint | {key: _names(lint, key) for key in ("ignore", "engine")}),
+        rules=tuple(rules),
     )
 
 
-def _lint(path: Path, table: object) -> LintConfig:
-    if not isinstance(table, dict):
-        raise FileError(path, "write lint's settings as a [lint] table.")
-    _check_keys(table, _LINT_KEYS, f"{path}, [lint]")
-    if type(tp := table.get("tp", 1)) is not int or tp < 1:
-        raise FileError(path, "lint.tp must be a whole number that is 1 or more.")
-    ignore, engine = (
-        _names(table, "ignore", path, "unchecked"),
-        _names(table, "engine", path, "vllm"),
-    )
-    return LintConfig(tp, ignore, engine, _location(path, table, "dump"))
-
-
-def _names(table: dict[str, Any], key: str, where: object, example: str) -> tuple[str, ...]:
-    names = table.get(key, [])
-    names = [names] if isinstance(names, str) else names
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise FileError(where, f'{key} must be a name or a list of names, such as "{example}".')
-    return tuple(names)
-
-
-def _location(path: Path, table: dict[str, Any], key: str) -> str | None:
-    if key not in table:
-        return None
-    value = table[key]
-    if not isinstance(value, str) or not value or "\0" in value:
-        raise FileError(path, f"{key} must be a path in quotes.")
-    return value if value.startswith("hf://") else str(path.parent / expanded(value))
+def _names(table: dict[str, Any], key: str) -> tuple[str, ...]:
+    return (names,) if isinstance(names := table.get(key, ()), str) else tuple(names)
 
 
 def _rule(table: dict[str, Any], where: str) -> Rule:
-    _check_keys(table, _RULE_KEYS, where)
-    if not isinstance(table.get("match"), str):
+    _check(table, _RULE_KEYS, where)
+    if "match" not in table:
         raise FileError(where, 'it needs one pattern, such as match = "*.mlp.*".')
-    formats = _names(table, "format", where, "nvfp4")
-    if not isinstance(table.get("skip", False), bool):
-        raise FileError(where, "skip must be true or false, without quotes.")
-    limits = []
-    for side in ("min", "max"):
-        if not isinstance(bounds := table.get(side, {}), dict):
-            raise FileError(where, f"{side} must be a table, such as {{ sqnr_db = 20.0 }}.")
-        limits += [(side, metric, bound) for metric, bound in bounds.items()]
+    limits = [(side, k, v) for side in ("min", "max") for k, v in table.get(side, {}).items()]
     return Rule(
         table["match"],
-        parse_formats(formats, where),
+        parse_formats(_names(table, "format"), where),
         parse_orientations(table["orientation"], where) if "orientation" in table else None,
         table.get("skip"),
         parse_limits(limits, where),
@@ -201,7 +164,11 @@ def _rule(table: dict[str, Any], where: str) -> Rule:
     )
 
 
-def _check_keys(table: dict[str, Any], known: tuple[str, ...], where: object) -> None:
-    for key in table:
+def _check(table: dict[str, Any], known: _Keys, where: object) -> None:
+    for key, value in table.items():
         if key not in known:
-            raise FileError(where, f"unknown key {key!r}. {suggest(key.lower(), known)}")
+            raise FileError(where, f"unknown key {key!r}. {suggest(key.lower(), list(known))}")
+        try:
+            convert(value, known[key][0])
+        except ValidationError:
+            raise FileError(where, f"{key} must be {known[key][1]}.") from None

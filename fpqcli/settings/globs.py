@@ -29,8 +29,8 @@ class GlobIndex:
         self._always: list[int] = []
         self._found: dict[str, tuple[int, ...]] = {}
         literals = {n: _WILDCARD.split(p) for n, p in enumerate(patterns) if _WILDCARD.search(p)}
-        pieces = {n: {p for text in own for p in _pieces(text)} for n, own in literals.items()}
-        counts = Counter(piece for own in pieces.values() for piece in own)
+        pieces = {n: {p for text in texts for p in _pieces(text)} for n, texts in literals.items()}
+        counts = Counter(piece for texts in pieces.values() for piece in texts)
         for n, pattern in enumerate(patterns):
             self._by_name[pattern].append(n)
             if n in literals and pieces[n] and len(literals) > _FEW:
@@ -54,7 +54,7 @@ class GlobIndex:
         tried = self._always
         if self._by_piece:
             filed = (self._by_piece[piece] for piece in self._by_piece.keys() & _pieces(name))
-            tried = tried + [n for own in filed for n, literal in own if literal in name]
+            tried = tried + [n for entries in filed for n, literal in entries if literal in name]
         found = [n for n in tried if matches(self.patterns[n], name)]
         found += self._by_name.get(name, ())
         return tuple(sorted(set(found)) if len(found) > 1 else found)

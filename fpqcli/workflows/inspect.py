@@ -9,13 +9,7 @@ from fpqcli.measuring.stored_rows import storage_of, stored_rows
 from fpqcli.quantizing.written_size import written_sizes
 from fpqcli.results.metrics import IDENTITY, SIZES
 from fpqcli.results.report import CommandReport, Skipped
-from fpqcli.results.rows import (
-    Row,
-    dump_keys,
-    grouped,
-    size_totals,
-    sorted_rows,
-)
+from fpqcli.results.rows import Row, dump_keys, grouped, size_totals, sorted_rows
 from fpqcli.runtime.process import long_lived
 from fpqcli.runtime.progress import Stages, silently
 from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection

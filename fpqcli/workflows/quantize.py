@@ -117,7 +117,7 @@ def _companions(checkpoint: Checkpoint, output: Path, findings: list[Finding]) -
         findings.append(Finding("no-model-config", "warning", None, message))
         if member:
             return Companions()
-    weights = {file.label for file in checkpoint.archives[0][1].files}
+    weights = {file.label for file in checkpoint.archive.files}
     companions = find_companions(folder, weights, with_folders=not member)
     if companions.left_out:
         message = (

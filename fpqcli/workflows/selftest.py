@@ -91,8 +91,8 @@ def _checks(backend: Backend[Any], device: str, trusted: Backend[Any]) -> Iterat
     def outcome(index: int, row: Row) -> FormatCheck:
         fmt = parse_format(row["format"])
         # Each orientation and dtype is a kernel to compile on a GPU, so formats take turns at them.
-        own = ways if device == "cpu" else [ways[index % len(ways)]]
-        jobs = product(check.jobs, own)
+        tried = ways if device == "cpu" else [ways[index % len(ways)]]
+        jobs = product(check.jobs, tried)
         problems = [problem for job, way in jobs for problem in job(fmt, *way)]
         name = backend.name if backend.has_kernels(fmt) else "reference"
         return FormatCheck(name, device, fmt.name, problems)

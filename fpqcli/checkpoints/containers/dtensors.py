@@ -49,8 +49,8 @@ def join_ranks(ranks: Sequence[tuple[int, Archive]]) -> Archive | None:
                 parts.setdefault(name, []).append(part)
             else:
                 return None
-    for name, own in parts.items():
-        if name in whole.entries or (array := _joined(own)) is None:
+    for name, shards in parts.items():
+        if name in whole.entries or (array := _joined(shards)) is None:
             return None
         whole.entries[name] = array
     return whole

@@ -36,14 +36,14 @@ def joined(parts: Sequence[Archive]) -> Archive:
     pieces: dict[str, dict[Shape, Array | Foreign]] = {}
     for part in parts:
         for name, offsets in saved_offsets(part).items():
-            own, entry = pieces.setdefault(name, {}), part.entries[name]
+            held, entry = pieces.setdefault(name, {}), part.entries[name]
             # An empty chunk has the offsets of the next one, or lies past the end.
-            if offsets not in own or not own[offsets].nbytes:
-                own[offsets] = entry
+            if offsets not in held or not held[offsets].nbytes:
+                held[offsets] = entry
     whole = Archive("safetensors", [part.files[0] for part in parts], {})
     whole.metadata = {k: v for k, v in parts[0].metadata.items() if k != OFFSETS_KEY}
-    for name, own in pieces.items():
-        if (entry_or_none := _whole(own)) is None:
+    for name, held in pieces.items():
+        if (entry_or_none := _whole(held)) is None:
             problem = f"it was saved in chunks by several ranks, and those of {name!r} do not fit"
             raise FileError(parts[0].files[0], f"{problem} together. Copy every rank's files.")
         whole.entries[name] = entry_or_none

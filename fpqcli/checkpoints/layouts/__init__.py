@@ -20,7 +20,8 @@ from fpqcli.checkpoints.layouts import (
 )
 from fpqcli.checkpoints.layouts.pool import Pool
 from fpqcli.checkpoints.layouts.rescalings import mark_rescalings
-from fpqcli.checkpoints.tensors import TensorInfo
+from fpqcli.checkpoints.row_orders import STACK_NAMES, stacks_are_input_first
+from fpqcli.checkpoints.tensors import TensorInfo, family_in
 from fpqcli.findings import Finding
 
 #: The most specific reader is first. ModelOpt's names are also used by Quark and by many others.
@@ -38,7 +39,6 @@ _READERS = (
     modelopt.read,
     leftovers.read,
 )
-_INPUT_FIRST_MODELS = ("gpt_oss", "llama4")
 
 
 def read_tensors(
@@ -52,12 +52,21 @@ def read_tensors(
         tensor.kind in ("quantized", "unsupported") and tensor.name not in pool.oddities
         for tensor in pool.tensors
     )
-    transposes_experts = str(pool.config.get("model_type")).startswith(_INPUT_FIRST_MODELS)
+    input_first = _stacks_are_input_first(pool)
     for tensor in pool.tensors:
         tensor.in_quantized_file = quantized
         if tensor.view.parts > 1:
-            tensor.input_first = (
-                tensor.copies[0].columnwise if tensor.copies else transposes_experts
-            )
+            tensor.input_first = tensor.copies[0].columnwise if tensor.copies else input_first
     mark_rescalings(pool)
     return pool.tensors
+
+
+def _stacks_are_input_first(pool: Pool) -> bool:
+    """The shapes of a block's two plain stacks say so, or else the model's family does."""
+    shapes = {t.name: t.shape or () for t in pool.tensors if t.view.parts > 1 and not t.copies}
+    if not (shapes and (stacks := family_in(pool.archive).stacks)):
+        return False
+    gate_up, down = STACK_NAMES[0]
+    pairs = ((shape, shapes.get(name.replace(gate_up, down), ())) for name, shape in shapes.items())
+    known = (way for pair in pairs if (way := stacks_are_input_first(*pair)) is not None)
+    return next(known, stacks.input_first)

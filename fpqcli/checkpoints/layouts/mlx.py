@@ -40,11 +40,11 @@ def _build(pool: Pool, module: str, codes: Array, scale: Array) -> TensorInfo:
     if f"{module}.biases" in pool.entries or scale.dtype != "uint8":
         raise UnreadableError("MLX integer quantization")
     settings = table(pool.config.get("quantization"))
-    own = table(settings.get(module))
+    entry = table(settings.get(module))
     amax = TensorScale.of(pool.array(f"{module}.global_scale"), "amax")
-    if amax is None and own.get("global_scale") is True:
+    if amax is None and entry.get("global_scale") is True:
         raise MissingPartError("NVFP4 whose tensor scale is")
-    mode = str(own.get("mode", settings.get("mode")))
+    mode = str(entry.get("mode", settings.get("mode")))
     return packed_weight(f"{module}.weight", codes, scale, amax, mode)
 
 

@@ -1,30 +1,35 @@
 """What an exporter did to a weight before quantizing it, whichever layout holds the result."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.layouts.pool import Pool, table
 from fpqcli.checkpoints.tensors import Rescaling
+from fpqcli.families import family_of
 
 AWQ_FACTOR = "an AWQ factor"
 _PROJECTION = re.compile(r"(.*\.)(self_attn|mlp)\.(q|k|v|o|gate|up|down)_proj\.weight")
 _NORMS = {"self_attn": "input_layernorm", "mlp": "post_attention_layernorm"}
 #: A layer whose input factor is not stored had it folded into the rows of this earlier one.
 _FOLDED_INTO = {"o": "v", "down": "up"}
-#: Families whose norms multiply by their weight itself, not by one plus it.
-_PLAIN_NORMS = ("llama", "mistral", "qwen2", "qwen3", "phi3", "granite")
 #: A key of config.json. It lists the norms into which `fpq quantize` folded a smoothing.
 SMOOTHED_NORMS = "fpq_smoothed_norms"
 
 
-def sole_norm(names: Sequence[str], model_type: object) -> str | None:
+def sole_norm(names: Sequence[str], config: Mapping[str, Any]) -> str | None:
     """The norm that feeds these weights' layers and no other, if a factor can be folded into it."""
-    found = [own.groups() for name in names if (own := _PROJECTION.fullmatch(name))]
+    found = [match.groups() for name in names if (match := _PROJECTION.fullmatch(name))]
     roles = sorted(role for _, _, role in found)
-    if model_type not in _PLAIN_NORMS or roles not in (["k", "q", "v"], ["gate", "up"]):
+    if not _has_plain_norms(config) or roles not in (["k", "q", "v"], ["gate", "up"]):
         return None
     return _norm_before(names[0])
+
+
+def _has_plain_norms(config: Mapping[str, Any]) -> bool:
+    """The type of a text model does not count, since the towers beside it have other norms."""
+    return family_of(str(config.get("model_type"))).has_plain_norms
 
 
 def _norm_before(name: str) -> str | None:
@@ -64,16 +69,16 @@ def _recorded(pool: Pool, name: str) -> Rescaling | None:
     if f"{module}.svdquant_lora_a" in entries:
         return Rescaling("a low-rank correction")
     factors = entries.get(f"{module}.pre_quant_scale")
-    own = Rescaling(AWQ_FACTOR, factors if isinstance(factors, Array) else None)
+    stored = Rescaling(AWQ_FACTOR, factors if isinstance(factors, Array) else None)
     if "AWQ" not in algorithm and "_SQ" not in algorithm:
-        return own if own.factors else None
+        return stored if stored.factors else None
     found = _PROJECTION.fullmatch(name)
     if not found:
-        return own
+        return stored
     prefix, block, role = found.groups()
     for later, earlier in _FOLDED_INTO.items():
         if role == earlier and f"{prefix}{block}.{later}_proj.pre_quant_scale" not in entries:
             return Rescaling(AWQ_FACTOR)
-    if own.factors or role in _FOLDED_INTO or pool.config.get("model_type") not in _PLAIN_NORMS:
-        return own
+    if stored.factors or role in _FOLDED_INTO or not _has_plain_norms(pool.config):
+        return stored
     return Rescaling(AWQ_FACTOR, norm=_norm_before(name))

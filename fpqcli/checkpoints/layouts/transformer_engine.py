@@ -99,7 +99,9 @@ def _build(name: str, entry: Foreign, original: Array | None) -> TensorInfo:
     if kind == "hybrid_tensor":
         held = (args["rowwise"], False), (args["columnwise"], True)
         sides = [(*_arguments(side), columnwise) for side, columnwise in held if side is not None]
-    plain = {way: own["values"] for _, own, way in sides if isinstance(own.get("values"), Array)}
+    plain = {
+        way: fields["values"] for _, fields, way in sides if isinstance(fields.get("values"), Array)
+    }
     sides = [side for side in sides if side[1].get("cd" if side[2] else "rd") is not None]
     if not sides and not plain:
         raise UnreadableError("a Transformer Engine tensor without data")
@@ -113,7 +115,7 @@ def _build(name: str, entry: Foreign, original: Array | None) -> TensorInfo:
     if not isinstance(shape, tuple | list) or not all(is_count(n) and n for n in shape):
         raise UnreadableError("a Transformer Engine tensor without a shape")
     view = View(1, matrix_shape(tuple(shape)))
-    copies = [_copy(own_kind, own, view, columnwise) for own_kind, own, columnwise in sides]
+    copies = [_copy(own_kind, fields, view, columnwise) for own_kind, fields, columnwise in sides]
     tensor = quantized_tensor(name, tuple(shape), view, *copies)
     tensor.nbytes = sum(values.nbytes for values in plain.values())
     # A hybrid's plain columnwise side may be a decoding of its rowwise one, and so no original.

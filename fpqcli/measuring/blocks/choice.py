@@ -117,8 +117,8 @@ def _worst(
     picks = []
     for index in ranking.indices.tolist():
         number = bisect_right(starts, index) - 1
-        own = index - starts[number]
-        picks.append((results[number], range(own, own + 1)))
+        offset = index - starts[number]
+        picks.append((results[number], range(offset, offset + 1)))
     return picks
 
 

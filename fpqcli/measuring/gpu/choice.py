@@ -24,10 +24,7 @@ class Gpu(NamedTuple):
     device: str
 
     def problems(
-        self,
-        job: Literal["measuring", "surveying"],
-        host: Backend[Any],
-        cases: Sequence[Case],
+        self, job: Literal["measuring", "surveying"], host: Backend[Any], cases: Sequence[Case]
     ) -> list[str]:
         """How the kernels that these plain simulations need differ from the host's."""
         from concurrent.futures import ThreadPoolExecutor

@@ -187,4 +187,4 @@ def _extent(case: Case) -> Extent | None:
 def _pooled(parts: Sequence[_Later]) -> Measured:
     values, sums = zip(*(part() for part in parts), strict=True)
     whole = ValueSums.total(values)
-    return [(whole, Sums.total(own)) for own in zip(*sums, strict=True)]
+    return [(whole, Sums.total(bands)) for bands in zip(*sums, strict=True)]

@@ -13,6 +13,7 @@ OUTLIER_RATIO = 4.0
 TOP_ERRORS = 5
 MAX_OUTLIERS = 100
 MAX_HOT_CHANNELS = 8
+_STEADY_RUN = 3
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,14 @@ class Hotspots:
             for lines in self.lines
             for index in dict.fromkeys(lines.outliers[:MAX_OUTLIERS] + lines.worst)
         ]
+
+
+def stays_hot(hot_steps: int, latest_run: int, step_count: int) -> bool:
+    """Whether a channel was hot in most steps, or in each of the last few.
+
+    `latest_run` counts the steps in a row, up to the last, in which it was hot.
+    """
+    return 2 * hot_steps > step_count or latest_run >= _STEADY_RUN
 
 
 def hot_channels(ratios: Floats, first: int = 0) -> list[Row]:

@@ -15,7 +15,7 @@ from fpq_kernels.internal import Floats
 from fpqcli.results.metrics import ERRORS, SCALES, SIZES, VALUES
 from fpqcli.results.rows import Row
 
-#: Gives one key of every row.
+#: Maps a metric's name to its column.
 Column = Callable[[str], Floats]
 
 #: These are in a log so that the other metrics can be pooled exactly.

@@ -153,9 +153,7 @@ def _decoded(text: msgspec.Raw) -> Any:
 
 
 def _pooled(
-    number: int,
-    by_rank: Mapping[int, dict[SeriesKey, Any]],
-    takes: Callable[[SeriesKey], bool],
+    number: int, by_rank: Mapping[int, dict[SeriesKey, Any]], takes: Callable[[SeriesKey], bool]
 ) -> LoggedStep:
     # A run that was resumed on fewer ranks has left the other ranks' old rows in place.
     size = next(reversed(by_rank[min(by_rank)].values())).ranks or max(by_rank) + 1

@@ -53,5 +53,5 @@ def capture_inputs(
         with torch.inference_mode():
             for _ in by_block([list(steps)]):
                 progress(sum(map(len, batches)), len(tokens) * len(model.blocks))
-        for step in (step for own in steps.values() for step in own):
+        for step in (step for opened in steps.values() for step in opened):
             step.write()

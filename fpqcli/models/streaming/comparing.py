@@ -57,17 +57,19 @@ def compare(
             batches = batches_of(tokens[first : first + wave], original)
             passes = [[Pass(model, batch) for batch in batches] for model in models]
             extra = [[Pass(other_precision, tokens[:few])]] * (first == 0)
-            for number, own in by_block([*passes, *extra]):
-                if own in passes[1:]:
-                    drift = outcomes[passes.index(list(own))].drift
-                    drift[number] = sum(map(_drift, passes[0], own), drift.get(number, np.zeros(2)))
-                progress(sum(len(each.tokens) for each in own), total)
+            for number, sweep in by_block([*passes, *extra]):
+                if sweep in passes[1:]:
+                    drift = outcomes[passes.index(list(sweep))].drift
+                    drift[number] = sum(
+                        map(_drift, passes[0], sweep), drift.get(number, np.zeros(2))
+                    )
+                progress(sum(len(each.tokens) for each in sweep), total)
             places = [
-                [(each, n) for each in own for n in range(len(each.tokens))]
-                for own in (*passes, *extra)
+                [(each, n) for each in sweep for n in range(len(each.tokens))]
+                for sweep in (*passes, *extra)
             ]
             for n in range(len(places[0])):
-                here = [own[n] for own in places if n < len(own)]
+                here = [sweep[n] for sweep in places if n < len(sweep)]
                 _compare_logits(here, outcomes, first + n)
                 progress(len(here), total)
             original.context.cache.clear()
@@ -91,9 +93,9 @@ def _compare_logits(
     step = max(1, _LOGIT_ITEMS // model.text_config.vocab_size)
     for span in (slice(start, start + step) for start in range(0, len(tokens), step)):
         following, exact = tokens[1:][span, None], None
-        for (each, own), outcome in zip(places, outcomes, strict=False):
+        for (each, sweep), outcome in zip(places, outcomes, strict=False):
             with running(each.model):
-                log_p = each.logits(own, span).log_softmax(-1)
+                log_p = each.logits(sweep, span).log_softmax(-1)
             if exact is None:
                 if log_p.isnan().any():
                     raise FileError(model.label, "its logits are NaN. Run `fpq lint` on it.")

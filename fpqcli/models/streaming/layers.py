@@ -78,8 +78,8 @@ class StreamedLinear:
         if len(bands) == 1:
             return nn.functional.linear(x, self.weight(bands[0]), biases[0]).to(self.context.dtype)
         y = x.new_empty(*x.shape[:-1], self.source.shape[0], dtype=self.context.dtype)
-        for band, own in zip(bands, biases, strict=True):
-            y[..., band] = nn.functional.linear(x, self.weight(band), own)
+        for band, band_bias in zip(bands, biases, strict=True):
+            y[..., band] = nn.functional.linear(x, self.weight(band), band_bias)
         return y
 
     def weight(self, band: slice) -> Tensor:
@@ -146,13 +146,13 @@ def run_experts(
     tokens = len(x) // len(experts) if stack.is_dense else len(x)
     y = torch.zeros_like(x)
     for number, rows, shares in stack.routes(x, [*args, *kwargs.values()], len(experts)):
-        layers, own = experts[number], x[rows]
+        layers, routed = experts[number], x[rows]
         owners = rows % tokens // (tokens // context.sequences)
         lengths = torch.bincount(owners, minlength=context.sequences).tolist()
         width = sum(layers[role].source.shape[0] for role in layers if role != "down_proj")
-        hidden = own.new_empty(len(own), width)
+        hidden = routed.new_empty(len(routed), width)
         for role, channels in stack.projections(width):
-            hidden[:, channels] = layers[role](own, lengths)
+            hidden[:, channels] = layers[role](routed, lengths)
         found = layers["down_proj"](stack.activate(hidden), lengths)
         y[rows] += (found if shares is None else found * shares).to(y.dtype)
     return y.view(hidden_states.shape)
@@ -164,7 +164,7 @@ def run_embedding(module: Any, table: StreamedLinear, ids: Tensor) -> Tensor:
     picks = (
         (b, wanted[(wanted >= b.start) & (wanted < b.stop)] - b.start) for b in table.source.bands
     )
-    rows = torch.cat([table.weight(band)[own] for band, own in picks if len(own)])
+    rows = torch.cat([table.weight(band)[picked] for band, picked in picks if len(picked)])
     embedded: Tensor = _with_weight(module, rows.to(table.context.dtype), places)
     return embedded
 

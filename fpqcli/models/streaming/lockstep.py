@@ -66,19 +66,19 @@ def by_block(passes: Sequence[Sequence[Pass]]) -> Iterator[tuple[int, Sequence[P
     As each model finishes a block, this yields the block's number and that model's passes.
     """
     with ExitStack() as stack:
-        for own in passes:
-            stack.enter_context(_pausing(own))
-            with running(own[0].model):
-                for each in own:
+        for runner in passes:
+            stack.enter_context(_pausing(runner))
+            with running(runner[0].model):
+                for each in runner:
                     each.resume()
-        while waiting := [own for own in passes if not own[0].dead]:
-            for own in waiting:
-                number = own[0].block
+        while waiting := [runner for runner in passes if not runner[0].dead]:
+            for runner in waiting:
+                number = runner[0].block
                 assert number is not None
-                with running(own[0].model), own[0].model.loaded(number):
-                    for each in own:
+                with running(runner[0].model), runner[0].model.loaded(number):
+                    for each in runner:
                         each.resume()
-                yield number, own
+                yield number, runner
 
 
 @contextmanager

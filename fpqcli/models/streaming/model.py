@@ -104,7 +104,7 @@ class StreamedModel:
     def _place(self, name: str, module: Any, block: int | None) -> None:
         streamed: tuple[str, ...] = ("weight",)
         if stack := ExpertsModule.of(name, module):
-            streamed = (*stack.weights, *(f"{own}_bias" for own in stack.weights))
+            streamed = (*stack.weights, *(f"{attribute}_bias" for attribute in stack.weights))
             experts = [self._expert(stack, n, block) for n in range(len(module.down_proj))]
             module.forward = partial(layers.run_experts, stack, experts)
         elif module is self.module.get_input_embeddings():
@@ -149,7 +149,10 @@ class StreamedModel:
         self, stack: ExpertsModule, number: int, block: int | None
     ) -> dict[str, StreamedLinear]:
         hidden, inner = stack.module.down_proj.shape[1:][:: -1 if stack.input_first else 1]
-        roles = [(role, stack.weights[0], own) for role, own in stack.projections(2 * inner)]
+        roles = [
+            (role, stack.weights[0], stored_bias)
+            for role, stored_bias in stack.projections(2 * inner)
+        ]
         found = {}
         for role, stacked, channels in (*roles, ("down_proj", "down_proj", slice(None))):
             shape = (hidden, inner) if role == "down_proj" else (inner, hidden)
@@ -158,11 +161,13 @@ class StreamedModel:
                 name, block, self._placement.expert(stack, number, role, shape)
             )
             if (biases := getattr(stack.module, f"{stacked}_bias", None)) is not None:
-                own = self._placement.find(f"{name}.bias")
-                tensor = own or self._placement.require(
+                stored_bias = self._placement.find(f"{name}.bias")
+                tensor = stored_bias or self._placement.require(
                     f"{stack.name}.{stacked}_bias", tuple(biases.shape)
                 )
-                layer.bias = cache(partial(self._bias, tensor, () if own else (number, channels)))
+                layer.bias = cache(
+                    partial(self._bias, tensor, () if stored_bias else (number, channels))
+                )
         return found
 
     def _bias(self, tensor: TensorInfo, place: tuple[Any, ...]) -> Tensor:

@@ -1,23 +1,19 @@
 """Finds each of a model's parameters in a checkpoint, whatever its layout calls them."""
 
-import math
-import re
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fpq_kernels.internal import Pair, round_up
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.names import Key, key_of
+from fpqcli.checkpoints.row_orders import gguf_rows, stacks_are_input_first
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, text_config
 from fpqcli.engines import roles
-from fpqcli.engines.model_settings import PLAIN_GGUF
+from fpqcli.engines.model_settings import is_plain_gguf
 from fpqcli.errors import FileError
 from fpqcli.models.experts import ExpertsModule
 from fpqcli.models.sources import Source
-
-_LAYER = re.compile(r"layers\.([0-9]{1,9})\.")
 
 
 class Placement:
@@ -28,7 +24,7 @@ class Placement:
 
         self.checkpoint, self.label, self.used = checkpoint, checkpoint.label, set[TensorInfo]()
         self.gguf_kind = checkpoint.metadata.get("general.architecture")
-        if checkpoint.container == "gguf" and self.gguf_kind not in PLAIN_GGUF:
+        if checkpoint.container == "gguf" and not is_plain_gguf(self.gguf_kind):
             raise FileError(self.label, f"fpq cannot undo llama.cpp's changes to {self.gguf_kind}.")
         changes = get_model_conversion_mapping(model)
         renamings = [change for change in changes if not hasattr(change, "operations")]
@@ -42,7 +38,7 @@ class Placement:
                 name = renaming.rename_source_key(name)[0]
             self.by_key.setdefault(key_of(tensor.name), tensor)
             self.by_key[key_of(name)] = tensor
-        self.prefix, self.config = f"{model.base_model_prefix}.", model.config.get_text_config()
+        self.prefix = f"{model.base_model_prefix}."
 
     def find(self, name: str) -> TensorInfo | None:
         """The tensor for a parameter, if there is one. It raises if that cannot be read."""
@@ -66,7 +62,9 @@ class Placement:
     def matrix(self, name: str, shape: Pair, input_first: bool = False) -> Source:
         """The source of a weight that is [out, in] once any Conv1D's is transposed."""
         tensor = self._of_floats(self.require(name, shape[::-1] if input_first else shape))
-        return Source(tensor, tensor.name, shape, 0, input_first, self._gguf_rows(name, shape[0]))
+        order = gguf_rows(self.checkpoint.metadata, name.split(".")[-2], shape[0])
+        rows = np.argsort(order) if order is not None and self.gguf_kind == "llama" else None
+        return Source(tensor, tensor.name, shape, 0, input_first, rows)
 
     def expert(self, stack: ExpertsModule, number: int, role: str, shape: Pair) -> Source:
         """The source of one projection of one expert, which the file may stack or fuse."""
@@ -84,31 +82,27 @@ class Placement:
             raise self._misfit(tensor, (count, *stored))
         is_transposed = fits[1]
         if all(fits):  # Blocks run along the inputs.
-            usual = self._is_input_first(stack, role, shape)
+            usual = self._is_input_first(stack)
             has_blocks = tensor.copies and not tensor.copies[0].format.is_one_block
             is_transposed = tensor.copies[0].columnwise if has_blocks else usual
         return Source(tensor, name, shape, number, is_transposed, rows)
 
     def require_all_placed(self) -> None:
         """Raises for a tensor of the text model that nothing was given."""
-        config = text_config(self.checkpoint.archives[0][1])
-        depth = config["num_hidden_layers"] if config.get("num_nextn_predict_layers") else math.inf
+        config = text_config(self.checkpoint.archive)
         for tensor in self.checkpoint.tensors:
-            name, layer = tensor.name, _LAYER.search(tensor.name)
-            # DeepSeek numbers its draft layer after the last of the model's own.
-            is_draft = roles.is_draft(name) or (layer and int(layer[1]) >= depth)
-            is_idle = is_draft or roles.is_tower(name) or roles.DERIVED.search(name)
+            name = tensor.name
+            is_idle = (
+                roles.is_draft(name, config) or roles.is_tower(name) or roles.DERIVED.search(name)
+            )
             if not (tensor in self.used or tensor.kind == "auxiliary" or is_idle):
                 problem = f"the model that config.json describes has no place for {name}"
                 raise FileError(self.label, f"{problem}, so its figures would be of another model.")
 
-    def _is_input_first(self, stack: ExpertsModule, role: str, shape: Pair) -> bool:
-        """A square stack lies the same way as its sibling, which is not square."""
-        is_down = role == "down_proj"
-        sibling = self.find(f"{stack.name}.{'gate_up_proj' if is_down else 'down_proj'}")
-        if sibling is None or len(sizes := sibling.shape or ()) != 3 or sizes[1] == sizes[2]:
-            return stack.input_first != self.flips_stacks
-        return sizes[1] == shape[0] if is_down else sizes[2] == shape[1]
+    def _is_input_first(self, stack: ExpertsModule) -> bool:
+        pair = (self.find(f"{stack.name}.{role}") for role in ("gate_up_proj", "down_proj"))
+        known = stacks_are_input_first(*((tensor and tensor.shape) or () for tensor in pair))
+        return stack.input_first != self.flips_stacks if known is None else known
 
     def _of_floats(self, tensor: TensorInfo) -> TensorInfo:
         if not tensor.copies and tensor.dtype not in HIGH_PRECISION:
@@ -116,19 +110,6 @@ class Placement:
                 self.label, f"{tensor.name} is {tensor.dtype}, with no scale that fpq reads."
             )
         return tensor
-
-    def _gguf_rows(self, name: str, rows: int) -> NDArray[np.intp] | None:
-        role = name.split(".")[-2]
-        # The converter that reorders the rows also records the heads.
-        if "llama.attention.head_count" not in self.checkpoint.metadata or role not in (
-            "q_proj",
-            "k_proj",
-        ):
-            return None
-        heads = (
-            self.config.num_attention_heads if role == "q_proj" else self.config.num_key_value_heads
-        )
-        return np.argsort(np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel())
 
     def _misfit(self, tensor: TensorInfo, shape: tuple[int, ...]) -> FileError:
         shapes = f"{list(tensor.shape or ())}, but config.json makes it {list(shape)}"

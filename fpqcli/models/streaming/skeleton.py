@@ -102,16 +102,16 @@ def _auto_class(config: Any, label: str) -> Any:
 def _compute_buffers(module: Any, owner: Any, name: str, label: str, device: str) -> None:
     """Has the model work out the buffers that no file holds, such as the rotary frequencies."""
     owner = module if isinstance(module, transformers.PreTrainedModel) else owner
-    own = [
+    candidates = [
         key for key in module._non_persistent_buffers_set if module._buffers.get(key) is not None
     ]
-    for key in own:
+    for key in candidates:
         buffer = module._buffers[key]
         unset = torch.nan if buffer.is_floating_point() else 0
         module._buffers[key] = torch.full_like(buffer, unset, device=device)
-    if own:
+    if candidates:
         owner._init_weights(module)
-    for key in (key for key in own if module._buffers[key].isnan().any()):
+    for key in (key for key in candidates if module._buffers[key].isnan().any()):
         raise FileError(label, f"transformers gives no value for the buffer {name}{key}.")
     for word, child in module.named_children():
         if not is_tower(f"{name}{word}."):

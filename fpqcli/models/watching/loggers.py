@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from fpqcli.checkpoints.numbering import layer_in
 from fpqcli.errors import FpqError
 from fpqcli.measuring.watch_log.pooling import pooled_rows
 from fpqcli.results.rows import Row, grouped
@@ -38,10 +39,9 @@ def summary_of(rows: Sequence[Row], each_layer: bool) -> Summary:
 
 
 def _kind(layer: str) -> str:
-    """A layer's name after its first number, and without any other."""
-    words = layer.split(".")
-    first = next((n for n, word in enumerate(words) if word.isdecimal()), -1)
-    return ".".join(word for word in words[first + 1 :] if not word.isdecimal()) or "layers"
+    """What a layer is within its block, such as `mlp.experts.up_proj`."""
+    words = (block.after if (block := layer_in(layer)) else layer).split(".")
+    return ".".join(word for word in words if word and not word.isdecimal()) or "layers"
 
 
 def _logger(target: Any) -> Logger:

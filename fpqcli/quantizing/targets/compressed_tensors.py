@@ -1,17 +1,19 @@
 """The compressed-tensors layout: the arrays of a layer, and the `quantization_config`."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fpq_kernels.internal import E2M1, E4M3, FLOAT32_MAX, Format, Pair
+from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.writing.header import HeaderEntry
 from fpqcli.engines.fusion import Fusions
-from fpqcli.engines.roles import expert_block, module_of
-from fpqcli.engines.target_patterns import may_match_loosely, target_patterns
+from fpqcli.engines.roles import expert_block, is_embedding, is_head, module_of
+from fpqcli.engines.target_patterns import knows_all_unquantized, may_match_loosely, target_patterns
+from fpqcli.quantizing.targets.target import Arrays, Contents, Target, WrittenScheme
 
 #: By the element, the width of a block and the dtype of its scale.
 _LAYOUTS = {
@@ -20,30 +22,13 @@ _LAYOUTS = {
     (E4M3, 32, "float8_e8m0fnu"): "mxfp8-quantized",
 }
 #: The `kv_cache_scheme` of an FP8 cache with one stored scale for its keys and one for its values.
-FP8_CACHE = {
+_FP8_CACHE = {
     "num_bits": 8,
     "type": "float",
     "symmetric": True,
     "strategy": "tensor",
     "dynamic": False,
 }
-
-
-class WrittenScheme(NamedTuple):
-    """The format that a layer is written in, and whether its inputs are quantized too."""
-
-    format: Format
-    #: Whether the layer's inputs are quantized too.
-    activations: bool
-
-
-class Arrays(NamedTuple):
-    """The arrays that stand for one quantized layer in the file."""
-
-    codes: HeaderEntry
-    scales: HeaderEntry
-    tensor_scale: HeaderEntry | None
-    input_scale: HeaderEntry | None
 
 
 def can_hold(fmt: Format) -> bool:
@@ -67,21 +52,23 @@ def arrays_of(name: str, shape: Pair, scheme: WrittenScheme) -> Arrays:
     )
 
 
-def global_scale(amax: float, scale_max: float = E4M3.max) -> NDArray[np.float32]:
+def global_scale(amax: float, scale_max: float) -> NDArray[np.float32]:
     """The tensor scale as this layout stores it: the factor that a reader divides by."""
     with np.errstate(all="ignore"):
         scale = np.float32(E2M1.max * scale_max) / np.array([amax], np.float32)
     return np.minimum(scale, np.float32(FLOAT32_MAX)) if amax else np.ones(1, np.float32)
 
 
-def quantization_config(
-    schemes: Mapping[str, WrittenScheme], left: Sequence[str], every_linear: bool, fusions: Fusions
-) -> dict[str, Any]:
-    """`schemes` and `left` have the names of weights.
+def quantization_config(contents: Contents) -> dict[str, Any]:
+    """Targets the class nn.Linear if all that stay are certain to be known by their names.
 
-    With `every_linear`, each nn.Linear but `left` and a tied head is in `schemes`. Otherwise the
-    targets are all names: beside a class, vLLM would take the class's scheme for a fused layer.
+    Otherwise every target is a name. Beside a class, vLLM would take the class's scheme for a
+    fused layer.
     """
+    schemes, fusions, left = contents.schemes, contents.fusions, _unquantized(contents)
+    every_linear = knows_all_unquantized(contents.checkpoint, left) and not any(
+        is_head(name) or is_embedding(name) for name in schemes
+    )
     groups: dict[tuple[str | None, bool], list[str]] = defaultdict(list)
     # transformers takes the experts' scheme from the first group whose pattern says "experts".
     for name in sorted(schemes, key=lambda name: not expert_block(name)):
@@ -108,7 +95,21 @@ def quantization_config(
             for n, ((layout, both), names) in enumerate(groups.items())
         },
         "ignore": list(dict.fromkeys(ignore + ["lm_head"] * by_class)),
+        "kv_cache_scheme": _FP8_CACHE if contents.has_fp8_cache else None,
     }
+
+
+def _unquantized(contents: Contents) -> list[str]:
+    left = [
+        t.name
+        for t in contents.checkpoint.tensors
+        if t.name not in contents.schemes
+        and t.dtype in HIGH_PRECISION
+        and ((len(t.shape or ()) == 2 and t.name.endswith(".weight")) or t.view.parts > 1)
+    ]
+    # Engines ask about a stack by the names of its first expert, whatever the file calls it.
+    asked = {stack.tensor.name: stack.experts[0][0].name for stack in contents.stacks}
+    return left + [asked[name] for name in left if name in asked and not expert_block(name)]
 
 
 def _with_fused(names: Sequence[str], fusions: Fusions) -> list[str]:
@@ -136,3 +137,15 @@ def _arguments(fmt: Format, for_inputs: bool) -> dict[str, Any]:
         "dynamic": for_inputs and ("local" if fmt.has_tensor_scale else True),
         "scale_dtype": f"torch.{_scale_dtype(fmt)}",
     }
+
+
+TARGET = Target(
+    method="compressed-tensors",
+    label="compressed-tensors",
+    formats_text="nvfp4, mxfp8 or mxfp4",
+    suits=lambda family, formats: True,
+    can_hold=can_hold,
+    arrays_of=arrays_of,
+    tensor_scale=global_scale,
+    quantization_config=quantization_config,
+)

@@ -40,13 +40,13 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
 
     for row in report.rows:
         key = row.get("format"), row.get("orientation")
-        own = [
+        about_row = [
             failure
             for failure in by_name.get(tensor_name(row), ())
             if (failure.format, failure.orientation) == key
             or (failure.format is None and not row["passed"])
         ]
-        add(tensor_name(row), *key, own)
+        add(tensor_name(row), *key, about_row)
     loose = (f for failures in by_name.values() for f in failures if f not in placed)
     for place, failures in grouped(loose, lambda f: (f.name, f.format, f.orientation)).items():
         add(place[0], place[1], place[2], failures)

@@ -24,8 +24,8 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
     stream.write(tomli_w.dumps({"version": VERSION, **settings}))
     rules = {}
     for row in report.rows:
-        own = row["name"], row["orientation"] == "columnwise"
-        rules[report.stack_of.get(row["name"], own)] = row["format"]
+        unstacked = row["name"], row["orientation"] == "columnwise"
+        rules[report.stack_of.get(row["name"], unstacked)] = row["format"]
     for (name, columnwise), fmt in rules.items():
         way = {"orientation": "columnwise"} if columnwise else {}
         stream.write(rule_text(match=_literal(name), format=fmt, **way))

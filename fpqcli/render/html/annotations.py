@@ -28,8 +28,8 @@ def annotated_rows(report: CommandReport) -> list[Row]:
 
 def _sides(row: Row) -> Row:
     """A tensor that only B has gives its format under `format`, which the page shows as A's."""
-    own, other = row["format"] or "input scale", row["other_format"]
-    formats = ("-", own) if row["status"] == "only-b" else (own, other)
+    ours, other = row["format"] or "input scale", row["other_format"]
+    formats = ("-", ours) if row["status"] == "only-b" else (ours, other)
     return {"format": formats[0], "other_format": formats[1], "status": STATUSES[row["status"]]}
 
 

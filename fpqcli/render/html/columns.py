@@ -171,10 +171,12 @@ def column(key: str) -> Column:
     return Column(key, _HEADINGS.get(key, key.replace("_", " ")), "Identity")
 
 
-def columns_of(rows: Sequence[Row], own: Mapping[str, Column] | None = None) -> dict[str, Column]:
+def columns_of(
+    rows: Sequence[Row], special: Mapping[str, Column] | None = None
+) -> dict[str, Column]:
     """Returns the columns in which at least one row has a value. `own` overrides the usual ones."""
     keys = dict.fromkeys(chain.from_iterable(dict.fromkeys(map(tuple, rows))))
-    columns = ((own or {}).get(key) or column(key) for key in keys if key not in _HIDDEN)
+    columns = ((special or {}).get(key) or column(key) for key in keys if key not in _HIDDEN)
     return {c.key: c for c in columns if any(c.value(row) is not None for row in rows)}
 
 

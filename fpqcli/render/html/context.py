@@ -70,7 +70,9 @@ def _inputs(report: CommandReport, request: Request) -> Iterator[Fact]:
 def _settings(report: CommandReport, request: Request) -> Iterator[Fact]:
     yield "Only tensors that match", "  ".join(request.tensors[:_MAX_LIMITS])
     yield "Left out", "  ".join(request.exclude[:_MAX_LIMITS])
-    if (more := sum(len(own[_MAX_LIMITS:]) for own in (request.tensors, request.exclude))) > 0:
+    if (
+        more := sum(len(patterns[_MAX_LIMITS:]) for patterns in (request.tensors, request.exclude))
+    ) > 0:
         yield "Not listed", counted(more, "more pattern")
     yield "Fixed amax", getattr(request, "amax", None)
     if isinstance(request, LintRequest):
@@ -89,9 +91,11 @@ def _settings(report: CommandReport, request: Request) -> Iterator[Fact]:
         how = f"a tensor may fall by {gate.tolerance_db:g} dB"
         yield _baseline(gate.baseline_path, how, gate.updating)
     if isinstance(request, EvalRequest):
-        own = request.gate
-        yield from (("Limit", limit) for limit in _limits([Rule(limits=own.limits)]))
-        yield _baseline(own.path, f"KL may rise by {own.tolerance_pct:g}%", own.updating)
+        patterns = request.gate
+        yield from (("Limit", limit) for limit in _limits([Rule(limits=patterns.limits)]))
+        yield _baseline(
+            patterns.path, f"KL may rise by {patterns.tolerance_pct:g}%", patterns.updating
+        )
 
 
 def _baseline(path: Path | None, tolerance: str, is_updating: bool) -> Fact:

@@ -6,12 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fpq_kernels.internal import ceil_div
+from fpqcli.checkpoints.numbering import layer_in, with_expert
 from fpqcli.checkpoints.opening import natural_order
 
-#: A number that is a whole word, as in `layers.3.mlp`, or that ends one, as in `layer_3/mlp`.
-_INDEX = re.compile(r"(?<![^./_])[0-9]+(?![^./])")
-_INNER_LAYER = re.compile(r".*(?<![a-z])(?:layers|blocks|resnets)[./_][0-9]+(?![^./])", re.S)
-_EXPERT = re.compile(r"(experts?[./_])[0-9]+")
 _NO_LAYER = "other"
 _REST = "(the rest)"
 
@@ -56,12 +53,10 @@ def layer_grid(names: Iterable[str], max_layers: int, max_projections: int) -> L
 
 def _split(name: str) -> tuple[str, str]:
     """The layer, or nothing, and what the tensor is within it."""
-    name = _EXPERT.sub(r"\1*", name.removesuffix(".weight"))
-    found = _INNER_LAYER.match(name) or _INDEX.search(name)
-    if found is None:
+    name = with_expert(name.removesuffix(".weight"), "*")
+    if (layer := layer_in(name, innermost=True)) is None:
         return "", name
-    layer = name[: found.end()]
-    return layer, name[found.end() + 1 :] or layer.rstrip("0123456789") + "*"
+    return name.removesuffix(layer.after), layer.after[1:] or f"{layer.before}*"
 
 
 def _projections(rests: Sequence[str], most: int) -> dict[str, str]:

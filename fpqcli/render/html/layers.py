@@ -83,7 +83,8 @@ class LayerCharts:
             grouped(numbers, lambda n: f"every format, {rows[n]['orientation']}"),
         ):
             if len(panels) < len(by_case) and all(
-                len({rows[n]["name"] for n in own}) == len(own) for own in panels.values()
+                len({rows[n]["name"] for n in members}) == len(members)
+                for members in panels.values()
             ):
                 return panels
         return by_case

@@ -4,9 +4,10 @@ import shlex
 from collections.abc import Sequence
 
 from fpqcli.checkpoints.containers.dtypes import BITS
+from fpqcli.checkpoints.numbering import folded
 from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.screen import Screen
-from fpqcli.render.text import byte_size, counted, folded, large_count, metric_text, number
+from fpqcli.render.text import byte_size, counted, large_count, metric_text, number
 from fpqcli.results.rows import Row, grouped
 from fpqcli.workflows.plan.workflow import PlanReport
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from fpqcli.checkpoints.numbering import folded
 from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.screen import SCREEN_LINES, Screen
 from fpqcli.render.text import (
     byte_size,
     case_label,
     counted,
-    folded,
     large_count,
     metric_text,
     number,

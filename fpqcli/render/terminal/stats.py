@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from fpqcli.checkpoints.numbering import folded
 from fpqcli.measuring.figures import CaseResult, pooled
 from fpqcli.measuring.output_metrics import pooled_outputs
 from fpqcli.measuring.report import StatsReport
@@ -11,15 +12,7 @@ from fpqcli.render.terminal.blocks import show_blocks
 from fpqcli.render.terminal.tensor import show_tensor
 from fpqcli.render.terminal.training_log import show_log
 from fpqcli.render.terminal.trends import show_trends
-from fpqcli.render.text import (
-    OVERALL,
-    case_label,
-    counted,
-    folded,
-    heading,
-    large_count,
-    metric_text,
-)
+from fpqcli.render.text import OVERALL, case_label, counted, heading, large_count, metric_text
 from fpqcli.results.metrics import METRICS, NEEDS_DUMP
 from fpqcli.results.rows import Row, grouped, sorted_rows
 from fpqcli.workflows.training_log import LogReport

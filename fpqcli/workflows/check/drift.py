@@ -8,12 +8,7 @@ from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.report import StatsReport
 from fpqcli.results.rows import RowKey, grouped, key_of
 from fpqcli.results.verdict import Failure
-from fpqcli.workflows.check.baseline import (
-    BASELINE_METRICS,
-    DECIMALS,
-    Baseline,
-    BaselineRow,
-)
+from fpqcli.workflows.check.baseline import BASELINE_METRICS, DECIMALS, Baseline, BaselineRow
 from fpqcli.workflows.check.row_failures import Rerun, row_failure
 
 COLUMNS = tuple(f"baseline_{metric}" for metric in BASELINE_METRICS)

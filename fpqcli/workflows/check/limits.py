@@ -24,8 +24,8 @@ def broken_limits(report: StatsReport, selection: Selection, rerun: Rerun) -> li
             broken[_NONFINITE].append((allowed - count, _nonfinite(name, count, allowed, rerun)))
     for result in report.results:
         row = result.row
-        own = selection.settings(row["name"]).limits_for(row["format"])
-        limits = {key._replace(format=""): bound for key, bound in own.items()}
+        bounds = selection.settings(row["name"]).limits_for(row["format"])
+        limits = {key._replace(format=""): bound for key, bound in bounds.items()}
         is_zeros = row["amax"] == 0 == row["mse"] and not row["nonfinite"]
         if is_zeros and any(key.metric in NEEDS_ORIGINAL for key in limits):
             report.findings.append(all_zeros(row["name"]))

@@ -79,8 +79,8 @@ def _with_values(
     tensor: TensorInfo, is_b: bool, partner: TensorInfo | None, reference: Reference
 ) -> Pair:
     if partner and partner.copies and partner.view == tensor.view:
-        if not tensor.copies and (own := own_values(tensor)):
-            return Pair(partner, not is_b, tensor, [own])
+        if not tensor.copies and (values := own_values(tensor)):
+            return Pair(partner, not is_b, tensor, [values])
         alike = [c for c in partner.copies if c.columnwise == tensor.copies[0].columnwise]
         reordered = [o for o in reference.originals(tensor) if o.how]
         return Pair(tensor, is_b, partner, [(alike or partner.copies)[0], *reordered])

@@ -89,13 +89,13 @@ def _recipe(
 ) -> Recipe:
     """Adds the part to `borrowed` if its own amax does not give the tensor scale of the file."""
     assert isinstance(case.stored, Stored)
-    own = case.scan(part, backend).with_amax(Recipe(fmt, case.columnwise, case.seed))
-    if own.amax is None or fmt.rule == "pow2":
-        return own
+    scaled = case.scan(part, backend).with_amax(Recipe(fmt, case.columnwise, case.seed))
+    if scaled.amax is None or fmt.rule == "pow2":
+        return scaled
     scale = case.stored.read(part, (slice(0, 1), slice(0, 1))).tensor_scale or 1.0
     amax = scale * fmt.element.max * (fmt.scale_max if fmt.rule == "two_level" else 1)
-    if math.isclose(amax, own.amax[0], rel_tol=FP32_ROUNDING) or not own.amax[0]:
-        return own
+    if math.isclose(amax, scaled.amax[0], rel_tol=FP32_ROUNDING) or not scaled.amax[0]:
+        return scaled
     borrowed.append(part)
     # An amax is one of a weight's values, so it is likely to have few bits.
     fraction, exponent = math.frexp(amax)

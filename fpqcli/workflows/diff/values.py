@@ -42,15 +42,15 @@ def same_bytes(a: TensorInfo, b: TensorInfo) -> bool:
 
 
 def value_difference(
-    tensor: TensorInfo, own: Side, other: Side, backend: Backend[Any], sample: bool = False
+    tensor: TensorInfo, ours: Side, other: Side, backend: Backend[Any], sample: bool = False
 ) -> ValueDifference:
     """Decodes both sides a window at a time. With `sample`, only the first window is compared."""
     is_same, sums = True, []
-    rounding = FP32_ROUNDING * (isinstance(own, Stored) and isinstance(other, Stored))
+    rounding = FP32_ROUNDING * (isinstance(ours, Stored) and isinstance(other, Stored))
     windows = patches(tensor.view.matrix, WINDOW_ITEMS)
     for part in range(tensor.view.parts):
         for window in windows:
-            x, y = (read(side, part, window, backend) for side in (other, own))
+            x, y = (read(side, part, window, backend) for side in (other, ours))
             is_same = is_same and _same_values(x.to_float32(), y.to_float32(), rounding)
             # The format only says what a block is, which no figure of a diff depends on.
             sums.append(backend.measure(x, Recipe(parse_format("mxfp8"), stored=y)).errors)

@@ -111,10 +111,10 @@ def _blank(name: str, status: str) -> Row:
 
 
 def _row(pair: Pair, asked: Sequence[Format], seed: int, backend: Backend[Any]) -> Row:
-    tensor, partner, own = pair.tensor, pair.partner, side_of(pair.tensor)
+    tensor, partner, ours = pair.tensor, pair.partner, side_of(pair.tensor)
     row = _blank((partner or tensor).name if pair.is_b else tensor.name, "changed")
-    row |= {"shape": list(tensor.shape or ()), "format": _label(own, tensor.dtype)}
-    row["orientation"] = orientation_name(isinstance(own, Stored) and own.columnwise)
+    row |= {"shape": list(tensor.shape or ()), "format": _label(ours, tensor.dtype)}
+    row["orientation"] = orientation_name(isinstance(ours, Stored) and ours.columnwise)
     if partner is None and not pair.others:
         return row | {"status": "only-b" if pair.is_b else "only-a"}
     theirs = side_of(partner) if partner else pair.others[0]
@@ -124,25 +124,27 @@ def _row(pair: Pair, asked: Sequence[Format], seed: int, backend: Backend[Any]) 
     if partner and same_bytes(tensor, partner):
         zeros = dict.fromkeys(blocks.KEYS[:2], 0.0) if tensor.copies else {}
         return row | zeros | {"status": "same"}
-    if own is None or not pair.others:
+    if ours is None or not pair.others:
         return row
 
     other = pair.others[0]
     if len(pair.others) > 1:
-        errors = [value_difference(tensor, own, o, backend, True).errors.error for o in pair.others]
+        errors = [
+            value_difference(tensor, ours, o, backend, True).errors.error for o in pair.others
+        ]
         other = pair.others[errors.index(min(errors))]
-    is_same, sums = value_difference(tensor, own, other, backend)
+    is_same, sums = value_difference(tensor, ours, other, backend)
     # The signal is the original's if there is one, and otherwise A's.
-    has_original = isinstance(own, Stored) and isinstance(other, Original)
+    has_original = isinstance(ours, Stored) and isinstance(other, Original)
     sums = sums if has_original or pair.is_b else replace(sums, xx=sums.qq)
     row |= {"status": "same" if is_same else "changed", "sqnr_db": derived(Sums(sums))["sqnr_db"]}
-    if not isinstance(own, Stored):
+    if not isinstance(ours, Stored):
         return row
     case, name = (
-        Case(tensor, own.format, own.columnwise, "stored", other, own, seed=seed),
+        Case(tensor, ours.format, ours.columnwise, "stored", other, ours, seed=seed),
         "ab"[pair.is_b],
     )
-    if isinstance(other, Stored) and _blocks_of(other) == _blocks_of(own):
+    if isinstance(other, Stored) and _blocks_of(other) == _blocks_of(ours):
         found = blocks.block_difference(case, replace(case, stored=other).recipe, backend)
         row |= found.keys((name, "ba"[pair.is_b]))
     elif has_original and not (partner and partner.copies):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fpqcli.checkpoints.input_scales import input_scales
-from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.checkpoints.tensors import Checkpoint, text_config
 from fpqcli.engines import roles
 from fpqcli.findings import Finding
 from fpqcli.judging.changed_setting import changed_settings
@@ -35,7 +35,8 @@ def beyond_the_run(
     if any(tensor.copies for tensor in original.tensors):
         review.findings.append(Finding("quantized-reference", "warning", None, _QUANTIZED))
         review.not_checked.append(QUANTIZED_REFERENCE)
-    idle = [t.name for t in checkpoint.tensors if roles.is_tower(t.name) or roles.is_draft(t.name)]
+    names, config = (t.name for t in checkpoint.tensors), text_config(checkpoint.archive)
+    idle = [name for name in names if roles.is_tower(name) or roles.is_draft(name, config)]
     review.leave_out(idle, "which text does not run")
     if weight_only and input_scales(checkpoint):
         review.not_checked.append("its input scales, since --weight-only leaves them out")

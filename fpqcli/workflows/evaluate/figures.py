@@ -31,7 +31,9 @@ def model_row(model: StreamedModel, outcome: TokenFigures, original: TokenFigure
     row |= dict.fromkeys(metric.name for metric in QUALITY)
     row |= {"bits_per_element": _bits(model.linears), "tokens": outcome.kl.size}
     row["reference_perplexity"] = _perplexity(original)
-    if np.isfinite(outcome.kl).all() and not any(own.counts["nonfinite"] for own in model.linears):
+    if np.isfinite(outcome.kl).all() and not any(
+        linear.counts["nonfinite"] for linear in model.linears
+    ):
         kl = outcome.kl
         row |= {
             "kl_mean": float(kl.mean()),
@@ -108,9 +110,9 @@ def findings_of(
                 name,
                 "it gives NaN or Inf, so it has no figures. Run `fpq lint` on it.",
             )
-        own = (layer for layer in layers if layer["variant"] == name)
+        of_variant = (layer for layer in layers if layer["variant"] == name)
         if clipping := [
-            layer for layer in own if (layer["input_overflow_pct"] or 0) > _CLIPPING_PCT
+            layer for layer in of_variant if (layer["input_overflow_pct"] or 0) > _CLIPPING_PCT
         ]:
             worst = max(clipping, key=lambda layer: layer["input_overflow_pct"])
             message = (

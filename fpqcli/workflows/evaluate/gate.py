@@ -1,10 +1,11 @@
 """Holds each variant's figures to limits and to a baseline, as `fpq check` holds a tensor's."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, TypedDict
+
+from msgspec import Meta
 
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
@@ -17,12 +18,16 @@ from fpqcli.settings.rules import LimitKey, Rule
 DEFAULT_TOLERANCE_PCT = 5.0
 #: A KL divergence this small is the rounding of fp32, which differs between machines.
 _ROUNDING_KL = 1e-6
-_FIELDS: dict[str, Callable[[Any], bool]] = {
-    **dict.fromkeys(("variant", "tokens_sha256"), lambda value: isinstance(value, str)),
-    "weight_only": lambda value: isinstance(value, bool),
-    "tokens": lambda value: type(value) is int,
-    "kl_mean": lambda value: type(value) in (int, float) and 0 <= value < math.inf,
-}
+
+
+class _BaselineRow(TypedDict):
+    variant: str
+    weight_only: bool
+    tokens: int
+    tokens_sha256: str
+    kl_mean: Annotated[float, Meta(ge=0, lt=1e30)]
+
+
 #: By a variant's name, and whether it is weight-only.
 QualityBaseline = dict[tuple[str, bool], Row]
 
@@ -52,7 +57,7 @@ class QualityGate:
 
 def load_quality_baseline(path: Path, updating: bool) -> QualityBaseline:
     """Reads the baseline of `fpq eval`."""
-    return {_key(row): row for row in read_rows(path, "eval", _FIELDS, updating)}
+    return {_key(row): row for row in map(dict, read_rows(path, "eval", _BaselineRow, updating))}
 
 
 def apply_gate(report: CommandReport, gate: QualityGate, not_checked: Sequence[str]) -> None:

@@ -26,10 +26,7 @@ _SAMPLED = "no text was given, so it was sampled from the original model. Pass y
 
 
 def evaluation(
-    request: EvalRequest,
-    original: Checkpoint,
-    stored: Checkpoint | None,
-    stage: Stages,
+    request: EvalRequest, original: Checkpoint, stored: Checkpoint | None, stage: Stages
 ) -> CommandReport:
     """Everything that can be refused is, before the first block runs."""
     findings = [*original.findings, *(stored.findings if stored else ())]
@@ -54,19 +51,22 @@ def evaluation(
             (exact, *outcomes), floor = compare([reference, *variants], twin, tokens, progress)
 
     rows = [
-        figures.model_row(model, own, exact) for model, own in zip(variants, outcomes, strict=True)
+        figures.model_row(model, outcome, exact)
+        for model, outcome in zip(variants, outcomes, strict=True)
     ]
     layers = [
         row for pair in zip(variants, outcomes, strict=True) for row in figures.layer_rows(*pair)
     ]
     sound = {
-        r["variant"]: own for r, own in zip(rows, outcomes, strict=True) if r["kl_mean"] is not None
+        r["variant"]: outcome
+        for r, outcome in zip(rows, outcomes, strict=True)
+        if r["kl_mean"] is not None
     }
     pairs, decode = list(figures.comparisons(sound)), token_sources.decoder_of(original.label)
     worst = [
         r
-        for n, own in sound.items()
-        for r in figures.worst_tokens(n, own, exact, tokens.numpy(), decode)
+        for n, outcome in sound.items()
+        for r in figures.worst_tokens(n, outcome, exact, tokens.numpy(), decode)
     ]
     findings += figures.findings_of(rows, layers, pairs)
     findings += [Finding("sampled-text", "info", None, _SAMPLED)] * (source == "sampled")

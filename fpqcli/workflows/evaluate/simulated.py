@@ -26,7 +26,9 @@ def selections_of(selection: Selection, is_stored: bool) -> dict[str, Selection]
     """
     at = next(n for n, rule in enumerate(selection.rules) if not rule.source)
     given, flags, configured = selection.rules[:at], selection.rules[at], selection.rules[at + 1 :]
-    has_rules, has_plan = (any(rule.formats for rule in own) for own in (given, configured))
+    has_rules, has_plan = (
+        any(rule.formats for rule in rule_set) for rule_set in (given, configured)
+    )
     has_plan &= not is_stored
     formats = flags.formats or (() if has_rules or has_plan or is_stored else DEFAULT_FORMATS)
     for name in (name for name in formats if name in BITS):
@@ -49,7 +51,9 @@ class Simulation:
         self.unused: dict[Key, str] = {}
         self.schemes: dict[Key, Scheme] = {}
         self.checkpoint = assignment.with_norms(assignment.layers.stacked)
-        self.kv_scales = {own.block: (own.key, own.value) for own in assignment.cache_scales}
+        self.kv_scales = {
+            cache.block: (cache.key, cache.value) for cache in assignment.cache_scales
+        }
         is_dynamic = not (assignment.weight_only or assignment.inputs.are_known)
         for group in assignment.groups:
             fmt, is_calibrated = group.scheme
@@ -82,6 +86,8 @@ class Simulation:
 def _provided(
     provider: Provider, name: str, fmt: Format, otherwise: Any, band: slice, x: Any
 ) -> Any:
-    if (own := provider(name)) is None:
+    if (encoded := provider(name)) is None:
         return otherwise(band, x)
-    return rounding.from_bytes(fmt, own.codes[band], own.scales[band], own.amax, x.device)
+    return rounding.from_bytes(
+        fmt, encoded.codes[band], encoded.scales[band], encoded.amax, x.device
+    )

@@ -13,6 +13,8 @@ from fpq_kernels.internal import FormatError, parse_format
 from fpqcli.checkpoints.containers.archive import Archive
 from fpqcli.checkpoints.input_scales import input_scales
 from fpqcli.checkpoints.layouts.pool import table
+from fpqcli.checkpoints.numbering import layer_number
+from fpqcli.checkpoints.scale_names import kv_scale_of
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_config
 from fpqcli.engines import input_formats
 from fpqcli.engines.declarations import Declaration, declarations
@@ -28,7 +30,6 @@ from fpqcli.models.streaming.variants import PLAIN, Scheme, Variant
 from fpqcli.results.rows import grouped
 from fpqcli.settings.rules import SETTING, Selection
 
-_KV_SCALE = re.compile(r"\.([0-9]{1,9})\..*[._](?:(k|v|kv)_scale|([kv])_proj\.output_scale)$")
 _Scales = NDArray[np.float32]
 
 
@@ -36,8 +37,7 @@ def stored_variant(
     checkpoint: Checkpoint, original: Checkpoint, weight_only: bool, findings: list[Finding]
 ) -> Variant:
     """With `weight_only`, the inputs and the KV cache stay in high precision."""
-    own = model_config(checkpoint)
-    config = own if "model_type" in own else model_config(original)
+    config = model_config(checkpoint if "model_type" in model_config(checkpoint) else original)
     if checkpoint.container == "gguf":
         config = _gguf_config(checkpoint, original)
     served = _Served(checkpoint, weight_only)
@@ -46,7 +46,7 @@ def stored_variant(
     ):
         message = "nothing says how its inputs are quantized, so only stored input scales are used."
         findings.append(Finding("inputs-unknown", "warning", None, message))
-    has_cache = not weight_only and _cache_settings(checkpoint.archives[0][1])
+    has_cache = not weight_only and _cache_settings(checkpoint.archive)
     scales = _kv_scales(checkpoint, findings) if has_cache else None
     return Variant("stored", checkpoint, config, served.scheme_of, scales)
 
@@ -54,10 +54,7 @@ def stored_variant(
 def _gguf_config(checkpoint: Checkpoint, original: Checkpoint) -> dict[str, Any]:
     """The original's configuration, with each setting that the GGUF file gives another value."""
     config = copy.deepcopy(model_config(original))
-    settings, text = (
-        gguf_settings(checkpoint.archives[0][1])[0],
-        config.get("text_config") or config,
-    )
+    settings, text = (gguf_settings(checkpoint.archive)[0], config.get("text_config") or config)
     for finding in changed_settings(checkpoint, original, Selection()).findings:
         key = (finding.name or "").removeprefix(SETTING)
         if key == "rope_theta" and text.get("rope_parameters"):
@@ -76,8 +73,10 @@ class _Served:
     def __init__(self, checkpoint: Checkpoint, weight_only: bool) -> None:
         self.label, self.weight_only = checkpoint.label, weight_only
         self.inputs, fusions = input_scales(checkpoint), Fusions.of(checkpoint)
-        found = declarations(checkpoint.archives[0][1])
-        self.matchers = [Matcher(own, fusions) for own in found if isinstance(own, Declaration)]
+        found = declarations(checkpoint.archive)
+        self.matchers = [
+            Matcher(declared, fusions) for declared in found if isinstance(declared, Declaration)
+        ]
         fused = [
             t
             for t in checkpoint.tensors
@@ -160,15 +159,18 @@ def _fused_gains(group: list[TensorInfo]) -> dict[TensorInfo, float]:
 
 
 def _cache_settings(archive: Archive) -> Mapping[str, Any]:
-    own = table(archive.configs.get("config.json", {}).get("quantization_config"))
-    settings = {**table(archive.configs.get("hf_quant_config.json", {}).get("quantization")), **own}
+    declared = table(archive.configs.get("config.json", {}).get("quantization_config"))
+    settings = {
+        **table(archive.configs.get("hf_quant_config.json", {}).get("quantization")),
+        **declared,
+    }
     return {key: value for key, value in settings.items() if key.startswith("kv_cache") and value}
 
 
 def _kv_scales(
     checkpoint: Checkpoint, findings: list[Finding]
 ) -> dict[int, tuple[_Scales, _Scales]]:
-    words = str(_cache_settings(checkpoint.archives[0][1])).lower()
+    words = str(_cache_settings(checkpoint.archive)).lower()
     if re.search("fp4|'int|'num_bits': [^8]|e5m2|'dynamic': true", words):
         problem = "fpq simulates only a KV cache of E4M3 with stored scales"
         raise FileError(
@@ -176,14 +178,13 @@ def _kv_scales(
         )
     found: dict[int, dict[str, _Scales]] = defaultdict(dict)
     for tensor in checkpoint.tensors:
-        if tensor.arrays and not tensor.copies and (match := _KV_SCALE.search(tensor.name)):
-            found[int(match[1])] |= dict.fromkeys(match[2] or match[3], tensor.arrays[0].floats())
+        scale = kv_scale_of(tensor.name) if tensor.arrays and not tensor.copies else None
+        if scale and (block := layer_number(tensor.name)) is not None:
+            found[block] |= dict.fromkeys(scale[1], tensor.arrays[0].floats())
     if not found:
         message = (
             "it declares an FP8 KV cache but has no scales for it, so they are 1, as in engines."
         )
         findings.append(Finding("missing-scale", "warning", None, message))
     one = np.ones(1, np.float32)
-    return {
-        block: (own.get("k", one), own.get("v", own.get("k", one))) for block, own in found.items()
-    }
+    return {block: (kv.get("k", one), kv.get("v", kv.get("k", one))) for block, kv in found.items()}

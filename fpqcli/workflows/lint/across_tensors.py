@@ -74,6 +74,6 @@ def across_tensors(
         yield from (found for found in checks(modules) if not found.name or takes(found.name))
         yield from fused_scale_mismatches(modules, scales_of, inputs, examined.__contains__)
     if lint.dump:
-        own = {tensor: scale for tensor, scale in inputs.items() if takes(tensor.name)}
-        yield from against_dump(own | chosen, lint.dump.recordings(checkpoint), backend)
+        taken = {tensor: scale for tensor, scale in inputs.items() if takes(tensor.name)}
+        yield from against_dump(taken | chosen, lint.dump.recordings(checkpoint), backend)
         lint.dump.confirm_unchanged()

@@ -81,8 +81,8 @@ def lint_report(subject: Subject, lint: Lint, compute: Compute, progress: Progre
     extra_keys = dump_keys(tensors)
     results = [
         result_of(case, Figures.of(case, *sums, None), False, extra_keys)
-        for tensor, own in cases.items()
-        for case, sums in zip(own, examined[tensor].sums, strict=True)
+        for tensor, tensor_cases in cases.items()
+        for case, sums in zip(tensor_cases, examined[tensor].sums, strict=True)
     ]
     rows = _rows(tensors, results, extra_keys, findings)
     errors = [metric.name for metric in ERRORS] * bool(results)
@@ -110,8 +110,8 @@ def _totals(rows: Sequence[Row], results: Sequence[CaseResult]) -> list[Row]:
     """Sizes for each format, with its errors only if every one of its rows was compared."""
     compared, totals = grouped(results, lambda r: format_and_orientation(r.row)), size_totals(rows)
     for total in totals:
-        if len(own := compared.get(format_and_orientation(total), [])) == total["tensor_count"]:
-            errors = pooled(own)
+        if len(members := compared.get(format_and_orientation(total), [])) == total["tensor_count"]:
+            errors = pooled(members)
             total |= {metric.name: errors[metric.name] for metric in ERRORS}
     return totals
 

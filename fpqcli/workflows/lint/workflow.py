@@ -37,14 +37,18 @@ class LintRequest(Request):
     @cached_property
     def lint(self) -> Lint:
         """The settings of the rules. A flag replaces the configuration's key of its name."""
-        own = self.configuration.lint
-        if (tp := own.tp if self.tp == 1 else self.tp) < 1:
+        configured = self.configuration.lint
+        if (tp := configured.tp if self.tp == 1 else self.tp) < 1:
             raise FpqError(f"tp must be 1 or more, not {tp}.")
         ignore = each_of(self.ignore, CODES, "--ignore")
-        ignore = ignore or each_of(own.ignore, CODES, f"{self.configuration.path}: lint.ignore")
+        ignore = ignore or each_of(
+            configured.ignore, CODES, f"{self.configuration.path}: lint.ignore"
+        )
         engines = each_of(self.engines, ENGINES, "--engine")
-        engines = engines or each_of(own.engine, ENGINES, f"{self.configuration.path}: lint.engine")
-        dump = None if (folder := self.dump or own.dump) is None else open_dump(Path(folder))
+        engines = engines or each_of(
+            configured.engine, ENGINES, f"{self.configuration.path}: lint.engine"
+        )
+        dump = None if (folder := self.dump or configured.dump) is None else open_dump(Path(folder))
         self.protect(dump.paths if dump else ())
         return Lint(tp, ignore, engines, dump)
 

@@ -74,7 +74,7 @@ class Candidates:
     def _fitting(self, unit: FusedLayers) -> list[str]:
         """The formats that the rules offer to all of these layers, and whose blocks fit."""
         asked = [self.selection.settings(t.name).formats or DEFAULT_CANDIDATES for t in unit]
-        shared = [name for name in asked[0] if all(name in own for own in asked)]
+        shared = [name for name in asked[0] if all(name in offered for offered in asked)]
         if not shared:
             problem = f"{unit[0].name} and the layers fused with it have no format in common"
             raise FileError(self.source, f"{problem}. Give them the same rule.")

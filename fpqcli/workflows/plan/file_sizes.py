@@ -9,14 +9,14 @@ from fpqcli.checkpoints.writing.header import HeaderEntry, empty_bytes, entry_by
 from fpqcli.checkpoints.writing.model_folder import METADATA
 from fpqcli.measuring.format_sizes import format_size
 from fpqcli.quantizing.manifest import most_shards
-from fpqcli.quantizing.targets.compressed_tensors import WrittenScheme, arrays_of, can_hold
+from fpqcli.quantizing.targets.target import Target, WrittenScheme
 
 
 class FileSizes:
     """Bounds the bytes that each tensor adds to the written files, for a `--size` budget."""
 
-    def __init__(self, checkpoint: Checkpoint, weight_only: bool) -> None:
-        self.checkpoint, self.weight_only = checkpoint, weight_only
+    def __init__(self, checkpoint: Checkpoint, target: Target, weight_only: bool) -> None:
+        self.checkpoint, self.target, self.weight_only = checkpoint, target, weight_only
         # Codes and block scales take less than the original, and two fp32 scales may be added.
         self.most = sum(tensor.nbytes + 8 for tensor in checkpoint.tensors)
 
@@ -25,10 +25,10 @@ class FileSizes:
         if name in BITS:
             return self._copied(tensor)
         fmt, matrix = parse_format(name), tensor.view.matrix
-        writable = can_hold(fmt) and not columnwise
+        writable = self.target.can_hold(fmt) and not columnwise
         # What cannot be written is taken to need as many arrays as any format does.
         scheme = WrittenScheme(fmt if writable else parse_format("nvfp4"), not self.weight_only)
-        entries = list(filter(None, arrays_of(tensor.name, matrix, scheme)))
+        entries = list(filter(None, self.target.arrays_of(tensor.name, matrix, scheme)))
         header = sum(entry_bytes(entry, self.most) for entry in entries)
         if writable:
             return header + sum(entry.nbytes for entry in entries)

@@ -43,7 +43,9 @@ def frontier(items: OptionLists) -> list[Option]:
 
 def frontier_sizes(items: OptionLists, sizes: Sequence[Sequence[int]]) -> list[int]:
     """The total at each point of the frontier, by any measure of each option's size."""
-    least = sum(own[_hull(options)[0]] for options, own in zip(items, sizes, strict=True))
+    least = sum(
+        item_sizes[_hull(options)[0]] for options, item_sizes in zip(items, sizes, strict=True)
+    )
     steps = (sizes[item][end] - sizes[item][start] for _, item, start, end in _upgrades(items))
     return list(accumulate(steps, initial=least))
 
@@ -77,12 +79,14 @@ def _search(items: OptionLists, budget: int, price: float, known_damage: float) 
     allowed = known_damage - bound + 1e-9 * (known_damage + price * budget)
     regrets = [cost - cost.min() for cost in costs]
     usable = [np.flatnonzero(regret <= allowed) for regret in regrets]
-    still_needed = sum(table[0, own].min() for table, own in zip(tables, usable, strict=True))
+    still_needed = sum(
+        table[0, choices].min() for table, choices in zip(tables, usable, strict=True)
+    )
 
     states, trail = np.zeros((3, 1)), []
-    for table, regret, own in zip(tables, regrets, usable, strict=True):
-        still_needed -= table[0, own].min()
-        added = np.vstack([table, regret])[:, own]
+    for table, regret, choices in zip(tables, regrets, usable, strict=True):
+        still_needed -= table[0, choices].min()
+        added = np.vstack([table, regret])[:, choices]
         size, damage, spent = states = (states[:, :, None] + added[:, None, :]).reshape(3, -1)
         kept = np.flatnonzero((size + still_needed <= budget) & (spent <= allowed))
         if not len(kept):
@@ -96,9 +100,9 @@ def _search(items: OptionLists, budget: int, price: float, known_damage: float) 
         trail.append(kept.astype(np.int32))
 
     state, choice = int(states[1].argmin()), []
-    for kept, own in zip(trail[::-1], usable[::-1], strict=True):
-        state, option = divmod(int(kept[state]), len(own))
-        choice.append(int(own[option]))
+    for kept, choices in zip(trail[::-1], usable[::-1], strict=True):
+        state, option = divmod(int(kept[state]), len(choices))
+        choice.append(int(choices[option]))
     return choice[::-1]
 
 

@@ -13,7 +13,7 @@ from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 from fpqcli.measuring.output_error.products import measure_outputs
 from fpqcli.quantizing.layers import find_layers
-from fpqcli.quantizing.targets import compressed_tensors
+from fpqcli.quantizing.targets.target import Target
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, format_and_orientation, grouped, size_totals
 from fpqcli.runtime.devices import host_backend
@@ -77,7 +77,7 @@ def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
     assert dump is not None
     layers = find_layers(request.open(request.path), request.selection)
     checkpoint, budget = layers.checkpoint, request.budget
-    weight_only = request.is_weight_only or layers.has_own_mxfp4
+    weight_only = request.is_weight_only or not layers.target.holds_activations
     layers.require_any(checkpoint.label)
     candidates = Candidates(
         layers, dump, request.chosen_method, weight_only, request.chosen_engines
@@ -94,7 +94,7 @@ def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
         pairs = zip(units, offered, strict=True)
         return [[sum(size(t, name) for t in unit) for name in names] for unit, names in pairs]
 
-    files = FileSizes(checkpoint, weight_only)
+    files = FileSizes(checkpoint, layers.target, weight_only)
     padded = table(lambda tensor, name: candidates.size(tensor, name).total_bytes)
     written = table(lambda tensor, name: files.of(tensor, name, candidates.is_input_first(tensor)))
     sizes = written if budget.bits is None else padded
@@ -120,9 +120,9 @@ def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
     items = [
         [
             Option(size, sum(damage_of(tensor, name) for tensor in unit))
-            for name, size in zip(names, own_sizes, strict=True)
+            for name, size in zip(names, unit_sizes, strict=True)
         ]
-        for unit, names, own_sizes in zip(units, offered, sizes, strict=True)
+        for unit, names, unit_sizes in zip(units, offered, sizes, strict=True)
     ]
     choice = knapsack.choose(items, budget.layer_bytes(numel, other))
     formats = {t: names[n] for u, names, n in zip(units, offered, choice, strict=True) for t in u}
@@ -134,7 +134,7 @@ def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
     totals = size_totals(rows)
     for total, group in zip(totals, grouped(rows, format_and_orientation).values(), strict=True):
         total["damage"] = sum(row["damage"] for row in group)
-    in_memory, on_disk = (sum(map(list.__getitem__, own, choice)) for own in (padded, written))
+    in_memory, on_disk = (sum(map(list.__getitem__, each, choice)) for each in (padded, written))
     chosen = _Point(in_memory, on_disk + other, sum(row["damage"] for row in rows))
     points = map(
         _Point,
@@ -142,6 +142,7 @@ def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
         (size + other for size in knapsack.frontier_sizes(items, written)),
         (point.damage for point in knapsack.frontier(items)),
     )
+    unwritable = _unwritable(rows, layers.target)
     return PlanReport(
         command="plan",
         source=checkpoint.label,
@@ -150,10 +151,10 @@ def run_plan(request: PlanRequest, stage: Stages = silently) -> PlanReport:
         totals=totals,
         columns=list(rows[0]),
         skipped=layers.skipped,
-        findings=layers.findings + _unwritable(rows),
+        findings=layers.findings + unwritable,
         inputs=[layers.stacked],
         stack_of={t.name: (s.tensor.name, s.input_first) for s in layers.stacks for t in s.layers},
-        next_command=_next_command(request, checkpoint.label, not _unwritable(rows)),
+        next_command=_next_command(request, checkpoint.label, not unwritable),
         extra={
             "damage_measure": measure,
             "method": request.chosen_method.name,
@@ -187,9 +188,9 @@ def _tradeoff(points: list[_Point], chosen: _Point, numel: int) -> list[Row]:
     ]
 
 
-def _unwritable(rows: Sequence[Row]) -> list[Finding]:
+def _unwritable(rows: Sequence[Row], target: Target) -> list[Finding]:
     names = dict.fromkeys(row["format"] for row in rows if row["format"] not in BITS)
-    kinds = [name for name in names if not compressed_tensors.can_hold(parse_format(name))]
+    kinds = [name for name in names if not target.can_hold(parse_format(name))]
     kinds += ["Conv1D layers"] * any(row["orientation"] == "columnwise" for row in rows)
-    message = f"`fpq quantize` cannot write {', '.join(kinds)}, which compressed-tensors lacks."
+    message = f"`fpq quantize` cannot write {', '.join(kinds)}, which {target.label} lacks."
     return [Finding("not-writable", "warning", None, message)] if kinds else []

@@ -152,7 +152,9 @@ def whole_model(tensors: Mapping[TensorInfo, int], rows: Sequence[Row]) -> list[
     """
     by_format = grouped(rows, lambda row: row["format"])
     formats_of = grouped(rows, lambda row: row["name"]).values()
-    if len(by_format) > 1 and all(len({row["format"] for row in own}) == 1 for own in formats_of):
+    if len(by_format) > 1 and all(
+        len({row["format"] for row in members}) == 1 for members in formats_of
+    ):
         by_format = {"mixed": list(rows)}
     copies = {tensor.name: count for tensor, count in tensors.items()}
     current = {t.name: t.file_size.total_bytes * count for t, count in tensors.items()}

@@ -31,8 +31,8 @@ def make_watcher(
     for layer in layers.names:
         settings = selection.settings_of_any(layer, member_name(layer, "weight"))
         # A plain dtype leaves a layer in high precision.
-        own = tuple(name for name in settings.formats or DEFAULT_FORMATS if name not in BITS)
-        formats |= {layer: own} if own and not settings.skip else {}
+        scaled = tuple(name for name in settings.formats or DEFAULT_FORMATS if name not in BITS)
+        formats |= {layer: scaled} if scaled and not settings.skip else {}
     if not formats:
         raise FpqError("the rules leave no layer with a format to watch.")
     findings = [*selection.findings, *_idle_rules(request, layers.names)]

@@ -135,7 +135,7 @@ def finite(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def run_amax(x: tl.tensor) -> tl.tensor:
-    """The GPU's maximum skips NaN, as an amax should. A run of nothing else gives zero."""
+    """The GPU's maximum skips NaN, as an amax should. A run that is all NaN gives 0."""
     return tl.maximum(tl.max(tl.abs(x), 2), 0.0)
 
 

@@ -184,7 +184,7 @@ def test_a_pass_says_so_when_something_could_not_be_checked():
     assert "unchecked" in codes(report("lint", stored))
     heading = packed("lint", stored).data["heading"]
     assert heading["verdict"] == "Passed"
-    assert heading["because"].endswith("could be checked. 1 tensor could not be compared.")
+    assert "Not checked: whether its tensors and settings are the original's" in heading["because"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

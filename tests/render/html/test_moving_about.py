@@ -58,9 +58,8 @@ def test_back_closes_a_tensor_and_only_a_click_outside_does_so_too(visit):
 
 @pytest.mark.exhaustive
 def test_an_address_finds_the_same_tensor_and_block_in_another_report_or_says_why_not(visit):
-    page = visit(page_of(), address="#row-5")
+    page = visit(page_of(), address=f"#tensor={NAMES[2]}&as=nvfp4")
     assert shown(page)[:2] == [NAMES[2], "nvfp4"]
-    assert "only a row's number" in page.locator("dialog .notice").text_content()
     page.locator(".blocks").get_by_role("button", name="3").click()
     expected, address = shown(page), "#" + page.url.partition("#")[2]
     assert expected[2] == f"Block {table(page, '.blocks')[2]['block']}"
@@ -72,7 +71,6 @@ def test_an_address_finds_the_same_tensor_and_block_in_another_report_or_says_wh
         ("&block=", "&block=99", "not among the worst blocks"),
         ("as=nvfp4", "as=mxfp8", "does not have this tensor as mxfp8"),
         ("layers.2", "layers.0", f"{NAMES[0]}, which is not on this page"),
-        (address, "#row-5", "no row 5"),
     ]:
         page.goto(start + address.replace(old, new))
         eventually(lambda n=notice: n in "".join(page.locator(".notice").all_text_contents()))

@@ -187,7 +187,7 @@ FIGURES = {"sqnr_db": 20, "block_sqnr_db": 20}
         ({"schema_version": 1, "tensors": []}, "a report, not a baseline"),
         ({"model_type": "llama"}, "not a baseline"),
         ([], "not a baseline"),
-        ({"schema_version": 1, "baseline": [ROW]}, "row 1 of the baseline has no valid sqnr_db"),
+        ({"schema_version": 1, "baseline": [ROW]}, "missing required field `sqnr_db`"),
         ({"schema_version": 1, "baseline": [ROW | FIGURES | {"sqnr_db": float("nan")}]}, "row 1"),
         ({"schema_version": 1, "baseline": [ROW | FIGURES | {"sqnr_db": "20"}]}, "row 1"),
         ({"schema_version": 1, "baseline": [ROW | FIGURES, ROW | FIGURES | {"shape": []}]}, "two"),

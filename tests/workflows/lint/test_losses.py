@@ -89,7 +89,7 @@ def test_a_tensor_of_the_original_that_is_gone_or_of_another_shape(command, faul
 
 
 def test_what_an_export_may_leave_out():
-    model = Model(CT, tie_word_embeddings=True)
+    model = Model(CT, tie_word_embeddings=True, num_nextn_predict_layers=1)
     model.remove("lm_head")
     for name in ("mtp.fc.weight", "model.layers.2.eh_proj.weight", "visual.proj.weight"):
         model.original[name] = gaussian(8, 8)

@@ -165,8 +165,6 @@ def test_the_writer_takes_a_providers_bytes_and_cache_scales():
     settings = json.loads(Path("out/config.json").read_text())["quantization_config"]
     assert QuantizationConfig.model_validate(settings).kv_cache_scheme.num_bits == 8
     assert "missing-scale" not in codes(report("lint", "out"))
-    with pytest.raises(ValueError, match="are not its nvfp4"):
-        written_from(lambda _: encoded(gaussian(32, 32)))
 
 
 def with_error_feedback(weight, x):

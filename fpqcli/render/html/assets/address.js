@@ -10,19 +10,8 @@ export function addressOf(position, block) {
   return `#${fields}`;
 }
 
-/** Earlier releases gave a row's number, which depends on the flags that made the report. */
-function numberedRow(position) {
-  if (position >= positions.length) return { notice: `This report has no row ${position}.` };
-  const notice =
-    `That address gave only a row's number, ${position}. If this report was made again since, ` +
-    "it may have meant another tensor.";
-  return { position, notice };
-}
-
 /** The row and block that the address names, with a notice if the report has no such thing. */
 export function addressed() {
-  const numbered = /^#row-(\d+)$/.exec(location.hash);
-  if (numbered) return numberedRow(Number(numbered[1]));
   const fields = new URLSearchParams(location.hash.slice(1));
   const [name, label, block] = ["tensor", "as", "block"].map((key) => fields.get(key));
   if (name === null) return {};

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from fpq_kernels.internal import Pair, ceil_div
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
-from fpqcli.checkpoints.scale_names import kin, kv_scale_of
+from fpqcli.checkpoints.numbering import kin
+from fpqcli.checkpoints.scale_names import kv_scale_of
 from fpqcli.checkpoints.tensors import TensorInfo, conv1d_weights
 from fpqcli.engines import ENGINES
 from fpqcli.engines.declarations import CLASS, Declaration, DeclaredScheme
@@ -64,16 +65,16 @@ def _mismatches(modules: Modules, matcher: Matcher, engines: Sequence[str]) -> I
     conv1d = conv1d_weights(modules.tensors)
     need_inputs: dict[DeclaredScheme, list[tuple[str, TensorInfo]]] = {}
     for module, tensor in modules.weights.items():
-        own = module.removeprefix(modules.prefix)
-        exclusion, scheme = matcher.exclusion(own), matcher.scheme(own)
+        bare = module.removeprefix(modules.prefix)
+        exclusion, scheme = matcher.exclusion(bare), matcher.scheme(bare)
         if tensor.copies:
             is_fp8 = tensor.copies[0].format.element.bits == 8
             if declared.beside_fp8 and is_fp8 and (exclusion.engines or not scheme):
                 continue
-            packed = f"{own}.weight_packed" in modules.archive.entries
+            packed = f"{bare}.weight_packed" in modules.archive.entries
             found = _about_exclusion(tensor, matcher, exclusion, engines)
             for engine in (None, *engines):
-                seen_as = matcher.scheme(own, engine)
+                seen_as = matcher.scheme(bare, engine)
                 if not found and (problem := _about_quantized(tensor, declared, seen_as, packed)):
                     where = f"in {ENGINES[engine]}, " if engine else ""
                     found = Finding("config-mismatch", "error", tensor.name, where + problem)
@@ -122,10 +123,7 @@ def _about_exclusion(
 
 
 def _about_quantized(
-    tensor: TensorInfo,
-    declared: Declaration,
-    scheme: DeclaredScheme | None,
-    packed: bool,
+    tensor: TensorInfo, declared: Declaration, scheme: DeclaredScheme | None, packed: bool
 ) -> str | None:
     fmt, source = tensor.copies[0].format, declared.source
     if declared.by_class.keys() - {"Embedding"} and scheme is declared.default:
@@ -161,30 +159,32 @@ def _about_plain(
     modules: Modules, module: str, matcher: Matcher, deaf: Sequence[str], excludes_classes: bool
 ) -> Iterator[Finding]:
     """`deaf` are the engines that were asked for and do not take it as excluded."""
-    tensor, declared, own = (
+    tensor, declared, bare = (
         modules.weights[module],
         matcher.declared,
         module.removeprefix(modules.prefix),
     )
-    scheme, kinds = matcher.scheme(own), modules.model_types
+    scheme, model = matcher.scheme(bare), modules.family
     assert scheme is not None
     # transformers converts every nn.Linear, where the others build some without the settings.
     by_class = "transformers" in deaf and declared.method == "compressed-tensors"
     is_fp8 = any("fp8" in family for family in scheme.families)
-    spared = never_quantized(own, kinds, is_fp8) or is_plain_tower(own, kinds, declared.method)
-    if (spared or is_router(own)) and not by_class:
+    spared = never_quantized(bare, model, is_fp8) or is_plain_tower(bare, model, declared.method)
+    if (spared or is_router(bare)) and not by_class:
         return
     sure = True
     if scheme is declared.default:
-        if is_embedding(own) or (is_head(own) and declared.method == "fp8"):
+        if is_embedding(bare) or (is_head(bare) and declared.method == "fp8"):
             return
-        is_linear = _LINEAR.search(own) or f"{own}.bias" in modules.archive.entries or is_head(own)
+        is_linear = (
+            _LINEAR.search(bare) or f"{bare}.bias" in modules.archive.entries or is_head(bare)
+        )
         is_like_others = kin(module) in modules.quantized_kin
-        sure = is_like_others or bool(is_linear and is_linear_weight(f"{own}.weight"))
+        sure = is_like_others or bool(is_linear and is_linear_weight(f"{bare}.weight"))
         if declared.method == "fp8" and not sure:
             return  # DeepSeek's own configurations exclude nothing.
         sure = sure and not excludes_classes
-    key, meant_by = declared.exclusion_key, matcher.exclusion(own).meant_by
+    key, meant_by = declared.exclusion_key, matcher.exclusion(bare).meant_by
     remedy = f"Add it to `{key}`" if key and scheme is declared.default else "Correct that"
     if meant_by:
         who = " and ".join(ENGINES[engine] for engine in deaf)

@@ -15,12 +15,12 @@ def fused_format_mismatches(modules: Modules) -> Iterator[Finding]:
     """Reports the odd one of each fused layer, and of each layer's experts."""
     matrices = (t for t in modules.weights.values() if _is_weight(t))
     blocks = grouped(matrices, lambda tensor: expert_block(tensor.name))
-    groups = [("the other experts of its layer", own) for block, own in blocks.items() if block]
+    groups = [("the other experts of its layer", group) for block, group in blocks.items() if block]
     groups += [
         ("the layers that engines fuse it with", list(filter(_is_weight, group)))
         for group in modules.fused_groups
         if not expert_block(group[0].name)
-        and not never_quantized(module_of(group[0].name), modules.model_types)
+        and not never_quantized(module_of(group[0].name), modules.family)
     ]
     for others, group in groups:
         kinds = sorted(grouped(group, _storage).values(), key=len)

@@ -31,7 +31,7 @@ def fused_scale_mismatches(
     for whole in modules.fused_groups:
         group = [t for t in whole if t.copies and t.producer not in NEVER_FUSED]
         two_level = (t for t in group if t.copies[0].format.rule == "two_level")
-        weights = {t: own for t in two_level if (own := scales_of(t))}
+        weights = {t: stored for t in two_level if (stored := scales_of(t))}
         yield from _differing(weights, "tensor", _SAME_WEIGHT, is_chosen)
         ranges = {tensor: inputs[tensor].ranges for tensor in group if tensor in inputs}
         yield from _differing(ranges, "input", _SAME_INPUT, is_chosen)
@@ -48,7 +48,7 @@ def _differing(scales: Scales, kind: str, same: float, is_chosen: IsChosen) -> I
     if len(scales) < 2 or not any(map(is_chosen, scales)):
         return
     count = max(map(len, scales.values()))
-    by_expert = ({t: own[n % len(own)] for t, own in scales.items()} for n in range(count))
+    by_expert = ({t: stored[n % len(stored)] for t, stored in scales.items()} for n in range(count))
     worst = max(by_expert, key=lambda values: max(values.values()) / min(values.values()))
     if (ratio := max(worst.values()) / min(worst.values())) > same:
         middle = median(worst.values())

@@ -1,11 +1,10 @@
 """The file lacks a layer, an expert or a projection that the model's configuration calls for."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from fpqcli.checkpoints.containers.archive import is_count
-from fpqcli.checkpoints.scale_names import kin
+from fpqcli.checkpoints.numbering import expert_number, kin, layer_in
 from fpqcli.checkpoints.tensors import text_config
 from fpqcli.engines.roles import expert_block, is_draft, is_tower
 from fpqcli.findings import Finding
@@ -13,8 +12,6 @@ from fpqcli.judging.missing_tensor import is_whole_model
 from fpqcli.judging.modules import Modules
 from fpqcli.results.rows import grouped
 
-_LAYER = re.compile(r"((?:.*?\.)??(?:layers?|h|blocks?))\.([0-9]{1,9})\.")
-_EXPERT = re.compile(r"\.([0-9]{1,9})\.")
 _LAYER_COUNTS = ("num_hidden_layers", "n_layers", "n_layer")
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 _PROJECTIONS = {"q_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
@@ -29,13 +26,13 @@ def missing_layers(modules: Modules) -> Iterator[Finding]:
     # A model from an architecture search says for each layer whether it has any weights.
     if not (config and is_whole_model(modules.archive)) or "block_configs" in config:
         return
-    own = [m for m in modules.weights if not (is_tower(m) or is_draft(m))]
+    names = [m for m in modules.weights if not (is_tower(m) or is_draft(m, {}))]
     stacks, experts = defaultdict(set), defaultdict(set)
-    for module in own:
-        if found := _LAYER.match(module):
-            stacks[found[1]].add(int(found[2]))
-        if (block := expert_block(module)) and (found := _EXPERT.match(module, len(block))):
-            experts[block].add(int(found[1]))
+    for module in names:
+        if (layer := layer_in(module)) and layer.is_certain:
+            stacks[layer.before[:-1]].add(layer.number)
+        if (block := expert_block(module)) and (number := expert_number(module)) is not None:
+            experts[block].add(number)
 
     # An encoder and a decoder may differ in depth, so one stack of the right size is enough.
     deepest = max(stacks, key=lambda stack: len(stacks[stack]), default=None)
@@ -52,7 +49,7 @@ def missing_layers(modules: Modules) -> Iterator[Finding]:
     needed = _PROJECTIONS | (set() if shares else {"k_proj", "v_proj"})
     # A scale without its weight is `orphan-scale`'s to report.
     orphaned = (tensor.name.rpartition(".")[0] for tensor in modules.loose)
-    yield from _missing_projections(own, needed, set(orphaned))
+    yield from _missing_projections(names, needed, set(orphaned))
 
 
 def _absent(numbers: Collection[int], count: int) -> str:

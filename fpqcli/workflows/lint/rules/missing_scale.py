@@ -1,16 +1,13 @@
 """A quantized weight lacks a scale that it needs, so engines refuse it or use a wrong default."""
 
-import re
 from collections.abc import Iterator
 
-from fpqcli.checkpoints.scale_names import kin
+from fpqcli.checkpoints.numbering import kin, with_expert
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.engines.roles import module_of
 from fpqcli.findings import Finding
 from fpqcli.judging.modules import Modules
 from fpqcli.results.rows import grouped
-
-_EXPERT = re.compile(r"(?<=experts\.)[0-9]+")
 
 
 def scales_that_others_have(modules: Modules, unscaled: set[str]) -> Iterator[Finding]:
@@ -50,4 +47,4 @@ def missing_input_scale(tensor: TensorInfo, why: str) -> Finding:
 
 
 def _siblings(tensor: TensorInfo) -> tuple[str, str]:
-    return _EXPERT.sub("*", tensor.name), tensor.copies[0].format.name
+    return with_expert(tensor.name, "*"), tensor.copies[0].format.name

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fpqcli.engines.never_quantized import ROUTER_MAY_BE_QUANTIZED, never_quantized
+from fpqcli.engines.never_quantized import never_quantized
 from fpqcli.engines.roles import expert_block, is_router, module_of
 from fpqcli.findings import Finding, Severity
 from fpqcli.judging.modules import Modules
@@ -12,11 +12,10 @@ def wrongly_quantized(modules: Modules, engines: Sequence[str]) -> Iterator[Find
     """Reports each such layer of a checkpoint that is meant for serving engines."""
     if not modules.served_as:
         return
-    kinds = modules.model_types
     routed = {block.rpartition(".")[0] for m in modules.weights if (block := expert_block(m))}
     for tensor in modules.quantized:
         module = module_of(tensor.name)
-        what = never_quantized(module, kinds, tensor.copies[0].format.element.bits == 8)
+        what = never_quantized(module, modules.family, tensor.copies[0].format.element.bits == 8)
         severity: Severity = "error"
         parent = module.rpartition(".")[0]
         # A dense MLP may have a layer named `gate` too.
@@ -24,7 +23,7 @@ def wrongly_quantized(modules: Modules, engines: Sequence[str]) -> Iterator[Find
         is_routing |= parent.rpartition(".")[0] in routed and not expert_block(module)
         if not what and is_router(module) and is_routing:
             what = "a router"
-            if any(kind.startswith(ROUTER_MAY_BE_QUANTIZED) for kind in kinds):
+            if modules.family.may_quantize_routers:
                 severity = "warning" if set(engines) == {"vllm"} else "error"
         if what:
             message = (

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from fpqcli.checkpoints.scale_names import input_owner, kin, possible_weight_owner, weight_owner
+from fpqcli.checkpoints.numbering import kin
+from fpqcli.checkpoints.scale_names import input_owner, possible_weight_owner, weight_owner
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.findings import Finding
 from fpqcli.judging.modules import Modules

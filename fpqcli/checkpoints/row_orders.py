@@ -1,0 +1,43 @@
+"""How stacks of experts, and GGUF's q and k, arrange the rows of their matrices."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+#: How the names of a block's two stacks end: that of gate and up, and that of down.
+STACK_NAMES = (
+    ("experts.gate_up_proj", "experts.down_proj"),
+    ("input_linear.weight", "output_linear.weight"),
+)
+
+
+def stacks_are_input_first(gate_up: Sequence[int], down: Sequence[int]) -> bool | None:
+    """Whether stacks of these shapes are [experts, in, out]. None means that they are no pair.
+
+    One shape cannot tell, but two always do, since gate and up together are twice as wide as down.
+    """
+    if len(gate_up) != 3 or len(down) != 3:
+        return None
+    count, rows, cols = down
+    fits = [list(gate_up) == shape for shape in ([count, cols, 2 * rows], [count, 2 * cols, rows])]
+    return fits[0] if any(fits) else None
+
+
+def gate_up_rows(outputs: int, is_interleaved: bool) -> dict[str, slice]:
+    """The output channels of gate and of up in the matrix that holds them both."""
+    half = outputs // 2
+    if is_interleaved:
+        return {"gate_proj": slice(0, 2 * half, 2), "up_proj": slice(1, 2 * half, 2)}
+    return {"gate_proj": slice(0, half), "up_proj": slice(half, 2 * half)}
+
+
+def gguf_rows(metadata: Mapping[str, Any], role: str, rows: int) -> NDArray[np.intp] | None:
+    """The original's row for each row of q or k, if llama.cpp interleaves each head's halves."""
+    prefix = f"{metadata.get('general.architecture')}.attention.head_count"
+    heads = metadata.get(prefix)
+    heads = {"q_proj": heads, "k_proj": metadata.get(f"{prefix}_kv", heads)}.get(role)
+    if type(heads) is not int or heads < 1 or rows % (2 * heads):
+        return None
+    return np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()

@@ -1,0 +1,7 @@
+"""gpt-oss, whose quantized experts have a layout of their own."""
+
+from fpqcli.families.family import Family, Stacks
+
+FAMILIES = [
+    Family("gpt_oss*", stacks=Stacks(input_first=True, is_interleaved=True, only_as="mxfp4"))
+]
