@@ -16,7 +16,7 @@ from fpq_kernels.internal import Pair, matrix_shape, round_up
 from fpqcli.checkpoints.containers.archive import Array, costly
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.names import Key, NameIndex, key_of
-from fpqcli.checkpoints.row_orders import gate_up_rows, gguf_rows
+from fpqcli.checkpoints.row_orders import gate_up_rows, gguf_row_orders
 from fpqcli.checkpoints.tensors import Checkpoint, Plane, TensorInfo, View, planes_of, text_config
 
 Matrix = NDArray[Any]
@@ -132,23 +132,24 @@ class Reference:
         view = tensor.view
         if _squeezed(theirs) == _squeezed(shape) or matrix_shape(theirs) == shape == view.matrix:
             direct = planes_of(array, view)
-            yield Original(direct, array.dtype, "", array)
-            if (order := self._gguf_order(tensor)) is not None:
+            for order in self._row_orders(tensor):
+                if order is None:
+                    yield Original(direct, array.dtype, "", array)
+                    continue
                 load = costly(partial(_reordered, direct(0), order))
-                yield Original(
-                    partial(_plane, array.dtype, load), array.dtype, "in llama.cpp's row order"
-                )
+                how = "in llama.cpp's row order"
+                yield Original(partial(_plane, array.dtype, load), array.dtype, how)
         swapped = array.swapped()
         if len(shape) > 1 and swapped.shape == shape and (theirs != shape or view.parts > 1):
             yield Original(planes_of(swapped, view), array.dtype, "transposed", array)
 
-    def _gguf_order(self, tensor: TensorInfo) -> NDArray[np.intp] | None:
+    def _row_orders(self, tensor: TensorInfo) -> list[NDArray[np.intp] | None]:
         in_gguf = [c for c in (self.checkpoint, self.reference) if c.container == "gguf"]
         if len(in_gguf) != 1:
-            return None
+            return [None]
         role = "".join(key_of(tensor.name)[-2:-1])
-        order = gguf_rows(in_gguf[0].metadata, role, tensor.view.matrix[0])
-        return order if order is None or in_gguf[0] is self.checkpoint else np.argsort(order)
+        orders = gguf_row_orders(in_gguf[0].metadata, role, tensor.view.matrix[0])
+        return [o if o is None or in_gguf[0] is self.checkpoint else np.argsort(o) for o in orders]
 
     def _from_experts(self, tensor: TensorInfo) -> Iterator[Original]:
         """Finds an original whose experts are stacked or fused differently from the tensor's."""

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fpqcli.families import plain_gguf_family
+
 #: How the names of a block's two stacks end: that of gate and up, and that of down.
 STACK_NAMES = (
     ("experts.gate_up_proj", "experts.down_proj"),
@@ -33,11 +35,21 @@ def gate_up_rows(outputs: int, is_interleaved: bool) -> dict[str, slice]:
     return {"gate_proj": slice(0, half), "up_proj": slice(half, 2 * half)}
 
 
-def gguf_rows(metadata: Mapping[str, Any], role: str, rows: int) -> NDArray[np.intp] | None:
-    """The original's row for each row of q or k, if llama.cpp interleaves each head's halves."""
-    prefix = f"{metadata.get('general.architecture')}.attention.head_count"
-    heads = metadata.get(prefix)
-    heads = {"q_proj": heads, "k_proj": metadata.get(f"{prefix}_kv", heads)}.get(role)
+def gguf_row_orders(
+    metadata: Mapping[str, Any], role: str, rows: int
+) -> list[NDArray[np.intp] | None]:
+    """The orders that a GGUF file may give a matrix's rows. None is the original's own order.
+
+    llama.cpp interleaves the halves of each head of q and k in some architectures. An order has
+    the original's row for each of the file's. There are two only if the architecture is unknown.
+    """
+    kind = metadata.get("general.architecture")
+    heads = metadata.get(f"{kind}.attention.head_count")
+    kv_heads = metadata.get(f"{kind}.attention.head_count_kv", heads)
+    heads = {"q_proj": heads, "k_proj": kv_heads}.get(role)
     if type(heads) is not int or heads < 1 or rows % (2 * heads):
-        return None
-    return np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+        return [None]
+    order = np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+    if family := plain_gguf_family(kind):
+        return [order if family.gguf_interleaves_heads else None]
+    return [None, order]

@@ -66,6 +66,11 @@ class Declaration:
     kv_cache: str = ""
     #: Whether FP8 layers that it does not cover are loaded by another configuration.
     beside_fp8: bool = False
+    #: What it says that makes engines refuse the model or run it wrongly, as ends of sentences.
+    faults: list[str] = field(default_factory=list)
+    #: Its `quantization_status` and `transform_config`, which only compressed-tensors has.
+    status: str = "compressed"
+    transforms: Table = field(default_factory=dict)
 
 
 def declarations(archive: Archive) -> Iterator[Declaration | str]:
@@ -106,7 +111,9 @@ def _compressed_tensors(source: str, settings: Table) -> Declaration:
     cache = table(settings.get("kv_cache_scheme"))
     found.packed, found.has_kv_scales = True, bool(cache) and cache.get("dynamic") is not True
     found.kv_cache = input_formats.of_compressed_tensors(cache)
-    by_expression = []
+    found.status = str(settings.get("quantization_status", found.status))
+    found.transforms, by_expression = table(settings.get("transform_config")), []
+    found.faults += ["an integer KV cache"] * (cache.get("type") == "int")
     for group in map(table, table(settings.get("config_groups")).values()):
         weights, inputs = table(group.get("weights")), table(group.get("input_activations"))
         if not weights:
@@ -115,7 +122,8 @@ def _compressed_tensors(source: str, settings: Table) -> Declaration:
         families: tuple[str, ...] = ("fp8", "mxfp8") if size == 32 else ("fp8",)
         if bits == 4:
             families = ("nvfp4",) if weights.get("strategy") == "tensor_group" else ("mxfp4",)
-        is_float = weights.get("type") == "float"
+        if is_float := weights.get("type") == "float":
+            found.faults += _group_faults(group, group.get("format") or settings.get("format"))
         scheme = DeclaredScheme(
             f"{bits}-bit {families[-1] if is_float else weights.get('type')}",
             families if is_float else ("int",),
@@ -133,6 +141,18 @@ def _compressed_tensors(source: str, settings: Table) -> Declaration:
     found.named += by_expression
     found.default = found.by_class.pop("Linear", None)
     return found
+
+
+def _group_faults(group: Table, storage: object) -> Iterator[str]:
+    """Of a group of floating-point weights. Old exports declare an FP8 cache as outputs."""
+    is_fp4 = table(group.get("weights")).get("num_bits") == 4
+    if storage == "dense" or (is_fp4 and storage and not re.search("fp4|mixed", str(storage))):
+        yield f"the format {storage!r} for weights that are stored in another"
+    if table(group.get("input_activations")).get("type") == "int":
+        yield "integer inputs beside floating-point weights"
+    outputs = table(group.get("output_activations"))
+    if outputs and (outputs.get("type"), outputs.get("num_bits")) != ("float", 8):
+        yield "quantized outputs"
 
 
 def _modelopt(source: str, settings: Table) -> Declaration | None:

@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fpqcli.checkpoints.containers.archive import Archive
+from fpqcli.checkpoints.containers.archive import Archive, Array
 from fpqcli.checkpoints.layouts.pool import table
-from fpqcli.families import all_families
+from fpqcli.families import plain_gguf_family
 
 Settings = dict[str, Any]
 
 #: Keys that leave the outputs as they are.
 _INERT = re.compile(
     r"""^_ | version | name_or_path | dtype$ | ^(global|train\w*)_steps?$ | epoch | timestamp
-    | ^(auto_map|tokenizer_class|id2label|label2id|problem_type|pad_token_id|unsloth\w*|fpq_\w+)$
+    | ^(tokenizer_class|id2label|label2id|problem_type|pad_token_id|unsloth\w*|fpq_\w+)$
     | \.js_config$ | ^(quantization|compression)(_config)?$
     # Training and initialisation.
     | drop(out|_path)|pdrop|layerdrop | (^|_)init(ializer)?(_|$) | (^|_)loss(_|$) | jitter
@@ -39,6 +39,9 @@ _INERT = re.compile(
     re.VERBOSE,
 )
 _MOST_DEPTH = 8
+#: Other names that transformers has for an activation function.
+_SAME_FUNCTION = dict.fromkeys(("gelu_new", "gelu_fast", "gelu_accurate"), "gelu_pytorch_tanh")
+_SAME_FUNCTION |= {"swish": "silu", "gelu_python": "gelu"}
 
 #: After the architecture's name, GGUF's keys and the settings that its converter copies to them.
 _GGUF_KEYS = {
@@ -76,10 +79,7 @@ def config_settings(config: Mapping[str, Any]) -> Settings:
         if k not in ("model_type", "architectures")
     }
     settings = dict(_flattened({k: v for k, v in config.items() if k != "text_config"}))
-    settings |= dict(_flattened(text))
-    width, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
-    if settings.get("head_dim") is None and type(width) is type(heads) is int and heads:
-        settings["head_dim"] = width // heads
+    settings = _with_head_dim(settings | dict(_flattened(text)))
     if settings.get("use_sliding_window") is False:  # Qwen's configurations keep the rest for show.
         for key in ("sliding_window", "max_window_layers"):
             settings.pop(key, None)
@@ -111,36 +111,39 @@ def with_defaults(config: Mapping[str, Any]) -> Settings | None:
 
 
 def gguf_settings(archive: Archive) -> tuple[Settings, Settings]:
-    """A GGUF file's settings that config.json has too, and then all of them under its own keys."""
+    """A GGUF file's settings that config.json has too, and then the others under its own keys."""
     kind = str(archive.metadata.get("general.architecture"))
-    stored = {
+    others = {
         key.removeprefix(f"{kind}."): value
         for key, value in archive.metadata.items()
-        if key.startswith(f"{kind}.") and value is not None
+        if key.startswith(f"{kind}.") and key != f"{kind}.vocab_size"
     }
-    names = _GGUF_KEYS | (_PLAIN_GGUF_KEYS if is_plain_gguf(kind) else {})
-    settings = {names[key]: value for key, value in stored.items() if key in names}
+    names = _GGUF_KEYS | (_PLAIN_GGUF_KEYS if plain_gguf_family(kind) else {})
     if kind.startswith("hunyuan"):  # Its converter folds the rotary scaling into the base.
-        settings.pop("rope_theta", None)
-    if (
-        is_plain_gguf(kind) and "block_count" in stored
-    ):  # Without that, it is a bare file of tensors.
-        scaling = stored.get(
-            "rope.scaling.type", "linear" if stored.get("rope.scaling.factor") else "none"
+        del names["rope.freq_base"]
+    known = [key for key in others if key in names and not isinstance(others[key], tuple)]
+    settings = {names[key]: others.pop(key) for key in known}
+    if "num_hidden_layers" in settings:  # Without that, it is a bare file of tensors.
+        scaling = others.pop(
+            "rope.scaling.type", "linear" if settings.get("rope.factor") else "none"
         )
         unscaled = "llama3" if ROPE_FACTORS in archive.entries else "default"
-        settings |= {"rope_type": unscaled if scaling == "none" else scaling}
-        settings.setdefault("rope_theta", 10000.0)
-        if "rope.dimension_count" in stored and settings.get("head_dim") in (
-            None,
-            stored["rope.dimension_count"],
-        ):
-            settings["head_dim"] = stored["rope.dimension_count"]
-        elif "rope.dimension_count" in stored:
-            settings["partial_rotary_factor"] = (
-                stored["rope.dimension_count"] / settings["head_dim"]
-            )
-    return settings, stored | {"architecture": kind}
+        settings = {"rope_theta": 10000.0} | _with_head_dim(settings)
+        settings["rope_type"] = unscaled if scaling == "none" else scaling
+        rotated = others.pop("rope.dimension_count", settings.get("head_dim"))
+        if type(rotated) is type(width := settings.get("head_dim") or rotated) is int and width:
+            settings |= {"head_dim": width, "partial_rotary_factor": rotated / width}
+            others.setdefault("attention.value_length", width)
+    if isinstance(factors := archive.entries.get(ROPE_FACTORS), Array):
+        others[ROPE_FACTORS] = factors.floats().ravel().tolist()
+    return settings, others | {"architecture": kind}
+
+
+def _with_head_dim(settings: Settings) -> Settings:
+    width, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
+    if settings.get("head_dim") is None and type(width) is type(heads) is int and heads:
+        return settings | {"head_dim": width // heads}
+    return settings
 
 
 def llama3_factors(settings: Settings) -> NDArray[np.float64]:
@@ -163,7 +166,7 @@ def _flattened(config: Mapping[str, Any], depth: int = 0) -> Iterator[tuple[str,
                 (f"{key}.{inner}", setting) for inner, setting in _flattened(value, depth + 1)
             )
         else:
-            yield key, value
+            yield key, _SAME_FUNCTION.get(value, value) if isinstance(value, str) else value
 
 
 def _with_rope_joined(config: Mapping[str, Any]) -> Settings:
@@ -186,8 +189,3 @@ def _with_rope_joined(config: Mapping[str, Any]) -> Settings:
         k: rope.pop(k) for k in ("rope_theta", "rope_type", "partial_rotary_factor") if k in rope
     }
     return settings | named | ({"rope": rope} if rope else {})
-
-
-def is_plain_gguf(architecture: object) -> bool:
-    """Whether llama.cpp changes no value of such a model, though it may reorder q and k."""
-    return any(architecture in family.plain_gguf for family in all_families())

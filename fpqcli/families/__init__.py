@@ -31,3 +31,8 @@ def family_of(*model_types: str) -> Family:
     ]
     names = [field.name for field in fields(Family)]
     return Family(**{n: fact for row in matching[::-1] for n in names if (fact := getattr(row, n))})
+
+
+def plain_gguf_family(architecture: object) -> Family | None:
+    """The family of a GGUF file, if llama.cpp's converter is known to change none of its values."""
+    return next((row for row in all_families() if architecture in row.plain_gguf), None)

@@ -63,3 +63,5 @@ class Family:
     vllm_root: str = ""
     #: Its names in GGUF's `general.architecture`, if llama.cpp's converter changes no value.
     plain_gguf: tuple[str, ...] = ()
+    #: Whether that converter interleaves the two halves of each head of q and k.
+    gguf_interleaves_heads: bool = False

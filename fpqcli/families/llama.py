@@ -3,7 +3,7 @@
 from fpqcli.families.family import Family, Stacks
 
 FAMILIES = [
-    Family("llama", has_plain_norms=True, plain_gguf=("llama",)),
+    Family("llama", has_plain_norms=True, plain_gguf=("llama",), gguf_interleaves_heads=True),
     Family("phi3", has_plain_norms=True),
     Family(
         "llama4*",

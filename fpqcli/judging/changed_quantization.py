@@ -39,6 +39,10 @@ def _first_difference(modules: Modules, ours: Declaration, theirs: Declaration) 
     if ours.kv_cache != theirs.kv_cache:
         kinds = (side.kv_cache or "unquantized" for side in (theirs, ours))
         return "the KV cache is {} in A, and {} in B".format(*kinds)
+    if (ours.status, ours.transforms) != (theirs.status, theirs.transforms):
+        return "they differ in quantization_status or transform_config"
+    for fault in sorted({*ours.faults} ^ {*theirs.faults}):
+        return f"only {'AB'[fault in ours.faults]} declares {fault}"
     matchers = [Matcher(side, modules.fusions) for side in (theirs, ours)]
     for tensor in modules.quantized:
         module = module_of(tensor.name).removeprefix(modules.prefix)

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fpqcli.checkpoints.containers.archive import Archive, Array
+from fpqcli.checkpoints.containers.archive import Archive
 from fpqcli.checkpoints.tensors import Checkpoint
 from fpqcli.engines import model_settings, roles
 from fpqcli.engines.model_settings import ROPE_FACTORS, Settings, config_settings, gguf_settings
+from fpqcli.families import plain_gguf_family
 from fpqcli.findings import Finding, Severity
 from fpqcli.judging.review import Review
 from fpqcli.settings.rules import SETTING, Selection
@@ -69,7 +70,7 @@ def comparable_settings(
         return {}, {}
     in_gguf = [archive.container == "gguf" for archive in sides]
     if all(in_gguf):
-        a, b = (gguf_settings(archive)[1] for archive in sides)
+        a, b = (named | others for named, others in map(gguf_settings, sides))
         return dict.fromkeys(b) | a, dict.fromkeys(a) | b
     if any(in_gguf):
         return _with_gguf(*sides, review) if in_gguf[0] else _with_gguf(theirs, ours, review)[::-1]
@@ -103,21 +104,17 @@ def _with_gguf(gguf: Archive, other: Archive, review: Review) -> tuple[Settings,
     expected = config_settings(config)
     if "rope_type" in found and "rope_theta" not in expected:
         expected = model_settings.with_defaults(config) or expected
-    if not model_settings.is_plain_gguf(about["architecture"]):
+    if not plain_gguf_family(about["architecture"]):
         review.not_checked.append(
             f"the settings that llama.cpp derives for {about['architecture']}"
         )
-    factors = gguf.entries.get(ROPE_FACTORS)
-    if (
-        isinstance(factors, Array)
-        and expected.get("rope_type") == found.get("rope_type") == "llama3"
-    ):
+    if ROPE_FACTORS in about and expected.get("rope_type") == found.get("rope_type") == "llama3":
         try:
             wanted = model_settings.llama3_factors(expected)
         except (KeyError, TypeError):
             review.not_checked.append(ROPE_FACTORS)
         else:
-            stored = factors.floats().ravel()
+            stored = np.array(about[ROPE_FACTORS])
             if stored.shape != wanted.shape or not np.allclose(stored, wanted, rtol=1e-3):
                 found[ROPE_FACTORS], expected[ROPE_FACTORS] = stored.tolist(), wanted.tolist()
     return found, expected

@@ -11,13 +11,14 @@ from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.names import NameIndex
 from fpqcli.checkpoints.pairing import Original, Reference
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, planes_of
-from fpqcli.engines.model_settings import is_plain_gguf
 from fpqcli.engines.roles import DERIVED, is_head
+from fpqcli.families import plain_gguf_family
 from fpqcli.findings import Finding
 from fpqcli.judging.bad_reference import bad_reference
 from fpqcli.judging.review import Review
 
 _WINDOW_ITEMS = 1 << 20
+_PADDED = "with fewer rows"
 #: What a cast to bf16 or fp16 may change a value by: in proportion, and near zero.
 _CAST_RELATIVE, _CAST_ABSOLUTE = 2.0**-8, 2.0**-24
 #: Training after quantization moves a row by less than this share of its energy.
@@ -39,7 +40,7 @@ class PlainTensors:
         self.is_converted = in_gguf[0] != in_gguf[1] or any(
             t.producer in ("mlx", "ollama") for t in checkpoint.tensors
         )
-        self.knows_norms = not any(in_gguf) or is_plain_gguf(kind)
+        self.knows_norms = not any(in_gguf) or bool(plain_gguf_family(kind))
 
     def is_comparable(self, tensor: TensorInfo) -> bool:
         """Whether a tensor is a plain one whose original can show a change."""
@@ -90,14 +91,26 @@ class PlainTensors:
         return review
 
     def _originals(self, tensor: TensorInfo) -> list[Original]:
-        return self.reference.originals(tensor) if _is_plain_float(tensor) else []
+        if not _is_plain_float(tensor):
+            return []
+        return self.reference.originals(tensor) or self._unpadded(tensor)
+
+    def _unpadded(self, tensor: TensorInfo) -> list[Original]:
+        """An export may add rows to the vocabulary, and the others must still be the original's."""
+        source, (rows, cols) = self.reference.index.named(tensor.name), tensor.view.matrix
+        if not (source and source.values and source.view.matrix < (rows, cols)):
+            return []
+        fits = source.shape == (source.view.matrix[0], cols) and tensor.view.parts == 1
+        planes = planes_of(source.values, source.view)
+        return [Original(planes, source.dtype, _PADDED, source.values)] * fits
 
     def _changed_integers(self, tensor: TensorInfo) -> Iterator[Finding]:
         """Such as a table that routes tokens to experts. An exporter may narrow its dtype."""
-        source = self._integers.named(tensor.name)
+        source = self._integers.named(tensor.name) or self.reference.index.named(tensor.name)
         if not (source and source.values and tensor.values) or DERIVED.search(tensor.name):
             return
-        if not np.array_equal(tensor.values.load(), source.values.load()):
+        expected = source.values.floats() if _is_plain_float(source) else source.values.load()
+        if not np.array_equal(tensor.values.load(), expected):
             message = "its values are not the original's. Check that the export started from it."
             yield Finding("changed-tensor", "error", tensor.name, message)
 
@@ -142,6 +155,8 @@ def _worst(tensor: TensorInfo, original: Original, offset: float) -> tuple[float
     assert tensor.values is not None
     planes, (parts, matrix) = planes_of(tensor.values, tensor.view), tensor.view
     worst, changed = (0.0, 0), 0
+    if original.how == _PADDED and original.array:
+        matrix = original.array.shape[0], matrix[1]
     for part in range(parts):
         for window in patches(matrix, _WINDOW_ITEMS):
             ours, theirs = planes(part).read(window), original.planes(part).read(window)

@@ -10,7 +10,8 @@ from fpqcli.findings import Finding
 from fpqcli.judging.review import Review
 from fpqcli.settings.rules import SETTING, Selection
 
-_TOKENIZER = "tokenizer.json"
+_TOKENIZER, _ADAPTER = "tokenizer.json", "adapter_config.json"
+_GGUF_TOKENS = "tokenizer.ggml.tokens"
 #: Each release of transformers saves these in its own way, so a difference proves nothing.
 _OTHER_FILES = (
     "tokenizer_config.json",
@@ -23,7 +24,11 @@ _OTHER_FILES = (
 def changed_tokenizer(checkpoint: Checkpoint, original: Checkpoint, selection: Selection) -> Review:
     """Fails a token that has another id. Any other difference in these files is only listed."""
     review, name = Review(), f"{SETTING}tokenizer"
-    if not (model_config(original) and selection.covers(name)):
+    if not selection.covers(name):
+        return review
+    if original.container == "gguf":
+        return _of_gguf(checkpoint.metadata, original.metadata, name)
+    if not model_config(original):
         return review
     folders = [find_folder(side.label, [])[0] for side in (checkpoint, original)]
     differing, absent = [], []
@@ -46,8 +51,22 @@ def changed_tokenizer(checkpoint: Checkpoint, original: Checkpoint, selection: S
                 review.findings.append(Finding("changed-setting", "error", name, message))
                 continue
         differing.append(file)
+    if folders[0].has(_ADAPTER) and not folders[1].has(_ADAPTER):
+        review.not_checked.append(f"{_ADAPTER}, which makes transformers load an adapter too")
     review.leave_out(differing, "saved otherwise than the original's")
     review.not_checked += ["its tokenizer"] * any("token" in file for file in absent)
+    return review
+
+
+def _of_gguf(ours: dict[str, Any], theirs: dict[str, Any], name: str) -> Review:
+    """A list of tokens of another length may only be padded, which a checksum cannot show."""
+    review, keys = Review(), sorted(k for k in ours.keys() | theirs if k.startswith("tokenizer."))
+    new, old = (metadata.get(_GGUF_TOKENS) for metadata in (ours, theirs))
+    if isinstance(new, tuple) and isinstance(old, tuple) and new[0] <= old[0] and new != old:
+        message = "its tokens are not the original's. Convert it with the original's tokenizer."
+        review.findings.append(Finding("changed-setting", "error", name, message))
+        keys.remove(_GGUF_TOKENS)
+    review.leave_out([k for k in keys if ours.get(k) != theirs.get(k)], "not as in the original")
     return review
 
 

@@ -230,25 +230,30 @@ def test_a_quantized_model_cannot_vouch_for_itself():
     assert "quantized too" in found["not_checked"][0]
 
 
-def write_gguf(path, rope_theta=10000.0, factors=None, dropped="nothing"):
+def write_gguf(
+    path, rope_theta=10000.0, factors=None, dropped="nothing", interleaved=True, more=None
+):
     """The model in fp32, with llama.cpp's names and its order of q and k rows."""
     writer, names = (
         gguf.GGUFWriter(path, "llama"),
         gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 4),
     )
     writer.add_block_count(4)
+    writer.add_embedding_length(64)
     writer.add_head_count(2)
     writer.add_head_count_kv(1)
     writer.add_rope_dimension_count(32)
     writer.add_rope_freq_base(rope_theta)
     writer.add_layer_norm_rms_eps(1e-6)
     for name, tensor in load_file("m/model.safetensors").items():
-        if "q_proj" in name or "k_proj" in name:
+        if interleaved and ("q_proj" in name or "k_proj" in name):
             tensor = tensor.view(-1, 2, 16, 64).transpose(1, 2).reshape(-1, 64)
         if dropped not in name:
             writer.add_tensor(
                 names.get_name(name, try_suffixes=[".weight"]), tensor.float().numpy()
             )
+    if more:
+        more(writer)
     if factors is not None:
         writer.add_tensor("rope_freqs.weight", factors)
     writer.write_header_to_file()
@@ -285,3 +290,65 @@ def test_a_ggufs_table_of_llama_3s_rotary_scaling_is_compared():
         bad = write_gguf("bad.gguf", factors=wrong)
         assert failed("lint", bad, "--reference", "m") == {"changed-setting"}
         assert "cannot run it with that" in error("eval", bad, "--reference", "m", *IDS)
+
+
+def test_a_llama_gguf_must_have_its_heads_interleaved():
+    bad = write_gguf("bad.gguf", interleaved=False)
+    assert failed("lint", bad, "--reference", "m") == {"changed-tensor"}
+
+
+def test_two_ggufs_are_compared_by_what_they_compute():
+    def with_tokens(path, tokens, **options):
+        return write_gguf(path, more=lambda writer: writer.add_token_list(tokens), **options)
+
+    def spelt_out(writer):
+        writer.add_token_list(["a", "b"])
+        writer.add_key_length(32)
+        writer.add_vocab_size(64)
+        writer.add_rope_scaling_type(gguf.RopeScalingType.NONE)
+
+    good = with_tokens("good.gguf", ["a", "b"])
+    fpq("diff", good, write_gguf("same.gguf", more=spelt_out))
+    scaled = with_tokens("scaled.gguf", ["a", "b"], factors=np.full(16, 50, np.float32))
+    for bad in (scaled, with_tokens("swapped.gguf", ["b", "a"])):
+        assert failed("lint", bad, "--reference", good) == {"changed-setting"}
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_a_norm_of_integers_or_a_padded_table_is_still_compared(gate):
+    edit_tensors("embed_tokens", lambda a: torch.cat([a, a[:8]]))
+    fpq(*GATES[gate])
+    edit_tensors("embed_tokens", lambda a: a.flip(0))
+    edit_tensors("model.norm", lambda a: a.view(torch.int16))
+    names = {failure["name"] for failure in report(*GATES[gate], status=1)["failures"]}
+    assert names == {"model.embed_tokens.weight", "model.norm.weight"}
+
+
+INTEGERS = {"num_bits": 2, "type": "int", "strategy": "token", "dynamic": True}
+
+
+@pytest.mark.parametrize(
+    ("top", "group"),
+    [
+        ({"quantization_status": "frozen"}, {}),
+        ({"kv_cache_scheme": INTEGERS}, {}),
+        ({}, {"format": "dense"}),
+        ({}, {"input_activations": INTEGERS}),
+        ({}, {"output_activations": INTEGERS}),
+    ],
+)
+def test_a_quantization_config_that_ruins_the_model_fails(top, group):
+    shutil.copytree("q", "sound")
+    settings = json.loads(Path("q/config.json").read_text())["quantization_config"]
+    settings["config_groups"]["group_0"] |= group
+    edit_config(quantization_config=settings | top)
+    assert "config-mismatch" in failed("lint", "q")
+    assert failed("diff", "sound", "q") == {"changed-setting"}
+
+
+def test_another_name_for_the_same_activation_passes_and_an_adapter_is_mentioned():
+    edit_config(hidden_act="swish", auto_map={"AutoModel": "theirs.Model"})
+    Path("q/adapter_config.json").write_text("{}")
+    gaps = str(report(*GATES["lint"])["not_checked"])
+    assert "auto_map" in gaps
+    assert "adapter_config.json" in gaps

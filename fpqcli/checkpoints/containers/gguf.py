@@ -2,7 +2,8 @@
 
 import math
 import struct
-from typing import Any
+import zlib
+from typing import Any, NamedTuple
 
 from fpq_kernels.internal import round_up
 from fpqcli.checkpoints.containers import limits
@@ -126,9 +127,18 @@ def _entry(
     return Foreign(f"GGUF {label}", shape, blocks.nbytes, {"blocks": blocks})
 
 
+class ArraySummary(NamedTuple):
+    """What stands for an array in a GGUF file's metadata."""
+
+    length: int
+    checksum: int
+
+
 class _Header:
     def __init__(self, file: File) -> None:
         self.file, self.stream, self.position, self.items = file, file.stream(), 0, 0
+        #: Of what has been read since the current array began.
+        self.checksum = 0
 
     def take(self, count: int) -> bytes:
         self.position += count
@@ -136,7 +146,9 @@ class _Header:
             raise LimitError(self.file, "the header's size in bytes", limits.HEADER_BYTES)
         if self.position > self.file.size:
             self.file.require(0, self.position, "the header")
-        return self.stream.read(count)
+        data = self.stream.read(count)
+        self.checksum = zlib.crc32(data, self.checksum)
+        return data
 
     def count_items(self, count: int) -> None:
         self.items += count
@@ -150,7 +162,7 @@ class _Header:
         return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
 
     def value(self, kind: int, depth: int = 0) -> Any:
-        """Arrays, which hold the tokenizer, are passed over."""
+        """Arrays, which hold the tokenizer, are large, so only a summary of each is kept."""
         if kind in _NUMBERS:
             return self.number(_NUMBERS[kind])
         if kind == _STRING:
@@ -160,13 +172,14 @@ class _Header:
         if depth > limits.NESTING:
             raise LimitError(self.file, "the depth of nesting", limits.NESTING)
         kind, count = self.number("I"), self.number("Q")
+        self.checksum *= depth > 0
         if kind in _NUMBERS:
             self.take(count * struct.calcsize(f"<{_NUMBERS[kind]}"))
         else:
             self.count_items(count)
             for _ in range(count):
                 self.value(kind, depth + 1)
-        return None
+        return ArraySummary(count, self.checksum)
 
     def record(self) -> tuple[str, Shape, int, int]:
         name, rank = self.text(), self.number("I")

@@ -7,11 +7,11 @@ import numpy as np
 from fpq_kernels.internal import Pair, round_up
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.names import Key, key_of
-from fpqcli.checkpoints.row_orders import gguf_rows, stacks_are_input_first
+from fpqcli.checkpoints.row_orders import gguf_row_orders, stacks_are_input_first
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, text_config
 from fpqcli.engines import roles
-from fpqcli.engines.model_settings import is_plain_gguf
 from fpqcli.errors import FileError
+from fpqcli.families import plain_gguf_family
 from fpqcli.models.experts import ExpertsModule
 from fpqcli.models.sources import Source
 
@@ -23,9 +23,9 @@ class Placement:
         from transformers.conversion_mapping import get_model_conversion_mapping
 
         self.checkpoint, self.label, self.used = checkpoint, checkpoint.label, set[TensorInfo]()
-        self.gguf_kind = checkpoint.metadata.get("general.architecture")
-        if checkpoint.container == "gguf" and not is_plain_gguf(self.gguf_kind):
-            raise FileError(self.label, f"fpq cannot undo llama.cpp's changes to {self.gguf_kind}.")
+        kind = checkpoint.metadata.get("general.architecture")
+        if checkpoint.container == "gguf" and not plain_gguf_family(kind):
+            raise FileError(self.label, f"fpq cannot undo llama.cpp's changes to {kind}.")
         changes = get_model_conversion_mapping(model)
         renamings = [change for change in changes if not hasattr(change, "operations")]
         operations = (op for change in changes for op in getattr(change, "operations", ()))
@@ -62,8 +62,8 @@ class Placement:
     def matrix(self, name: str, shape: Pair, input_first: bool = False) -> Source:
         """The source of a weight that is [out, in] once any Conv1D's is transposed."""
         tensor = self._of_floats(self.require(name, shape[::-1] if input_first else shape))
-        order = gguf_rows(self.checkpoint.metadata, name.split(".")[-2], shape[0])
-        rows = np.argsort(order) if order is not None and self.gguf_kind == "llama" else None
+        (order,) = gguf_row_orders(self.checkpoint.metadata, name.split(".")[-2], shape[0])
+        rows = None if order is None else np.argsort(order)
         return Source(tensor, tensor.name, shape, 0, input_first, rows)
 
     def expert(self, stack: ExpertsModule, number: int, role: str, shape: Pair) -> Source:

@@ -6,6 +6,7 @@ from typing import Any
 from fpq_kernels.internal import Backend, Format
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.pairing import Reference
+from fpqcli.checkpoints.scale_names import kv_scale_of
 from fpqcli.checkpoints.tensors import Checkpoint, model_config
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding, Severity
@@ -60,7 +61,7 @@ def judged(
             row["passed"] = bool(row["recipe"] and row["first_block"] is None) or not is_quantized
         if row["passed"] and row["name"] in named:
             row["passed"] = named[row["name"]] != "error"
-        elif not row["passed"] or not (is_same or row["recipe"]):
+        elif not row["passed"] or not (is_same or row["recipe"] or kv_scale_of(row["name"])):
             severity: Severity = "warning" if row["passed"] else "error"
             findings.append(Finding("differs", severity, row["name"], _message(row, asked)))
         if row["borrowed_amax"]:

@@ -97,6 +97,16 @@ def _mismatches(modules: Modules, matcher: Matcher, engines: Sequence[str]) -> I
         else:
             yield from (missing_input_scale(tensor, why) for tensor in lacking)
     yield from _about_patterns(modules, matcher, classes)
+    for fault in declared.faults if modules.quantized else ():
+        message = f"{declared.source} declares {fault}, which engines refuse or run wrongly."
+        yield Finding("config-mismatch", "error", None, f"{message} Correct the configuration.")
+    if declared.status != "compressed" and any("_packed" in n for n in modules.archive.entries):
+        message = (
+            f"{declared.source} has the quantization_status {declared.status!r}, so transformers "
+            "leaves packed weights unread. Set it to 'compressed'."
+        )
+        is_error = not engines or "transformers" in engines
+        yield Finding("config-mismatch", "error" if is_error else "warning", None, message)
     if declared.has_kv_scales and not any(map(kv_scale_of, modules.archive.entries)):
         message = (
             f"{declared.source} declares a quantized KV cache, but the file has no k_scale or "
