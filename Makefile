@@ -6,6 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 CSRC := $(wildcard kernels/csrc/*.?pp kernels/csrc/vector/*.?pp)
 OLD_TRITON := .venv/triton-3.6
 VLLM := .venv/vllm
+FRAMEWORKS := .venv/frameworks
 # Each test process runs torch on one thread, since there is a process for each core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 # A machine with a GPU has its own torch, built for CUDA, so `make gpu-report` installs nothing.
@@ -33,7 +34,7 @@ test: .venv/.tools .venv/.installed .venv/.triton
 	@$(MAKE) --no-print-directory --jobs 2 suite lint gate
 
 # `make test` must stay under ten minutes on two cores. This also runs what is too slow for it.
-test-all: lint gate .venv/.vllm
+test-all: lint gate .venv/.vllm .venv/.frameworks
 	$(PYTEST)
 ifeq ($(shell uname),Linux)
 	$(PIP) --no-deps --upgrade --target $(OLD_TRITON) triton==3.6.0
@@ -96,13 +97,23 @@ ifeq ($(shell uname),Linux)
 endif
 	@touch $@
 
-# vLLM pins other versions of transformers and torch, so its loader has an environment of its own,
-# which borrows whatever it lacks from .venv. Its wheels are for Linux.
+# vLLM and the training frameworks pin other versions of some packages. Each has an environment of
+# its own, which borrows whatever it lacks from .venv. Their wheels are for Linux.
+define borrowing_environment
+	$(BIN)/python -m venv --clear $(1)
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/python*/site-packages)')" > "$$(echo $(1)/lib/python*/site-packages)/shared.pth"
+	$(1)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --requirement $(2)
+endef
+
 .venv/.vllm: .venv/.tools tests/engines/vllm-requirements.txt
 ifeq ($(shell uname),Linux)
-	$(BIN)/python -m venv --clear $(VLLM)
-	echo $(CURDIR)/.venv/lib/python*/site-packages > "$$(echo $(VLLM)/lib/python*/site-packages)/shared.pth"
-	$(VLLM)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --requirement tests/engines/vllm-requirements.txt
+	$(call borrowing_environment,$(VLLM),tests/engines/vllm-requirements.txt)
 	$(VLLM)/bin/python -m pip install --quiet --no-compile --no-deps vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11
+endif
+	@touch $@
+
+.venv/.frameworks: .venv/.tools tests/frameworks/requirements.txt
+ifeq ($(shell uname),Linux)
+	$(call borrowing_environment,$(FRAMEWORKS),tests/frameworks/requirements.txt)
 endif
 	@touch $@

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     )
     from fpqcli.errors import FpqError
     from fpqcli.findings import Finding
+    from fpqcli.lightning import LightningWatch as LightningWatch
     from fpqcli.models import capture
     from fpqcli.results.verdict import Failure
     from fpqcli.trainer import WatchCallback as WatchCallback
@@ -34,8 +35,9 @@ _MODULES = {
     "Finding": "findings",
     "FpqError": "errors",
     "capture": "models",
-    # It needs transformers, so `import *` leaves it out.
+    # These need other packages, so `import *` leaves them out.
     "WatchCallback": "trainer",
+    "LightningWatch": "lightning",
 }
 
 if not TYPE_CHECKING:

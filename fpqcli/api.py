@@ -131,7 +131,8 @@ def evaluate(path: StrPath | None = None, **options: Any) -> Report:
 def watch(model: Any, path: StrPath, *, optimizer: Any = None, **options: Any) -> "Watcher":
     """Measures a model's linear layers while it trains inside a `with` block, and logs to `path`.
 
-    A step is one of `optimizer`, or without it a call of `model`. One step in `every` is watched.
+    `model` may be a list of pipeline stages. A step is one of `optimizer`, or what `Watcher.step`
+    ends, or else a call of `model`. One step in `every` is watched.
     docs/watch.md describes the other keywords, and `fpq stats PATH` reads the log.
     """
     from fpqcli.workflows.watch.workflow import make_watcher  # It imports torch.

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fpqcli.models.hooks import is_recomputing, on_gradient
+from fpqcli.models.hooks import OnGradient, is_capturing, is_recomputing, on_gradient
 from fpqcli.models.local_tensors import autocast_dtype, token_rows
 from fpqcli.models.taps import Backward, Seen, Tap
 
@@ -45,7 +45,7 @@ class Owner(Protocol[S]):
     def begin(self, number: int) -> S | None:
         """Returns a new step, or None if the step of this number is to be passed over."""
 
-    def finish(self, step: S) -> None:
+    def finish(self, opened: "OpenStep[S]") -> None:
         """Called once a step can get no more tensors."""
 
     def guard(self, tap: Tap) -> AbstractContextManager[None]:
@@ -92,7 +92,7 @@ class GradientHook:
     def __call__(self, gradient: Tensor | None) -> None:
         self.opened.waiting.discard(self)
         self.opened.backward_begun = True
-        if gradient is None or self.opened.is_closed:
+        if gradient is None or self.opened.is_closed or is_capturing():
             return
         with self.owner.guard(self.tap), _unobserved(gradient):
             rows = token_rows(gradient)
@@ -142,7 +142,7 @@ class Calls(Generic[S]):
 
     def on_start(self, *_: object) -> None:
         """The model's forward pre-hook."""
-        if is_recomputing():
+        if is_recomputing() or is_capturing():
             return
         thread = self.thread
         thread.is_training = torch.is_grad_enabled()
@@ -168,11 +168,11 @@ class Calls(Generic[S]):
     def advance(self, number: int | None = None) -> None:
         """Finishes the steps that can get no more tensors, and begins the next."""
         with self.lock:
+            self.number = self.number + 1 if number is None else number
             for age, opened in reversed(list(enumerate(reversed(self.open)))):
                 is_left = not (opened.thread and opened.thread.is_alive())
                 if is_left and (not opened.waiting or age >= self.max_waiting or not self.by_call):
                     self.close(opened)
-            self.number = self.number + 1 if number is None else number
             self.latest = self._begin()
 
     def close(self, opened: OpenStep[S], keep: bool = True) -> None:
@@ -182,9 +182,18 @@ class Calls(Generic[S]):
                 opened.is_closed = True
                 self.open.remove(opened)
                 if keep:
-                    self.owner.finish(opened.step)
+                    self.owner.finish(opened)
 
-    def on_layer(self, tap: Tap, values: list[Any], output: Any) -> None:
+    def stop_counting_calls(self) -> None:
+        """Ends the open steps. From now on a step lasts until `advance`."""
+        with self.lock:
+            for opened in list(self.open):
+                self.close(opened)
+            self.by_call, self.thread, self.latest = False, _Thread(), None
+
+    def on_layer(
+        self, tap: Tap, values: list[Any], output: Any, hook_output: OnGradient = on_gradient
+    ) -> None:
         """Takes a call of a tap's module in eager code."""
         if torch._C._are_functorch_transforms_active():
             self.owner.note(_TRANSFORMED)
@@ -205,9 +214,12 @@ class Calls(Generic[S]):
             ):
                 return  # The gradient goes to the first run.
             width = output.size(-1) if has_graph and not hasattr(output, "device_mesh") else 0
-            dtype, builds_graph = autocast_dtype(values[0]), torch.is_grad_enabled()
+            dtype, builds_graph = (
+                autocast_dtype(values[0]) if values else None,
+                torch.is_grad_enabled(),
+            )
             if hook := self.take(tap, values, dtype, builds_graph, has_graph, width):
-                on_gradient(output, hook)
+                hook_output(output, hook)
 
     def take(
         self,
@@ -221,8 +233,10 @@ class Calls(Generic[S]):
         """Adds a call to its step. Returns the hook for its gradient, if one is to come."""
         opened = self._current()
         is_evaluation = not (self.by_call or builds_graph or self.thread.is_training)
-        if opened is None or is_evaluation:
+        if opened is None or is_evaluation or is_capturing():
             return None
+        if not values:
+            raise ValueError("its hook was called with no tensor, as a fused layer's is")
         again = is_recomputing() and (tap in opened.graphed or tap in opened.graphless)
         if again and not gets_gradient:
             return None

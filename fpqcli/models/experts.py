@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fpqcli.checkpoints.row_orders import gate_up_rows
-from fpqcli.models.local_tensors import Weight, local_part, token_rows, weight_of
+from fpqcli.models.local_tensors import Weight, local_part, token_rows, weight_of, whole_shape
 from fpqcli.models.taps import Mlp, Reading, Seen, Tap
 
 #: An expert's number, the tokens that it gets, and the weight of its output for each, if any.
@@ -83,7 +83,7 @@ class ExpertsModule:
     def tap(self) -> Tap:
         """The tap whose layers are named as in a checkpoint with a tensor for each expert."""
         roles = [*(role for role, _ in self.projections(0)), "down_proj"]
-        experts = range(len(self.module.down_proj))
+        experts = range(whole_shape(self.module.down_proj)[0])
         layers = [f"{self.name}.{expert}.{role}" for expert in experts for role in roles]
         return Tap(self.module, layers, self.weights, self._read, 1 if self.is_dense else 3)
 
@@ -112,6 +112,5 @@ class ExpertsModule:
         return Mlp(first, named, bias, self.activate, second, f"{prefix}.down_proj")
 
     def _weight(self, name: str, expert: int) -> Weight:
-        stack = weight_of(self.module, name)
-        weight = stack._replace(local=stack.local[expert])
+        weight = weight_of(self.module, name).of_expert(expert)
         return weight.transposed() if self.input_first else weight

@@ -12,6 +12,9 @@ from torch.utils.hooks import RemovableHandle
 
 from fpqcli.models.taps import Tap
 
+#: Has a function called with the gradient of a layer's output.
+OnGradient = Callable[[Tensor, Callable[[Tensor | None], None]], None]
+
 
 class OwnHook:
     """Wraps a hook so that it runs only on `owner`, and is pickled as one that does nothing."""
@@ -97,3 +100,11 @@ def _holder(output: Tensor) -> Tensor:
 def is_recomputing() -> bool:
     """Whether this forward pass runs inside a backward pass."""
     return torch._C._current_graph_task_id() != -1
+
+
+def is_capturing() -> bool:
+    """Whether this thread's kernels are being recorded into a CUDA graph."""
+    try:
+        return torch.cuda.is_current_stream_capturing()
+    except RuntimeError:  # This build of torch has no CUDA.
+        return False

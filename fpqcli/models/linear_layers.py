@@ -1,5 +1,6 @@
 """Finds a model's linear layers, and the matrices that belong to none."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,12 +12,13 @@ from torch import nn
 from fpqcli.checkpoints.dumps import member_name
 from fpqcli.errors import FpqError
 from fpqcli.models.experts import ExpertsModule
-from fpqcli.models.local_tensors import token_rows, weight_of
+from fpqcli.models.grouped_layers import grouped_tap
+from fpqcli.models.local_tensors import token_rows, weight_of, whole_shape
+from fpqcli.models.module_names import Named, named_modules
 from fpqcli.models.nvidia_layers import nvidia_tap
 from fpqcli.models.taps import Reading, Tap, read_linear
 from fpqcli.settings.globs import matches
 
-_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _LISTED = 8
 
 #: From a class of module, or a glob on modules' names, to the attribute that is its weight.
@@ -33,6 +35,9 @@ class Layers:
     takes: Callable[[str], bool]
     #: The matrix parameters that were asked for too, but are the weight of no layer that fpq knows.
     unattached: list[str]
+    #: The number of values in those, and in the weights of each tap.
+    unattached_size: int
+    sizes: dict[Tap, int]
 
     @property
     def names(self) -> list[str]:
@@ -48,23 +53,34 @@ class Layers:
 
 
 def find_layers(
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     custom: OwnLayers | None = None,
 ) -> Layers:
     """Raises if there is no layer, or if a pattern to include matches none."""
-    if not isinstance(model, nn.Module):
-        raise FpqError(f"the model must be a torch.nn.Module, not {type(model).__name__}.")
-
-    modules = list(named_modules(model))
+    modules = named_modules(model)
     taps = list(_taps(modules, custom or {}))
     if not (layers := [layer for tap in taps for layer in tap.layers]):
         advice = "Name the modules that multiply by a matrix with layers=."
         raise FpqError(f"{type(model).__name__} has no linear layer that fpq knows. {advice}")
     takes = name_filter(layers, include, exclude)
-    loose = (n for n in _unattached(modules, taps) if takes(n.removesuffix(".weight")))
-    return Layers([tap for tap in taps if any(map(takes, tap.layers))], takes, list(loose))
+    loose = {n: size for n, size in _unattached(modules, taps) if takes(n.removesuffix(".weight"))}
+    sizes = {tap: sum(map(_size, _weights(tap))) for tap in taps if any(map(takes, tap.layers))}
+    return Layers(list(sizes), takes, list(loose), sum(loose.values()), sizes)
+
+
+def _weights(tap: Tap) -> list[Any]:
+    """Only parameters count, since reading a parametrized weight can change its state."""
+    return [
+        p
+        for name, p in tap.module.named_parameters()
+        if name in tap.weights or "parametrizations" in name
+    ]
+
+
+def _size(parameter: Any) -> int:
+    return math.prod(whole_shape(parameter))
 
 
 def name_filter(
@@ -89,50 +105,33 @@ def name_filter(
     return takes
 
 
-def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Yields each module under the name that a saved checkpoint would give it."""
-    parallel = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-    modules = dict(model.named_modules())
-    for name, module in modules.items():
-        words, kept = name.split("."), []
-        for n, word in enumerate(words):
-            if word in _WRAPPERS or isinstance(modules.get(".".join(words[:n])), parallel):
-                continue
-            # Each of Megatron's pipeline stages counts its own layers from zero.
-            block = modules.get(".".join(words[: n + 1]))
-            number = getattr(block, "layer_number", None) if word.isdecimal() else None
-            kept.append(str(number - 1) if type(number) is int and number > 0 else word)
-        yield ".".join(kept), module
-
-
 def is_conv1d(module: nn.Module) -> bool:
     """Whether this is transformers' Conv1D, a linear layer whose weight is [in, out]."""
     return type(module).__name__ == "Conv1D" and isinstance(getattr(module, "nf", None), int)
 
 
-def _taps(modules: Sequence[tuple[str, nn.Module]], custom: OwnLayers) -> Iterator[Tap]:
-    if not isinstance(custom, Mapping) or not all(
-        isinstance(text, str) for text in custom.values()
-    ):
+def _taps(modules: Sequence[Named], custom: OwnLayers) -> Iterator[Tap]:
+    if not isinstance(custom, Mapping) or not all(isinstance(v, str) for v in custom.values()):
         raise FpqError(f'layers must be a dict such as {{MyLinear: "weight"}}, not {custom!r}.')
     idle = set(custom)
     # torch's attention reads the weight of its output layer, and never calls that.
-    uncalled = {m.out_proj for _, m in modules if isinstance(m, nn.MultiheadAttention)}
-    for name, module in modules:
+    uncalled: set[nn.Module] = {
+        m.out_proj for _, m, _ in modules if isinstance(m, nn.MultiheadAttention)
+    }
+    for name, module, first_expert in modules:
         if hasattr(module, "_orig_mod") or module in uncalled:
             continue
-        if (
-            key := next((key for key in custom if _fits(key, name, module, custom[key])), None)
-        ) is not None:
+        key = next((key for key in custom if _fits(key, name, module, custom[key])), None)
+        if key is not None:
             idle.discard(key)
-            yield _plain_tap(
-                name, module, custom[key].removesuffix(".T"), custom[key].endswith(".T")
-            )
+            weight = custom[key]
+            yield _plain_tap(name, module, weight.removesuffix(".T"), weight.endswith(".T"))
         elif isinstance(module, nn.Linear) or is_conv1d(module):
             yield _plain_tap(name, module, "weight", is_conv1d(module))
         elif stack := ExpertsModule.of(name, module):
             yield stack.tap()
-        elif tap := nvidia_tap(name, module):
+        elif tap := grouped_tap(name, module, first_expert) or nvidia_tap(name, module):
+            uncalled.update(module.get_submodule(w.rpartition(".")[0]) for w in tap.weights)
             yield tap
     for key in idle:
         raise FpqError(f"layers: no module that fits {key!r} has a matrix named {custom[key]!r}.")
@@ -140,7 +139,8 @@ def _taps(modules: Sequence[tuple[str, nn.Module]], custom: OwnLayers) -> Iterat
 
 def _fits(key: type | str, name: str, module: nn.Module, weight: str) -> bool:
     is_meant = isinstance(module, key) if isinstance(key, type) else matches(str(key), name)
-    return is_meant and getattr(getattr(module, weight.removesuffix(".T"), None), "ndim", 0) == 2
+    matrix = getattr(module, weight.removesuffix(".T"), None) if is_meant else None
+    return isinstance(matrix, torch.Tensor) and len(whole_shape(matrix)) == 2
 
 
 def _plain_tap(name: str, module: nn.Module, weight_name: str, input_first: bool) -> Tap:
@@ -153,17 +153,15 @@ def _plain_tap(name: str, module: nn.Module, weight_name: str, input_first: bool
     return Tap(module, [name], [weight_name], read, 1, int(type(module).__name__ == "Llama4Router"))
 
 
-def _unattached(modules: Sequence[tuple[str, nn.Module]], taps: Sequence[Tap]) -> Iterator[str]:
+def _unattached(modules: Sequence[Named], taps: Sequence[Tap]) -> Iterator[tuple[str, int]]:
     """Embeddings are looked up and norms multiply by element, so neither is a layer's weight."""
-    weights = {tap.module: tap.weights for tap in taps}
-    for name, module in modules:
+    attached = {id(weight) for tap in taps for weight in _weights(tap)}
+    for name, module, _ in modules:
         kind = type(module).__name__
         is_table = isinstance(module, nn.Embedding) or kind.endswith(("Embedding", "Norm"))
         if is_table or ".parametrizations." in f".{name}":
             continue
         for attribute, parameter in module.named_parameters(recurse=False):
-            is_matrix = sum(size > 1 for size in parameter.shape) > 1 and not attribute.endswith(
-                "bias"
-            )
-            if is_matrix and attribute not in weights.get(module, ()):
-                yield member_name(name, attribute)
+            is_matrix = sum(size > 1 for size in whole_shape(parameter)) > 1
+            if is_matrix and "bias" not in attribute and id(parameter) not in attached:
+                yield member_name(name, attribute), _size(parameter)

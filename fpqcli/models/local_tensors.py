@@ -28,6 +28,14 @@ class Weight(NamedTuple):
         """The output and the input channels that this rank has."""
         return self.local.shape[0], self.local.shape[1]
 
+    def as_matrix(self) -> "Weight":
+        """The same weight, with any leading axes joined to that of its outputs."""
+        return self._replace(local=self.local.flatten(0, -2)) if self.local.dim() > 2 else self
+
+    def of_expert(self, number: int) -> "Weight":
+        """The weight of one of this rank's experts, if this is a stack of them."""
+        return self._replace(local=self.local[number])
+
     def transposed(self) -> "Weight":
         """The same weight, for a layer that holds it as [in, out]."""
         return Weight(self.local.t(), (self.origin[1], self.origin[0]), self.is_shard)
@@ -51,6 +59,11 @@ def weight_of(module: nn.Module, name: str) -> Weight:
     finally:
         for part in training:
             part.training = True
+
+
+def whole_shape(parameter: Any) -> tuple[int, ...]:
+    """A parameter's shape. DeepSpeed's ZeRO-3 leaves a parameter empty between its uses."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def as_weight(tensor: Any) -> Weight:

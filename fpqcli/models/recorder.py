@@ -11,7 +11,7 @@ from torch import nn
 
 from fpqcli.checkpoints.dumps import rank_folder
 from fpqcli.errors import FileError, FpqError, require_count, writing
-from fpqcli.models.calls import Calls
+from fpqcli.models.calls import Calls, OpenStep
 from fpqcli.models.hooks import Attachment, LayerHook, OwnHook
 from fpqcli.models.job import first_line, rank_and_size
 from fpqcli.models.linear_layers import Layers, OwnLayers, find_layers
@@ -91,8 +91,8 @@ class _Recorder:
             return None
         return DumpStep(self.folder, self.rank, number, self.sampling)
 
-    def finish(self, step: DumpStep) -> None:
-        step.write()
+    def finish(self, opened: OpenStep[DumpStep]) -> None:
+        opened.step.write()
 
     @contextmanager
     def guard(self, tap: Tap) -> Iterator[None]:

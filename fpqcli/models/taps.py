@@ -1,5 +1,6 @@
 """A tap reads the inputs, weights and output gradients of a module's linear layers from a call."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -44,14 +45,30 @@ class Tap:
     arity: int = 1
     #: Where the layer's output is, if the module returns a tuple.
     output_index: int = 0
+    token_shards: "TokenShards | None" = None
+
+
+class TokenShards(NamedTuple):
+    """Says which of a layer's tensors sequence parallelism divides along their first axis."""
+
+    #: The process group whose ranks hold the parts.
+    group: Any
+    of_input: bool
+    of_output: bool
 
 
 def read_linear(name: str, x: Any, weight: Weight, input_first: bool = False) -> Reading:
-    """Reads a call of a module that is one linear layer. `x` has a row for each token."""
+    """Reads a call of a module that is one linear layer. `x` has a row for each token.
+
+    torchtitan's weight may be [parts, out, in], and its output is then [..., parts, out].
+    """
+    parts, weight = math.prod(weight.local.shape[:-2]), weight.as_matrix()
     # The function that is returned outlives the call, so it must not hold the weight's memory.
     start, count, is_shard = weight.origin[0], weight.shape[0], weight.is_shard
 
     def backward(gradient: Tensor) -> Iterator[tuple[str, Tensor]]:
+        if parts > 1:
+            gradient = gradient.reshape(-1, parts * gradient.shape[-1])
         is_gathered = is_shard and gradient.shape[-1] > count
         yield name, gradient[:, start : start + count] if is_gathered else gradient
 

@@ -40,8 +40,8 @@ class Pending(NamedTuple):
     #: For each recipe: its sums, and the amax of its tensor scale if it has a single one.
     sums: list[Callable[[], Sums]]
     amaxes: list[Tensor | float | None]
-    #: The sum of squares of each column, in fp64 on the matrix's device.
-    energy: Tensor
+    #: The sum of squares of each row, and of each column, in fp64 on the matrix's device.
+    energy: tuple[Tensor, Tensor]
 
 
 class DeviceWork:
@@ -76,11 +76,11 @@ class DeviceWork:
         amaxes: list[Tensor | float | None] = [
             None if recipe.amax is None else float(recipe.amax[0]) for recipe in recipes
         ]
-        energy = torch.from_numpy(
-            scan.backend.channel_values(scan.backend.from_tensor(x)).energy[1]
+        lines = scan.backend.channel_values(scan.backend.from_tensor(x)).energy
+        rows, cols = (torch.from_numpy(energy).to(x.device) for energy in lines)
+        return Pending(
+            _known(values), list(map(_known, scan.measure(recipes))), amaxes, (rows, cols)
         )
-        sums = list(map(_known, scan.measure(recipes)))
-        return Pending(_known(values), sums, amaxes, energy.to(x.device))
 
     def fetch(self, x: Tensor) -> Callable[[], Floats]:
         """Returns a function that gives a vector of fp64 values on the host, after the wait."""
@@ -153,9 +153,10 @@ def _queued(queue: Any, x: Tensor, recipes: Sequence[Recipe]) -> Pending:
                 found[kind] = find_amax(x, request.geometry, queue.arch)
             request = request._replace(amax=found[kind])
         requests.append(request)
-    norms = torch.linalg.vector_norm(x, dim=0, dtype=torch.float32).nan_to_num(0.0, 0.0)
+    norms = (torch.linalg.vector_norm(x, dim=axis, dtype=torch.float32) for axis in (1, 0))
+    rows, cols = (norm.nan_to_num(0.0, 0.0).double().square() for norm in norms)
     amaxes: list[Tensor | float | None] = [request.amax for request in requests]
-    return Pending(queue.describe(x), queue.measure(x, requests), amaxes, norms.double().square())
+    return Pending(queue.describe(x), queue.measure(x, requests), amaxes, (rows, cols))
 
 
 def _known(value: T) -> Callable[[], T]:

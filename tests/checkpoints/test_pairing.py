@@ -162,6 +162,7 @@ def test_llama_cpp_row_order_is_undone_where_it_applies(permuted):
         "m.gguf",
         {f"blk.0.attn_{k}.weight": (converted(x), kind) for k, x in original.items()},
         (4, 2),
+        "llama" if permuted else "qwen2",
     )
     reference = saved(
         "x.safetensors",

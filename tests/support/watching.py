@@ -26,6 +26,7 @@ def assert_same_figures(found, expected, rel=1e-5, skip=()):
     found, expected = keyed(found), keyed(expected)
     assert found.keys() == expected.keys()
     ignored = {"shape", "shared", "shard", "ranks", "hot_channels", "step", *skip}
+    ignored |= {"loudest_token"}
     for place, row in expected.items():
         for key in row.keys() - ignored:
             value, floor = row[key], {"mean": row["std"], "skewness": 1}.get(key) or 0

@@ -16,9 +16,9 @@ from support.tensors import gaussian
 WEIGHTS = {"a.weight": gaussian(6, 64), "b.weight": gaussian(3, 32, seed=1)}
 
 
-def write_gguf(path, tensors, heads=None, **options):
+def write_gguf(path, tensors, heads=None, architecture="llama", **options):
     """Each tensor is an array, or an array and the type to quantize it to."""
-    writer = gguf.GGUFWriter(path, "llama", **options)
+    writer = gguf.GGUFWriter(path, architecture, **options)
     writer.add_array("tokenizer.ggml.tokens", ["a", "b"])
     if heads:
         writer.add_head_count(heads[0])

@@ -25,6 +25,8 @@ class Note:
     severity: Severity
     name: str | None
     message: str
+    #: What the finding leaves unchecked, as a phrase that can follow "Not checked:".
+    gap: str = ""
 
     @property
     def finding(self) -> Finding:
@@ -40,6 +42,11 @@ def rank_file(folder: Path, rank: int) -> Path:
 def notes_file(folder: Path, rank: int) -> Path:
     """The file of one rank's notes."""
     return folder / "notes" / f"rank_{rank}.txt"
+
+
+def scalars_file(folder: Path, rank: int) -> Path:
+    """The file of the numbers that one rank's job recorded."""
+    return folder / "scalars" / f"rank_{rank}.txt"
 
 
 def marker_file(folder: Path, rank: int, stopped_at: object = None) -> Path:

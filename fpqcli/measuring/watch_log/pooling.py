@@ -19,12 +19,16 @@ from fpqcli.results.rows import Row
 Column = Callable[[str], Floats]
 
 #: These are in a log so that the other metrics can be pooled exactly.
-EXTRA_KEYS = ("skewness", "scale_log2_mean", "held_blocks")
+EXTRA_KEYS: tuple[str, ...] = ("skewness", "scale_log2_mean", "held_blocks")
+#: These are what the alarms go by.
+EXTRA_KEYS += ("channel_ratio", "token_ratio", "lost_tokens_pct")
 _METRICS = [m for m in (*VALUES, *SCALES, *ERRORS, *SIZES) if not m.on_request]
 NUMERIC_KEYS = ("numel", *(metric.name for metric in _METRICS), *EXTRA_KEYS)
 _COUNTS = {"numel", "held_blocks", *(m.name for m in _METRICS if m.unit in ("count", "bytes"))}
-_EXTREMES = dict.fromkeys(("min", "scale_inv_min"), np.fmin)
-_EXTREMES |= dict.fromkeys(("max", "amax", "scale_inv_max"), np.fmax)  # type: ignore[arg-type]
+_EXTREMES: dict[str, np.ufunc] = dict.fromkeys(("min", "scale_inv_min"), np.fmin)
+_EXTREMES |= dict.fromkeys(
+    ("max", "amax", "scale_inv_max", "channel_ratio", "token_ratio"), np.fmax
+)
 
 
 def column_of(rows: Sequence[Row]) -> Column:

@@ -27,8 +27,8 @@ _tickets: dict[int, GradientHook] = {}
 class TraceableHook(LayerHook):
     """A layer's hook that also works when dynamo traces it."""
 
-    def __init__(self, tap: Tap, calls: Calls[Any]) -> None:
-        super().__init__(tap, never_compiled(calls.on_layer))
+    def __init__(self, tap: Tap, calls: Calls[Any], on_layer: Callable[..., None]) -> None:
+        super().__init__(tap, never_compiled(on_layer))
         _taps[number := next(_numbers)] = calls, tap
         # As a tensor it is an input of the graph, so blocks that share a graph still can.
         self.number = torch.tensor(number, device="cpu")

@@ -31,9 +31,11 @@ class Notes:
         message: str,
         topic: object = None,
         step: int | None = None,
+        gap: str = "",
     ) -> None:
         """Keeps a finding, and warns of it if it is the first on its `topic`."""
-        note = Note(self.current_step() if step is None else step, code, severity, name, message)
+        step = self.current_step() if step is None else step
+        note = Note(step, code, severity, name, message, gap)
         if len(self.findings) < _MAX_BREACHES or code not in ("limit", "nonfinite"):
             self.findings.append(note.finding)
             with suppress(OSError):

@@ -47,8 +47,8 @@ class Operand:
     readings: list[Reading] = field(default_factory=list)
     #: For each reading: the amax of its tensor scale, or the scan of a stored copy.
     sources: list[Any] = field(default_factory=list)
-    #: The sum of squares of each column.
-    energy: Tensor | None = None
+    #: The sum of squares of each row, and of each column.
+    energy: tuple[Tensor, Tensor] | None = None
 
     def scan(self, place: int, work: DeviceWork) -> Scan[Any]:
         """A scan of the values behind one of the readings."""

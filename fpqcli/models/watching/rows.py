@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from fpq_kernels.internal import Floats
 from fpqcli.measuring.figures import Figures
 from fpqcli.measuring.watch_log.pooling import NUMERIC_KEYS
 from fpqcli.models.watching.operands import Reading
@@ -34,19 +35,35 @@ def tensor_row(readings: Sequence[Reading]) -> Row:
     return row
 
 
+def outlier_keys(calls: Sequence[Floats], role: str) -> Row:
+    """The keys for a tensor's outliers, given the `outlier_figures` of each of its calls."""
+
+    def root(ratio: float) -> float | None:
+        return math.sqrt(ratio) if math.isfinite(ratio) else None
+
+    if not calls:
+        return {}
+    loudest = max(calls, key=lambda figures: root(figures[0]) or 0)
+    keys: Row = {"channel_ratio": max(root(figures[2]) or 0 for figures in calls) or None}
+    if role != "weight":
+        keys |= {"token_ratio": root(loudest[0]), "loudest_token": int(loudest[1])}
+    return keys
+
+
 def product_row(
     fmt: str, columnwise: bool, count: int, is_whole: bool, sums: Sequence[float] | None
 ) -> Row:
     """The keys from `format` on, for `count` elements of a product.
 
-    `sums` are those of y^2, e^2 and y e. There are none if an operand has no original.
+    `sums` are one format's part of `product_sums`. There are none if an operand has no original.
     """
     row: Row = {"format": fmt, "orientation": orientation_name(columnwise), "recipe": None}
     row |= {"shape": None, "dtype": "float32", "origin": "simulated" if sums else "stored"}
     row |= {"sampled": not is_whole, **dict.fromkeys((*NUMERIC_KEYS, "scale_histogram"))}
     if sums and all(map(math.isfinite, sums)):
-        signal, noise, overlap = sums
+        signal, lines, noise, overlap, lost = sums
         row |= {"numel": count, "l2_norm": math.sqrt(signal), "mse": noise / count}
         row["sqnr_db"] = 10 * math.log10(signal / noise) if signal and noise else None
         row["gain"] = 1 + overlap / signal if signal else None
+        row["lost_tokens_pct"] = 100 * lost / lines if lines and not columnwise else None
     return row

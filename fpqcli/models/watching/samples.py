@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fpq_kernels.checked import fake_quantize
 from fpq_kernels.internal import Recipe
 
 #: A sample has about this many elements, and at least this many lines.
 _SAMPLE_ITEMS, _LEAST_LINES = 1 << 16, 32
+#: A row of a product is lost if its squared error is over this share of its own energy.
+_LOST_SHARE = 0.5
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -48,14 +51,36 @@ def lines_of(x: Tensor, columnwise: bool, tile: int) -> Tensor:
 
 
 def product_sums(a: SampledLines, b: SampledLines, formats: tuple[str, ...]) -> Tensor:
-    """With y exact and e its error: the sum of y^2, and then of e^2 and y e for each format."""
+    """Compares the product of the quantized lines with the exact one, y, whose error is e.
+
+    It gives the sum of y^2 and the number of y's rows that are not zero. Then come the sums of e^2,
+    those of y e, and the numbers of rows that are lost, each with an entry for every format.
+    """
     assert a.exact is not None
     assert b.exact is not None
     left, right = (lines.float().nan_to_num(0.0, 0.0, 0.0) for lines in (a.exact, b.exact))
     quantized = (a.quantized(fmt, left) @ b.quantized(fmt, right).T for fmt in formats)
-    products = torch.stack([left @ right.T, *quantized]).flatten(1).double()
+    products = torch.stack([left @ right.T, *quantized]).double()
     exact, errors = products[:1], products[1:] - products[:1]
-    return torch.cat([exact.square().sum(1), errors.square().sum(1), (errors * exact).sum(1)])
+    signal, noise = exact.square().sum(2), errors.square().sum(2)
+    is_lost = (noise > _LOST_SHARE * signal) & (signal > 0)
+    by_row = signal, (signal > 0).double(), noise, (errors * exact).sum(2), is_lost.double()
+    return torch.cat(by_row).sum(1)
+
+
+def outlier_figures(row_energy: Tensor, rows: Tensor) -> Tensor:
+    """How far the loudest row stands out, its index, and how far the hottest column stands out.
+
+    The first is a ratio of energies, to the median row that is not zero. The last is one to the
+    mean of all but the hottest sixteenth of the columns. It is taken on some `rows`, each scaled to
+    the same energy, so that one loud token does not make a column hot.
+    """
+    loudest, index = row_energy.max(0)
+    usual = row_energy.where(row_energy > 0, torch.nan).nanmedian()
+    squares = functional.normalize(rows.double().nan_to_num(0.0, 0.0, 0.0), eps=1e-300).square()
+    columns = squares.sum(0).sort(descending=True).values
+    rest = columns[max(1, len(columns) // 16) :].mean()
+    return torch.stack([loudest / usual, index.double(), columns[0] / rest])
 
 
 @lru_cache(maxsize=1024)

@@ -11,8 +11,10 @@ from fpqcli.findings import Finding
 from fpqcli.measuring.blocks.choice import parse_blocks
 from fpqcli.measuring.watch_log.files import PRODUCT_ROLES, TENSOR_ROLES
 from fpqcli.models.linear_layers import find_layers
+from fpqcli.models.module_names import stages_of
 from fpqcli.models.watching.loggers import loggers_of
 from fpqcli.models.watching.session import Watch
+from fpqcli.models.watching.step_ends import stepping_optimizer
 from fpqcli.models.watching.watcher import Watcher
 from fpqcli.settings.globs import GlobIndex
 from fpqcli.settings.rules import DEFAULT_FORMATS
@@ -36,18 +38,16 @@ def make_watcher(
     if not formats:
         raise FpqError("the rules leave no layer with a format to watch.")
     findings = [*selection.findings, *_idle_rules(request, layers.names)]
-    if layers.unattached:
-        findings.append(Finding("unwatched", "warning", None, layers.unattached_text("watch")))
     choice = request.blocks
     watch = Watch(
-        model=model,
+        stages=(stages := stages_of(model)),
         folder=Path(request.path),
         layers=replace(layers, taps=[t for t in layers.taps if formats.keys() & t.layers]),
         formats=formats,
         limits=request.checked_limits,
         every=request.every,
         start_step=request.start_step,
-        optimizer=_inner_optimizer(optimizer),
+        optimizer=stepping_optimizer(optimizer, stages, is_driven),
         blocks=None
         if choice is None or choice is False
         else parse_blocks("0" if choice is True else str(choice)),
@@ -72,12 +72,3 @@ def _idle_rules(request: WatchRequest, layers: list[str]) -> list[Finding]:
         for n, r in enumerate(rules)
         if n not in used
     ]
-
-
-def _inner_optimizer(optimizer: Any) -> Any:
-    """Accelerate, Lightning and Megatron wrap the optimizer whose hooks run."""
-    while (inner := getattr(optimizer, "optimizer", None)) is not None and inner is not optimizer:
-        optimizer = inner
-    if optimizer is not None and not hasattr(optimizer, "register_step_post_hook"):
-        raise FpqError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
-    return optimizer

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fpq_kernels.arguments import checked_call, checked_flag, plain_tensor
 from fpq_kernels.backend import Backend
-from fpq_kernels.foreign import torchao, transformer_engine
+from fpq_kernels.foreign import torchao, torchtitan, transformer_engine
 from fpq_kernels.foreign.copies import Copy, Part
 from fpq_kernels.geometry import Pair, Window, matrix_shape, swap_if
 from fpq_kernels.measurement import Measurement, summarize
@@ -40,7 +40,7 @@ def measure_stored(
 
 def copies_of(x: object) -> list[Copy] | None:
     """The quantized copies that a tensor holds, or None if it is of no class that fpq reads."""
-    return torchao.read(x) or transformer_engine.read(x)
+    return torchao.read(x) or transformer_engine.read(x) or torchtitan.read(x)
 
 
 def stored_parts(copy: Copy, original: Tensor | None, backend: str | None) -> list[StoredPart]:

@@ -22,7 +22,7 @@ def test_a_step_waits_once_and_gives_the_figures_of_the_cpu(device, fmt):
         with counting_waits() as waits:
             for name in "ab":
                 step.add(Seen(name, x, Weight(torch.cat([w, w]))), False)(g)
-            return step.rows(1)[0], len(waits)
+            return step.rows(1), len(waits)
 
     rows(device, "triton")  # The first use of each kernel waits for its self-check.
     found, waits = rows(device, "triton")

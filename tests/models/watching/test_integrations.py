@@ -88,8 +88,9 @@ def test_the_trainers_steps_are_watched_and_resumed():
     train(3)
     train(5, "out/checkpoint-2")
     rows = [r for r in logged() if (r["name"], r["role"]) == ("lm_head", "output_grad")]
-    assert [(r["step"], r["shape"]) for r in rows[::2]] == [(n, [64, 64]) for n in (0, 2, 2, 4)]
-    assert len(logged()) == 4 * 8 * 9
+    assert [(r["step"], r["shape"]) for r in rows[::2]] == [(n, [64, 64]) for n in (0, 2, 4)]
+    assert len(logged()) == 3 * 8 * 9
+    assert fpqcli.check("log")
 
 
 def test_summaries_reach_tensorboard_and_functions_and_a_failing_one_is_dropped():

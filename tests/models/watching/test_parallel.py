@@ -45,6 +45,7 @@ def test_the_ranks_figures_pool_to_those_of_one_process(kinds):
     tensors = [row for row in watcher.rows if row["amax"] is not None]
     sizes = ("padding_bytes", "total_bytes", "bits_per_element")  # Each rank pads its own part.
     sizes += ("dynamic_range",)  # The least magnitude depends on the order of a sum.
+    sizes += ("token_ratio", "channel_ratio")  # These are the largest of any rank.
     for kind in kinds:
         found = fpqcli.stats(kind).tensors
         assert_same_figures([r for r in found if r["amax"] is not None], tensors, 1e-3, sizes)
