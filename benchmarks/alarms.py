@@ -35,7 +35,8 @@ def judged(run: Run, log: Path) -> tuple[bool, str]:
     if not alarms:
         return report.passed == (run.fault is None), "passed" if report.passed else "failed"
     first = alarms[0]
-    said = f"{len(alarms)} alarms, led by {first['name']}.{first['role']}: {first['signal']} from {first['step']}"
+    lead = f"{first['name']}.{first['role']}: {first['signal']} from {first['step']}"
+    said = f"{len(alarms)} alarms, led by {lead}"
     is_placed = not run.layer or (
         first["name"].endswith(run.layer) and abs(first["step"] - run.start) <= 2 * run.every
     )

@@ -221,7 +221,7 @@ def plant(run: Run, layer: nn.Module, step: Callable[[], int]) -> None:
         return (gradient * run.size).half().to(gradient.dtype) / run.size
 
     def after(_: nn.Module, args: tuple[Tensor], y: Tensor) -> Tensor:
-        """The faults of a channel are taken out of the output, so the loss gives no sign of them."""
+        """A channel's fault is taken out of the output, so the loss gives no sign of it."""
         if step() >= run.start and run.fault in ("loud gradient", "heavy tails", "vanishing"):
             y.register_hook(harmed)
         if step() >= run.start and "channel" in run.fault:

@@ -1,11 +1,10 @@
-"""Ranks tensors by how much they changed over a run, and finds where each change began.
+"""Ranks tensors by their alarms and by how much they changed, and finds where each change began.
 
 A healthy run drifts, fastest at its start. So a change is a departure from a quiet stretch: how far
-a figure goes beyond all of that stretch, less that stretch's own range.
+a figure goes beyond all of that stretch, less that stretch's own range. A change alone is no alarm.
 """
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,12 +12,20 @@ from typing import NamedTuple
 import numpy as np
 
 from fpq_kernels.internal import Floats
+from fpqcli.measuring.alarms import HARMS, Alarm
 from fpqcli.measuring.watch_log.files import PRODUCT_ROLES
 from fpqcli.results.rows import Row, grouped
 
-#: A change of this score is listed, and one of 1 is an alarm.
-_LEAST_SCORE = 0.05
+#: A change of this share of its signal's `large` is listed.
+_LEAST_CHANGE = 0.05
 _MAX_CANDIDATES, _SPLITS = 4000, 12
+#: A token with this many times the usual RMS is named as the cause of a change.
+_LOUD_TOKEN = 1000.0
+_HARM_ORDER = [harm.metric for harm in HARMS]
+
+
+def _octaves(values: Floats) -> Floats:
+    return np.log2(np.where(values > 0, values, np.nan))
 
 
 class Signal(NamedTuple):
@@ -27,26 +34,31 @@ class Signal(NamedTuple):
     words: str
     #: Turns the metric into a figure that rises as things get worse.
     badness: Callable[[Floats], Floats]
-    #: The rise in that figure which is an alarm. A weight's gradient is noisier than the rest.
-    alarm: float
-    wgrad_alarm: float = 0.0
+    #: A large rise in that figure. It makes the signals comparable, for the ranking.
+    large: float
 
 
-#: Of a tensor's alarms, the first here leads, since it tends to cause the later ones.
 SIGNALS = {
     "nonfinite": Signal("NaN or Inf", np.sign, 0.01),
-    "amax": Signal("amax growth", lambda amax: np.log2(np.where(amax > 0, amax, np.nan)), 3.0),
+    "amax": Signal("amax growth", _octaves, 3.0),
     "underflow_pct": Signal("underflow", np.positive, 25.0),
     "flushed_pct": Signal("flushed blocks", np.positive, 10.0),
     "zero_pct": Signal("blocks of zeros", np.positive, 50.0),
     "overflow_pct": Signal("overflow", np.positive, 2.0),
     "scale_log2_std": Signal("scale spread", np.positive, 3.0),
-    "sqnr_db": Signal("SQNR fall", np.negative, 6.0, 12.0),
+    "sqnr_db": Signal("SQNR fall", np.negative, 12.0),
     "block_sqnr_db": Signal("block SQNR fall", np.negative, 4.0),
-    "gain": Signal("bias", lambda gain: abs(gain - 1), 0.1, 0.2),
+    "gain": Signal("bias", lambda gain: abs(gain - 1), 0.2),
+    "channel_ratio": Signal("outlier channel", _octaves, 3.0),
+    "token_ratio": Signal("loud token", _octaves, 8.0),
+    "lost_tokens_pct": Signal("lost tokens", np.positive, 25.0),
+    "rms": Signal("runaway growth", _octaves, np.inf),
 }
 #: The signals that are a share of the blocks, and the metric that counts those blocks.
-COUNTED = {"flushed_pct": "flushed_blocks", "zero_pct": "zero_blocks"}
+_COUNTED = {"flushed_pct": "flushed_blocks", "zero_pct": "zero_blocks"}
+#: For each signal that is no metric: the metric whose limit takes the place of its alarm.
+LIMITED_BY = _COUNTED | {"channel_ratio": "amax", "token_ratio": "amax"}
+LIMITED_BY |= {"lost_tokens_pct": "sqnr_db", "rms": "l2_norm"}
 
 
 @dataclass
@@ -60,6 +72,7 @@ class History:
     values: Mapping[str, Floats]
     #: The channels of a series that stay hot.
     hot_channels: Callable[[int], list[Row]]
+    alarms: Sequence[Alarm]
     #: Marks the series whose amax follows a loss scale, and so says nothing.
     is_loss_scaled: Sequence[bool] = ()
 
@@ -67,37 +80,94 @@ class History:
 def signal_values(column: Callable[[str], Floats]) -> dict[str, Floats]:
     """The signals of some rows, given their columns."""
     with np.errstate(all="ignore"):
-        shares = {key: 100 * column(own) / column("block_count") for key, own in COUNTED.items()}
-    return {key: shares[key] if key in shares else column(key) for key in SIGNALS}
+        derived = {key: 100 * column(of) / column("block_count") for key, of in _COUNTED.items()}
+        derived["rms"] = column("l2_norm") / np.sqrt(column("numel"))
+    return {key: derived[key] if key in derived else column(key) for key in SIGNALS}
 
 
 def find_changes(history: History) -> list[Row]:
-    """A row for each tensor that got worse. The worst of each kind of alarm come first."""
-    if len(history.steps) < 2:
-        return []
+    """A row for each tensor that got worse. Alarms come first, with the likely origin leading."""
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # Some series have no value at all.
-        found = [change for key in SIGNALS for change in _changes_in(history, key)]
-    found.sort(key=lambda change: -change["score"])
-    # A product's alarm is told with that of its layer's tensor, which is the likely cause.
-    tensors = (c for c in reversed(found) if c["role"] not in PRODUCT_ROLES and c["alarm"])
-    causes = {change["name"]: change["role"] for change in tensors}
+        alarms = [_of_alarm(history, alarm) for alarm in history.alarms]
+        drifts = [change for key in SIGNALS for change in _changes_in(history, key)]
+    alarms.sort(key=_precedence)
+    drifts.sort(key=lambda change: -change["score"])
+    # A product's change is told with the alarm of its layer's tensor, which is the likely cause.
+    causes = {a["name"]: a["role"] for a in reversed(alarms) if a["role"] not in PRODUCT_ROLES}
 
     def subject(change: Row) -> object:
         is_product = change["role"] in PRODUCT_ROLES
         role = causes.get(change["name"], "product") if is_product else change["role"]
         return change["name"], role, change["rank"]
 
-    rows, kinds = list(map(_led, grouped(found, subject).values())), Counter[object]()
-    ranked: list[tuple[bool, bool, int]] = []
-    for row in rows:
-        row["hot_channels"] = history.hot_channels(row.pop("place"))
-        kinds[kind := (row["metric"], row["role"])] += 1
-        ranked.append((not row["alarm"], kinds[kind] > 1 and row["alarm"], len(ranked)))
-    return [rows[n] for *_, n in sorted(ranked)]
+    return [_led(changes, history) for changes in grouped([*alarms, *drifts], subject).values()]
+
+
+def onset(line: Floats, high: int) -> int:
+    """The place at which a figure began its rise to `line[high]`. It is 0 if it was always high.
+
+    That is just after the point furthest below the straight way from its usual level to half the
+    rise, which finds the foot of a jump and of a ramp alike.
+    """
+    if not high:
+        return 0
+    half = high
+    while half and line[half - 1] >= (line[:high].min() + line[high]) / 2:
+        half -= 1
+    usual = np.median(line[: max(1, half // 2)])
+    below = np.linspace(usual, line[half], half + 1)[:-1] - np.maximum(line[:half], usual)
+    return int(below.argmax()) + 1 if half else 0
+
+
+def _row(history: History, key: str, place: int, points: Sequence[int], score: float) -> Row:
+    """`points` are the last before the change, its first, and its worst."""
+    values = history.values[key][:, place]
+    return {"role": None, **history.series[place]} | {
+        "metric": key,
+        "signal": SIGNALS[key].words,
+        "step": history.steps[points[1]],
+        "before": float(values[points[0]]),
+        "after": float(values[points[2]]),
+        "score": score,
+        "alarm": score >= 1,
+        "place": place,
+        "point": points[2],
+    }
+
+
+def _of_alarm(history: History, alarm: Alarm) -> Row:
+    key = alarm.harm.metric
+    badness = SIGNALS[key].badness(history.values[key][:, alarm.place])
+    known = np.flatnonzero(~np.isnan(badness))
+    line, point = badness[known], np.searchsorted(history.steps, alarm.step)
+    high = min(int(np.searchsorted(known, point)), len(known) - 1)
+    # A figure that had hardly moved was harmful all along.
+    has_risen = line[high] - line[: high + 1].min() > min(SIGNALS[key].large, 3.0) / 4
+    first = onset(line, high) if has_risen else 0
+    points = known[[max(0, first - 1), first, high + int(line[high:].argmax())]].tolist()
+    return _row(history, key, alarm.place, points, 1.0) | {"raised": alarm.step}
+
+
+def _precedence(alarm: Row) -> tuple[object, ...]:
+    """Harm spreads forward through inputs and backward through gradients.
+
+    Series are numbered in the order in which their layers ran.
+    """
+    is_backward = alarm["role"] in ("output_grad", "dgrad")
+    layer, order = alarm["place"], _HARM_ORDER.index(alarm["metric"])
+    return (
+        alarm.pop("raised"),
+        alarm["role"] in PRODUCT_ROLES,
+        is_backward,
+        order,
+        -layer if is_backward else layer,
+    )
 
 
 def _changes_in(history: History, key: str) -> Iterator[Row]:
+    if len(history.steps) < 2 or np.isinf(SIGNALS[key].large):
+        return
     signal, values = SIGNALS[key], history.values[key]
     badness = signal.badness(values)
     if key == "amax" and len(history.is_loss_scaled):
@@ -105,23 +175,13 @@ def _changes_in(history: History, key: str) -> Iterator[Row]:
     if key == "amax":
         # What starts at zero, as a LoRA adapter does, rightly grows many times over at first.
         badness[: len(values) // 2, values[0] == 0] = np.nan
-    is_wgrad = np.array([series.get("role") == "wgrad" for series in history.series])
     rises, splits = _rises(badness)
-    scores = rises / np.where(is_wgrad, signal.wgrad_alarm or signal.alarm, signal.alarm)
-    for place in np.argsort(-scores, kind="stable")[:_MAX_CANDIDATES].tolist():
-        if scores[place] < _LEAST_SCORE:
+    for place in np.argsort(-rises, kind="stable")[:_MAX_CANDIDATES].tolist():
+        if (size := float(rises[place]) / signal.large) < _LEAST_CHANGE:
             break
-        before, onset, peak = _course(badness[:, place], splits[place])
-        yield {"role": None, **history.series[place]} | {
-            "metric": key,
-            "signal": signal.words,
-            "step": history.steps[onset],
-            "before": float(values[before, place]),
-            "after": float(values[peak, place]),
-            "score": float(scores[place]),
-            "alarm": bool(scores[place] >= 1),
-            "place": place,
-        }
+        yield _row(
+            history, key, place, _course(badness[:, place], splits[place]), size / (1 + size)
+        )
 
 
 def _rises(badness: Floats) -> tuple[Floats, list[int]]:
@@ -142,34 +202,30 @@ def _rises(badness: Floats) -> tuple[Floats, list[int]]:
     return best, splits.tolist()
 
 
-def _course(badness: Floats, split: int) -> tuple[int, int, int]:
-    """The last step before a change, its first step, and its peak.
-
-    It began after the step furthest below the line from the quiet stretch to half the rise.
-    """
+def _course(badness: Floats, split: int) -> list[int]:
+    """The last point before a change that follows the quiet stretch, its first, and its peak."""
     known = np.flatnonzero(~np.isnan(badness))
-    line, at = badness[known], int(np.searchsorted(known, split))
-    start, peak = max(0, at - 3), at + int(line[at:].argmax())
-    base = line[start:at].max()
-    half = at + int((line[at:] >= (base + line[peak]) / 2).argmax())
-    below = np.linspace(base, line[half], half - start + 1)[:-1] - line[start:half]
-    knee = start + int(below.argmax())
-    return int(known[knee]), int(known[knee + 1]), int(known[peak])
+    at = int(np.searchsorted(known, split))
+    line = badness[known[(start := max(0, at - 3)) :]]
+    peak = at - start + int(line[at - start :].argmax())
+    first = max(1, onset(line, peak))
+    points: list[int] = known[[start + first - 1, start + first, start + peak]].tolist()
+    return points
 
 
-def _led(changes: list[Row]) -> Row:
-    """One row for a tensor's changes, which come with the highest score first."""
-    strongest = [own[0] for own in grouped(changes, lambda c: (c["role"], c["metric"])).values()]
-    alarms = [change for change in strongest if change["alarm"]]
-
-    def precedence(change: Row) -> tuple[bool, float]:
-        # Whatever makes a gradient underflow, the underflow is what harms the run.
-        is_lost = (change["role"], change["metric"]) == ("output_grad", "underflow_pct")
-        return change["role"] in PRODUCT_ROLES, 0.5 if is_lost else list(SIGNALS).index(
-            change["metric"]
-        )
-
-    lead = min(alarms, key=precedence, default=changes[0])
+def _led(changes: list[Row], history: History) -> Row:
+    """One row for a tensor's changes. Its alarms come first, and the highest score of the rest."""
+    alarms = [
+        alike[0]
+        for alike in grouped(changes, lambda c: (c["role"], c["metric"])).values()
+        if alike[0]["alarm"]
+    ]
+    lead = min(alarms, key=lambda alarm: alarm["role"] in PRODUCT_ROLES, default=changes[0])
     keys = ("role", "format", "orientation", "metric", "signal", "step", "before", "after")
-    others = [{key: change[key] for key in keys} for change in alarms if change is not lead]
-    return lead | {"score": changes[0]["score"], "others": others}
+    place, ratio = lead.pop("place"), history.values["token_ratio"][lead.pop("point")]
+    token = float(ratio[place]) if ratio[place] >= _LOUD_TOKEN else None
+    return lead | {
+        "others": [{key: alarm[key] for key in keys} for alarm in alarms if alarm is not lead],
+        "loud_token": token,
+        "hot_channels": [] if token else history.hot_channels(place),
+    }

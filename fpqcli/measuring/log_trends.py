@@ -10,6 +10,7 @@ from typing import overload
 import numpy as np
 
 from fpq_kernels.internal import Floats
+from fpqcli.measuring.alarms import Alarms
 from fpqcli.measuring.changes import SIGNALS, History, signal_values
 from fpqcli.measuring.outliers.lines import MAX_HOT_CHANNELS, stays_hot
 from fpqcli.measuring.trends import listed
@@ -37,7 +38,7 @@ class Follower:
     def __init__(self) -> None:
         self.places: dict[SeriesKey, int] = {}
         self.latest: dict[SeriesKey, Row] = {}
-        self.step_count, self.steps_per_point = 0, 1
+        self.step_count, self.steps_per_point, self.alarms = 0, 1, Alarms()
         #: For each point: its last step, and an array of [signals + 1, series]. The extra line
         #: marks the series that it has.
         self.steps: list[int] = []
@@ -50,12 +51,16 @@ class Follower:
 
     def add(self, step: LoggedStep) -> None:
         """Takes the next step."""
+        new = []
         if self._previous is None or step.keys != self._previous.keys:
+            new = [dict(zip(KEY_FIELDS, k, strict=True)) for k in step.keys if k not in self.places]
             self._indices = [self.places.setdefault(key, len(self.places)) for key in step.keys]
             self._keep_rows_but(set(step.keys))
         self._previous = step
         point = np.full((len(SIGNALS) + 1, len(self.places)), np.nan)
-        point[:, self._indices] = [*signal_values(step.column).values(), np.ones(len(step.keys))]
+        values = signal_values(step.column)
+        point[:, self._indices] = [*values.values(), np.ones(len(step.keys))]
+        self.alarms.add(step.number, self._indices, values, new)
         if self.step_count % self.steps_per_point:
             point, _ = _worst(self._points.pop(), point), self.steps.pop()
         self._points.append(point)
@@ -81,7 +86,10 @@ class Follower:
         series = [{key: row[key] for key in KEY_FIELDS} | {"rank": None} for row in rows]
         scaled = [(row["role"], row["dtype"]) == ("output_grad", "float16") for row in rows]
         values = dict(zip(SIGNALS, grid, strict=False))
-        return History(series, self.steps, values, lambda n: self.hot_channels(rows[n]), scaled)
+        alarms = self.alarms.raised
+        return History(
+            series, self.steps, values, lambda n: self.hot_channels(rows[n]), alarms, scaled
+        )
 
     def hot_channels(self, row: Row) -> list[Row]:
         """The channels of a series' tensor that stay hot, the largest first."""

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from fpqcli.checkpoints.dumps import input_amaxes
 from fpqcli.checkpoints.opening import name_without_place
 from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.measuring.alarms import Alarms
 from fpqcli.measuring.changes import SIGNALS, History, find_changes, signal_values
 from fpqcli.measuring.figures import CaseResult
 from fpqcli.measuring.outliers.hotspots import column_ratios
@@ -76,7 +77,12 @@ def _history(trends: Sequence[Row]) -> History:
         for key in SIGNALS:
             values[key][places, n] = np.array(trend[key], np.float64)
     series = [{key: t[key] for key in ("name", "format", "orientation", "rank")} for t in trends]
-    return History(series, steps, values, lambda n: trends[n]["hot_channels"][:MAX_HOT_CHANNELS])
+    alarms = Alarms()
+    for n, step in enumerate(steps):
+        of_step = {key: column[n] for key, column in values.items()}
+        alarms.add(step, range(len(series)), of_step, () if n else series)
+    hot = [trend["hot_channels"][:MAX_HOT_CHANNELS] for trend in trends]
+    return History(series, steps, values, hot.__getitem__, alarms.raised)
 
 
 def _identity_over_steps(result: CaseResult) -> tuple[str, int | None]:

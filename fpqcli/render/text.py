@@ -9,6 +9,11 @@ from fpqcli.results.metrics import METRICS
 
 #: Not the whole model: tensors that were skipped or excluded are in no total.
 OVERALL = "all measured"
+#: Explains the short words of a training run's reports.
+LOG_WORDS = (
+    "fprop, dgrad and wgrad are the products that give a layer's output, its input's gradient and "
+    "its weight's gradient. col means columnwise blocks."
+)
 _STEP = re.compile(r"(step|iter)[_-]?[0-9]+")
 
 

@@ -54,6 +54,8 @@ class CommandReport:
     #: Reads the chosen blocks afresh each time, so that they need not fit in memory.
     blocks: Callable[[], Iterable[BlockBatch]] | None = None
     block_count: int = 0
+    #: Reads the rows that a CSV file gets, if it gets more than `rows`.
+    all_rows: Callable[[], Iterable[Row]] | None = None
     #: The checkpoints that were read. Writing the report may read them again.
     inputs: Sequence[Checkpoint] = ()
 

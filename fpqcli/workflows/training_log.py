@@ -12,11 +12,12 @@ from fpqcli.measuring.watch_log.files import rank_files, read_notes
 from fpqcli.measuring.watch_log.limits import names_of
 from fpqcli.measuring.watch_log.pooling import NUMERIC_KEYS, pooled_rows
 from fpqcli.measuring.watch_log.reader import KEY_FIELDS, LoggedStep, SeriesKey, read_steps
+from fpqcli.measuring.watch_log.scalars import read_scalars
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, orientation_name, sorted_rows, tensor_name
 from fpqcli.runtime.progress import Stages
 from fpqcli.settings.globs import matches
-from fpqcli.workflows.request import MeasureRequest
+from fpqcli.workflows.request import MeasureRequest, Request
 
 #: The options that need the tensors themselves.
 _NOT_FOR_LOGS: tuple[str, ...] = ("reference", "dump", "requantize", "amax", "block", "dump_blocks")
@@ -29,6 +30,9 @@ class LogReport(CommandReport):
 
     #: The columns that `--metrics` asked for.
     metrics: Sequence[str]
+    sort_key: str | None
+    #: What the job could not watch, as in a `Verdict`.
+    gaps: list[str]
 
 
 def log_files(request: MeasureRequest) -> dict[int, Path]:
@@ -49,7 +53,7 @@ def log_report(
     follower, partial_steps, first = Follower(), [], None
     last_steps: dict[int, int] = {}
     with stage("read", "steps") as progress:
-        for step in read_steps(files, _chooser(request), progress):
+        for step in read_steps(files, series_chooser(request), progress):
             follower.add(step)
             on_step(step)
             last_steps |= dict.fromkeys(step.ranks, step.number)
@@ -59,12 +63,15 @@ def log_report(
         if request.tensors or request.exclude or request.formats or request.rules:
             advice = "A pattern must match a whole LAYER or LAYER.ROLE."
             raise FpqError(f"{source}: no row of the log matches the options. {advice}")
-        raise FpqError(f"{source}: the log has no row yet. Wait for a watched step to end.")
+        errors = (f.message for f in job_notes(files, {})[0] if f.severity == "error")
+        why = next(errors, "wait for a watched step to end.")
+        raise FpqError(f"{source}: the log has no row yet: {why}")
     history = follower.history()
     changes, rows, last = find_changes(history), list(follower.latest.values()), history.steps[-1]
+    notes, gaps = job_notes(files, last_steps)
     findings = [
         *request.selection.findings,
-        *_notes(files, last_steps),
+        *notes,
         *map(alarm_finding, _alarms(changes)),
     ]
     if partial_steps:
@@ -73,8 +80,23 @@ def log_report(
             "of some ranks, so their figures are of the others."
         )
         findings.append(Finding("missing-ranks", "warning", None, message))
+        gaps.append(f"the rows that some ranks lack in {len(partial_steps):,} of its steps")
+    for series in follower.alarms.pending[:1]:
+        gaps.append(f"whether the harm to {tensor_name(series)} in its last watched step lasts")
+    if all(row["channel_ratio"] is None for row in rows if row["role"] == "input"):
+        gaps += ["outlier channels, which it has no figures for"] * any(
+            r["role"] == "input" for r in rows
+        )
     about = {"first_step": first, "last_step": last, "step_count": follower.step_count}
     about |= {"ranks": len(files), "steps_per_point": follower.steps_per_point}
+
+    def every_row() -> Iterator[Row]:
+        """Each has the verdict of its series, if there is one."""
+        for step in read_steps(files, series_chooser(request), lambda *_: None):
+            if step.number <= last:  # The job may have gone on since.
+                pairs = zip(step.keys, step.rows(range(len(step.keys))), strict=True)
+                yield from (follower.latest.get(key, {}) | row for key, row in pairs)
+
     return LogReport(
         command="stats",
         source=source,
@@ -83,15 +105,28 @@ def log_report(
         columns=["step", *KEY_FIELDS, "dtype", "origin", *(request.columns or NUMERIC_KEYS)],
         skipped=[],
         findings=findings,
-        extra={"run": about, "changes": changes, "trends": Trends(follower, history, changes)},
+        extra={"run": about, "changes": changes, "trends": Trends(follower, history, changes)}
+        | {"scalars": read_scalars(files)},
+        all_rows=every_row,
         metrics=request.columns,
+        sort_key=request.sort_key,
+        gaps=gaps,
     )
 
 
 def alarm_finding(change: Row) -> Finding:
     """The warning for a change that is an alarm."""
-    figures = f"{change['metric']} went from {change['before']:.4g} to {change['after']:.4g}"
-    message = f"{change['signal']} began at step {change['step']:,}: {change['format']} {figures}."
+    before, after, case = (
+        change["before"],
+        change["after"],
+        f"{change['format']} {change['orientation']}",
+    )
+    course = f"is {after:.4g}" if before == after else f"went from {before:.4g} to {after:.4g}"
+    message = (
+        f"{change['signal']} began at step {change['step']:,}: {case} {change['metric']} {course}."
+    )
+    if ratio := change["loud_token"]:
+        message += f" One token has {ratio:,.0f} times the RMS of the usual token."
     return Finding("trend", "warning", tensor_name(change), message)
 
 
@@ -99,7 +134,7 @@ def _alarms(changes: Sequence[Row]) -> list[Row]:
     return [change for change in changes if change["alarm"]]
 
 
-def _chooser(request: MeasureRequest) -> Callable[[SeriesKey], bool]:
+def series_chooser(request: Request) -> Callable[[SeriesKey], bool]:
     """`--format` and `--orientation` choose among the rows, since nothing can be measured anew."""
     selection = request.selection
     flags = next(rule for rule in selection.rules if not rule.source)
@@ -125,16 +160,22 @@ def _chooser(request: MeasureRequest) -> Callable[[SeriesKey], bool]:
     return takes
 
 
-def _notes(files: Mapping[int, Path], last_steps: Mapping[int, int]) -> Iterator[Finding]:
-    """What the job could not watch. A stop is left out once its rank's log has gone past it."""
-    kept = (
-        note.finding
+def job_notes(
+    files: Mapping[int, Path], last_steps: Mapping[int, int]
+) -> tuple[list[Finding], list[str]]:
+    """The job's own findings, and what they say that it could not watch.
+
+    Limits are left out, since the reader has its own. So is a stop that its rank has gone past.
+    """
+    notes = [
+        note
         for rank, file in files.items()
         for note in read_notes(file.parent, rank)
-        if note.code in ("unwatched", "overflow-skipped")
-        or (note.code in ("watch-stopped", "stalled") and note.step >= last_steps.get(rank, 0))
-    )
-    return iter(dict.fromkeys(kept))
+        if note.code not in ("limit", "nonfinite", "logger-failed", "unmatched-pattern")
+        and (note.code not in ("watch-stopped", "stalled") or note.step >= last_steps.get(rank, 0))
+    ]
+    gaps = [n.gap or "what its `unwatched` findings name" for n in notes if n.code == "unwatched"]
+    return list(dict.fromkeys(note.finding for note in notes)), gaps
 
 
 def _totals(rows: Sequence[Row]) -> list[Row]:

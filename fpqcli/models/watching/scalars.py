@@ -23,10 +23,10 @@ class Scalars:
         copies, events = dict(values), []
         for name, value in values.items():
             if isinstance(value, Tensor):
-                local = value.detach().to_local() if hasattr(value, "to_local") else value.detach()
+                local = getattr(value, "_local_tensor", value).detach()
                 copies[name] = local.to("cpu", non_blocking=local.is_cuda, copy=True)
                 if local.is_cuda:
-                    events.append(torch.cuda.current_stream(local.device).record_event())  # type: ignore[no-untyped-call]
+                    events.append(torch.cuda.current_stream(local.device).record_event())
         self._pending.append((step, copies, events))
 
     def flush(self, write: Callable[[list[Row]], None], wait: bool = False) -> None:

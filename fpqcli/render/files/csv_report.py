@@ -15,7 +15,7 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
     """Writes a line for each row of the report."""
     writer = csv.writer(stream, lineterminator="\n")
     writer.writerow(report.columns)
-    for row in report.rows:
+    for row in report.all_rows() if report.all_rows else report.rows:
         writer.writerow(_cell(key, row.get(key)) for key in report.columns)
 
 

@@ -141,6 +141,14 @@ class Column:
         return dict(vars(self))
 
 
+_OF_ALARMS = {
+    "channel_ratio": ("channel ratio", "ratio"),
+    "token_ratio": ("token ratio", "ratio"),
+    "lost_tokens_pct": ("lost tokens %", "percent"),
+    "rms": ("RMS", "value"),
+}
+
+
 def column(key: str) -> Column:
     """Returns the column for a key of a row."""
     if metric := METRICS.get(key):
@@ -162,6 +170,9 @@ def column(key: str) -> Column:
         return replace(like, key=key, heading=f"input {like.heading}")
     if key == "flushed_pct":
         return Column(key, "flushed blocks %", "Scales", "percent", MEANINGS[key], "lower")
+    if key in _OF_ALARMS:
+        heading, unit = _OF_ALARMS[key]
+        return Column(key, heading, "Error", unit, MEANINGS[key], "lower")
     if key == "passed":
         return Column(key, "result", "Identity", better="higher")
     if key == "damage":

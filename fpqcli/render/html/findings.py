@@ -12,7 +12,7 @@ from fpqcli.render.html.listing import Listing
 from fpqcli.render.notes import finding_groups
 from fpqcli.render.text import number, printable
 from fpqcli.results.report import CommandReport
-from fpqcli.results.rows import Row, grouped
+from fpqcli.results.rows import Row, grouped, tensor_name
 
 MAX_GROUPS = 200
 #: The most items that are listed. Each group gets an equal share.
@@ -23,12 +23,14 @@ def findings_of(report: CommandReport, listing: Listing) -> Row:
     """Returns the report's findings in groups, each linked to its tensor's row."""
     failures = {failure.finding: asdict(failure) for failure in report.failures}
 
+    alarms = {tensor_name(c): c for c in report.extra.get("changes", ()) if c["alarm"]}
+
     def item(finding: Finding) -> Row:
         failure = failures.get(finding, {})
         return {
             "name": finding.name and printable(finding.name),
             "message": printable(finding.message),
-            "position": listing.held(finding.name, failure),
+            "position": listing.held(finding.name, failure or alarms.get(finding.name or "", {})),
             "shortfall": _shortfall(failure),
             "command": printable(failure.get("command") or ""),
         }

@@ -7,14 +7,14 @@ from fpqcli.measuring.changes import SIGNALS
 from fpqcli.measuring.trends import TRENDED
 from fpqcli.measuring.watch_log.files import PRODUCT_ROLES
 from fpqcli.render.html.columns import column, compact
-from fpqcli.render.text import case_label, number, printable
+from fpqcli.render.text import LOG_WORDS, case_label, number, printable
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, grouped, tensor_name
 
 #: The most points that all of the lines together may have.
 MAX_TREND_POINTS = 100_000
 MAX_CHANGES = 200
-_MAX_HOT_CHANNELS = 24
+_MAX_HOT_CHANNELS, _MAX_SCALARS, _MAX_SCALAR_POINTS = 24, 12, 2000
 _OF_PRODUCTS = ("sqnr_db", "gain")
 _COLUMNS = {key: column(key) for key in SIGNALS}
 
@@ -30,6 +30,7 @@ def changes_of(report: CommandReport) -> Row | None:
         "count": len(changes),
         "alarms": sum(change["alarm"] for change in changes),
         "isOneStep": report.extra.get("run", {}).get("step_count") == 1,
+        "words": LOG_WORDS if "run" in report.extra else None,
         "rows": list(map(_change, changes[:MAX_CHANGES])),
     }
 
@@ -43,6 +44,7 @@ def _change(change: Row) -> Row:
         "case": printable(case_label(change)),
         "figures": f"{figure.heading} {before} \u2192 {after}",
         "hot": [f"{c['index']} ({c['rms_ratio']:,.0f}x)" for c in change["hot_channels"]],
+        "token": change["loud_token"] and f"one loud token ({change['loud_token']:,.0f}x)",
         "others": list(map(printable, others)),
     }
 
@@ -72,7 +74,17 @@ def trends_of(report: CommandReport) -> Row | None:
         "columns": {key: c.describe() for key, c in _COLUMNS.items()},
         "tensors": [_tensor(lines, changes.get(tensor_name(lines[0]), [])) for lines in held],
         "notes": notes,
+        "scalars": list(map(_scalar, report.extra.get("scalars", [])[:_MAX_SCALARS])),
     }
+
+
+def _scalar(scalar: Row) -> Row:
+    """A number that the job recorded, as the one line of a chart."""
+    stride = -(-len(scalar["steps"]) // _MAX_SCALAR_POINTS)
+    steps, values = scalar["steps"][::stride], scalar["values"][::stride]
+    line = {"rank": None, "steps": steps, "values": {"recorded": list(map(compact, values))}}
+    line["text"] = {"recorded": ["NaN" if value is None else number(value) for value in values]}
+    return {"heading": printable(scalar["name"]), "line": line}
 
 
 def _within_room(trends: Sequence[Row], counts: Mapping[str, int]) -> Iterator[list[Row]]:

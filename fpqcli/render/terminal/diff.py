@@ -4,10 +4,11 @@ from collections import Counter
 
 from fpqcli.render.notes import finding_lines, skipped_summary
 from fpqcli.render.screen import SCREEN_LINES, Screen
-from fpqcli.render.text import counted, number
+from fpqcli.render.text import LOG_WORDS, case_label, counted, number
 from fpqcli.render.verdicts import show_verdict, verdict_height
 from fpqcli.results.report import CommandReport
-from fpqcli.results.rows import Row
+from fpqcli.results.rows import Row, tensor_name
+from fpqcli.workflows.diff.runs import RunsReport
 
 _LEAST_ROWS = 3
 _SHOWN_CODES = 32
@@ -19,6 +20,9 @@ def show_diff(screen: Screen, report: CommandReport, everything: bool, reserved:
     screen.title("A", report.extra["a"])
     screen.title("B", report.extra["b"])
     screen.paragraph(f"{counted(len(report.rows), 'tensor')}: {', '.join(counts)}.")
+    if isinstance(report, RunsReport):
+        _show_partings(screen, report, everything, reserved)
+        return
     recipes = Counter((r["recipe"], r["first_block"] is None) for r in report.rows if r["recipe"])
     for (recipe, is_exact), count in recipes.most_common(None if everything else 3):
         how = "have the bytes of" if is_exact else "come closest to"
@@ -46,6 +50,35 @@ def show_diff(screen: Screen, report: CommandReport, everything: bool, reserved:
         _show_block(screen, first)
     screen.line()
     screen.paragraph(skipped_summary(report.skipped), "dim")
+    show_verdict(screen, report)
+
+
+def _show_partings(screen: Screen, report: RunsReport, everything: bool, reserved: int) -> None:
+    steps, first = report.extra["steps"], report.extra["first_step"]
+    shared = f"They share {counted(len(steps), 'watched step')}, from {steps[0]:,} to {steps[-1]:,}"
+    screen.paragraph(f"{shared}{'' if first is None else f', and first differ in step {first:,}'}.")
+    rows = [row for row in (*report.extra["scalars"], *report.rows) if row["status"] == "changed"]
+    room = SCREEN_LINES - screen.lines - reserved - verdict_height(screen, report) - 7
+    room = len(rows) if everything else max(_LEAST_ROWS, room)
+    if rows:
+        cells = [
+            [
+                tensor_name(r),
+                r.get("metric", "recorded"),
+                f"{r['step']:,}",
+                number(r["a"]),
+                number(r["b"]),
+                case_label(r) if "format" in r else "",
+            ]
+            for r in rows[:room]
+        ]
+        screen.line()
+        headings = ["furthest apart", "in", "from step", "A", "B", "format"]
+        screen.table([headings], cells, left=2, whole_names=everything, narrow=True)
+        if len(rows) > room:
+            screen.line(f"... and {len(rows) - room:,} more: --all lists them", "dim")
+        screen.paragraph(LOG_WORDS, "dim")
+    screen.line()
     show_verdict(screen, report)
 
 

@@ -2,9 +2,10 @@
 
 from fpqcli.measuring.watch_log.pooling import pooled_rows
 from fpqcli.render.screen import SCREEN_LINES, Screen
-from fpqcli.render.terminal.trends import channels_text, show_changes, show_steps
-from fpqcli.render.text import case_label, counted, heading, metric_text
-from fpqcli.results.rows import tensor_name
+from fpqcli.render.terminal.trends import cause_text, show_changes, show_steps
+from fpqcli.render.text import LOG_WORDS, case_label, counted, heading, metric_text, number
+from fpqcli.results.metrics import METRICS
+from fpqcli.results.rows import Row, tensor_name
 from fpqcli.workflows.training_log import LogReport
 
 _USUAL = ("sqnr_db", "underflow_pct", "gain", "scale_log2_std")
@@ -17,26 +18,30 @@ def show_log(screen: Screen, report: LogReport, everything: bool, reserved: int)
     show_log_title(screen, report)
     screen.line()
     changes, run = report.extra["changes"], report.extra["run"]
-    hot = [change for change in changes if change["alarm"] and change["hot_channels"]]
+    hot = [change for change in changes if change["alarm"] and cause_text(change)]
     hot = hot if everything else hot[:_MAX_HOT_LINES]
     is_one_tensor = len(set(map(tensor_name, report.rows))) == 1
-    below = 4 + len({row["role"] for row in report.totals}) + len(hot) + reserved
+    scalars = "; ".join(map(_scalar_text, report.extra["scalars"]))
+    words = len(screen.wrapped(LOG_WORDS)) + len(screen.wrapped(scalars, "  "))
+    below = 4 + words + len({row["role"] for row in report.totals}) + len(hot) + reserved
     room = None if everything else max(2, SCREEN_LINES - screen.lines - 2 - below)
     show_changes(
         screen, f"From step {run['first_step']:,} to step {run['last_step']:,}", changes, room
     )
     for change in hot:
-        screen.paragraph(
-            f"Hot channels of {tensor_name(change)}: {channels_text(change, 3)}", indent="  "
-        )
+        screen.paragraph(cause_text(change), indent="  ")
+    screen.paragraph(scalars and f"Recorded: {scalars}", indent="  ")
     screen.line()
     if is_one_tensor:
-        most = None if everything else max(4, SCREEN_LINES - screen.lines - 2 - reserved)
-        show_steps(screen, report.extra["trends"][:], most)
+        most = None if everything else max(4, SCREEN_LINES - screen.lines - 4 - reserved)
+        show_steps(screen, report.extra["trends"][:], most, report.extra["scalars"])
+        screen.paragraph(LOG_WORDS, "dim")
         return
     _show_last_step(screen, report)
     if everything:
-        keys = report.metrics or ("amax", *_USUAL)
+        # The column that orders the rows comes first, so that it is never the one to be dropped.
+        sorted_by = [key for key in [report.sort_key] if key in METRICS]
+        keys = dict.fromkeys([*sorted_by, *(report.metrics or ("amax", *_USUAL))])
         rows = [
             [
                 tensor_name(row),
@@ -48,9 +53,17 @@ def show_log(screen: Screen, report: LogReport, everything: bool, reserved: int)
         ]
         screen.line()
         headings = ["tensor", "format", "step", *map(heading, keys)]
-        screen.table([headings], rows, left=2, drop=not report.metrics, whole_names=True)
-    else:
+        screen.table(
+            [headings], rows, left=2, drop=not report.metrics, whole_names=True, narrow=True
+        )
+    screen.paragraph(LOG_WORDS, "dim")
+    if not everything:
         screen.line(_FOOTER, "dim")
+
+
+def _scalar_text(scalar: Row) -> str:
+    first, *_, last = ("NaN" if v is None else number(v) for v in scalar["values"] * 2)
+    return f"{scalar['name']} {first} > {last}"
 
 
 def show_log_title(screen: Screen, report: LogReport) -> None:

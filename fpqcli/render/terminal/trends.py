@@ -72,7 +72,9 @@ def _label(row: Row, ranks: bool) -> str:
     return tensor_name(row) + f" (rank {row['rank']})" * ranks
 
 
-def show_steps(screen: Screen, trends: Sequence[Row], most: int | None = None) -> None:
+def show_steps(
+    screen: Screen, trends: Sequence[Row], most: int | None = None, scalars: Sequence[Row] = ()
+) -> None:
     """Shows one tensor's figures at each step, or at `most` steps that are spread over the run."""
     columns = [("amax", trends[0]), *((key, trend) for key in TRENDED[1:] for trend in trends)]
     columns = [(key, trend) for key, trend in columns if key == "amax" or any(trend[key])]
@@ -82,13 +84,29 @@ def show_steps(screen: Screen, trends: Sequence[Row], most: int | None = None) -
 
     steps = sorted({step for trend in trends for step in trend["steps"]})
     steps = steps[:: -ceil_div(len(steps), most or len(steps))][::-1]
+    recorded = [dict(zip(s["steps"], s["values"], strict=True)) for s in scalars[:2]]
     screen.table(
         [
-            ["", *(heading(key) for key, _ in columns)],
-            ["step", "", *(case_label(trend) for _, trend in columns[1:])],
+            [
+                "",
+                *(scalar["name"] for scalar in scalars[:2]),
+                *(heading(key) for key, _ in columns),
+            ],
+            ["step", *[""] * (1 + len(recorded)), *(case_label(trend) for _, trend in columns[1:])],
         ],
-        [[f"{step:,}", *(cell(key, trend, step) for key, trend in columns)] for step in steps],
+        [
+            [f"{n:,}", *(number(r.get(n)) for r in recorded), *(cell(k, t, n) for k, t in columns)]
+            for n in steps
+        ],
     )
+
+
+def cause_text(change: Row) -> str:
+    """Names the loud token or the hot channels behind a change, or else is empty."""
+    if ratio := change["loud_token"]:
+        return f"One token of {tensor_name(change)} has {ratio:,.0f}x the RMS of the usual token."
+    hot = change["hot_channels"]
+    return f"Hot channels of {tensor_name(change)}: {channels_text(change, 3)}" if hot else ""
 
 
 def channels_text(trend: Row, limit: int) -> str:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from fpqcli.errors import FpqError
-from fpqcli.measuring.changes import COUNTED
+from fpqcli.measuring.changes import LIMITED_BY
 from fpqcli.measuring.watch_log.limits import Breach, Limits, names_of
 from fpqcli.measuring.watch_log.reader import LoggedStep, SeriesKey
 from fpqcli.results.metrics import NEEDS_ORIGINAL
@@ -69,7 +69,7 @@ def check_log(request: MeasureRequest, stage: Stages) -> LogReport:
     alarmed = {failure.name for failure in failures if failure.code == "trend"}
     report.findings = [f for f in report.findings if f.code != "trend" or f.name not in alarmed]
     report.command = "check"
-    report.conclude(failures)
+    report.conclude(failures, report.gaps)
     return report
 
 
@@ -81,7 +81,7 @@ def _unlimited_alarms(report: LogReport, limits: Limits) -> Iterator[Row]:
     """Each tensor's first alarm on a metric for which the user has set no limit."""
     for change in (change for change in report.extra["changes"] if change["alarm"]):
         for alarm in (change, *(change | other for other in change["others"])):
-            metric = COUNTED.get(alarm["metric"], alarm["metric"])
+            metric = LIMITED_BY.get(alarm["metric"], alarm["metric"])
             if all(key.metric != metric for key in limits.of(_series(alarm))):
                 yield alarm
                 break

@@ -16,6 +16,7 @@ from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
 from fpqcli.measuring.case_finder import Subject
 from fpqcli.measuring.cases import Case
+from fpqcli.measuring.watch_log.files import rank_files
 from fpqcli.results.report import CommandReport, Skipped
 from fpqcli.results.rows import Row, orientation_name
 from fpqcli.runtime.devices import Compute, host_backend
@@ -25,6 +26,7 @@ from fpqcli.settings.parsing import parse_formats, scaled_format
 from fpqcli.workflows.diff import blocks
 from fpqcli.workflows.diff.pairs import Pair, find_pairs, pairing_of, side_of
 from fpqcli.workflows.diff.recipes import closest_recipe
+from fpqcli.workflows.diff.runs import compare_runs
 from fpqcli.workflows.diff.values import FP32_ROUNDING, same_bytes, value_difference
 from fpqcli.workflows.diff.verdict import STATUSES, beyond_bytes, judged, settings_of_both
 from fpqcli.workflows.request import VERDICT_SUFFIXES, Request
@@ -46,6 +48,8 @@ class DiffRequest(Request):
 
 def run_diff(request: DiffRequest, stage: Stages = silently) -> CommandReport:
     """Compares the two. Rules in the configuration do not apply, since they hide no difference."""
+    if rank_files(request.a) or rank_files(request.b):
+        return compare_runs(request, request.a, request.b, stage)
     asked = [scaled_format(name) for name in parse_formats(request.formats, "--format") or ()]
     a, b = (request.open(path, request.stored_scale_layout) for path in (request.a, request.b))
     selection, findings = replace(request.selection, rules=()), [*a.findings, *b.findings]

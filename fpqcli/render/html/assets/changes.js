@@ -6,9 +6,9 @@ import { trendLink } from "./trends.js";
 
 /** At first the table has the alarms, up to the second number, and no fewer rows than the first. */
 const [LEAST_CHANGES, MOST_CHANGES] = [5, 12];
-const CHANGE_HEADS = ["tensor", "change", "began at step", "was, and at worst", "hot channels"];
+const CHANGE_HEADS = ["tensor", "change", "began at step", "was, and at worst", "hot channels or token"];
 
-function changeLine({ name, rank, signal, alarm, step, case: format, figures, hot, others }) {
+function changeLine({ name, rank, signal, alarm, step, case: format, figures, hot, token, others }) {
   const hasRanks = report.changes.rows.some((row) => row.rank !== rank);
   const badge = el(alarm ? "span.badge.error" : "span.badge.info", alarm ? "alarm" : "drift");
   return [
@@ -16,15 +16,16 @@ function changeLine({ name, rank, signal, alarm, step, case: format, figures, ho
     [el("b", signal), others.length > 0 && el("div.note", `also ${others.join(", ")}`)],
     commas(step),
     [figures, el("div.note", format)],
-    hot.slice(0, 4).join(", ") + (hot.length > 4 ? ", ..." : "") || "-",
+    token || hot.slice(0, 4).join(", ") + (hot.length > 4 ? ", ..." : "") || "-",
   ];
 }
 
 export function changesSection() {
-  const { rows, count, alarms, isOneStep } = report.changes;
+  const { rows, count, alarms, isOneStep, words } = report.changes;
   if (!count) {
+    const note = words && el("p.note", words);
     const why = isOneStep ? "There is only one step so far, so nothing was compared." : null;
-    return section("changes", "What changed", null, el("p", why ?? "Nothing got worse."));
+    return section("changes", "What changed", null, el("p", why ?? "Nothing got worse."), note);
   }
   const body = el("div.stack.wordy");
   function list(length) {
@@ -47,8 +48,9 @@ export function changesSection() {
     body,
     el(
       "p.note",
-      "An alarm is a change far beyond the tensor's own earlier steps. Drift is smaller, and " +
-        "every healthy run has some. Choose a name to see its steps.",
+      "An alarm means that quantization is doing lasting harm, or soon will. Drift is any other " +
+        "change, and every healthy run has some. Choose a name to see its steps. ",
+      words,
     ),
   );
 }

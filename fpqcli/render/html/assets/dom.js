@@ -46,6 +46,29 @@ export function checkbox(label, onChange) {
   return el("label", el("input", { type: "checkbox", onchange }), label);
 }
 
+/** Makes a long list of buttons one stop of the Tab key. The arrow keys move within it. */
+export function roving(buttons) {
+  const stopAt = (chosen) => buttons.forEach((b) => (b.tabIndex = b === chosen ? 0 : -1));
+  buttons.forEach((button, n) => {
+    button.addEventListener("focus", () => stopAt(button));
+    button.addEventListener("keydown", (event) => {
+      const next = buttons[moved(n, event.key, buttons.length)];
+      if (!next) return;
+      event.preventDefault();
+      next.focus();
+    });
+  });
+  stopAt(buttons.find((button) => button.ariaPressed === "true") ?? buttons[0]);
+  return buttons;
+}
+
+/** The place that a key leads to in a list of `count`, or undefined for any other key. */
+export function moved(place, key, count) {
+  const [before, after] = [Math.max(0, place - 1), Math.min(count - 1, place + 1)];
+  const ends = { Home: 0, End: count - 1 };
+  return { ArrowLeft: before, ArrowUp: before, ArrowRight: after, ArrowDown: after, ...ends }[key];
+}
+
 /** Buttons of which one is pressed. */
 export function choices(labels, first, onChange) {
   const press = (chosen) => buttons.forEach((b, n) => b.setAttribute("aria-pressed", n === chosen));

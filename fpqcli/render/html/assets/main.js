@@ -50,6 +50,7 @@ document.getElementById("waiting").replaceWith(
   ),
 );
 redrawCharts();
-sections.find(([, node]) => `#${node.id}` === location.hash)?.[1].scrollIntoView();
+const anchor = location.hash.startsWith("#trend=") ? "#trends" : location.hash;
+sections.find(([, node]) => `#${node.id}` === anchor)?.[1].scrollIntoView();
 if (onlyTensor) showOnlyTensor(onlyTensor);
 if (tensorCount > 1) tensorDialog();

@@ -1,9 +1,9 @@
 // Each tensor's figures over the steps of a dump or a training run.
 
-import { choices, commas, counted, el, fill, section } from "./dom.js";
+import { choices, commas, counted, el, fill, moved, roving, section } from "./dom.js";
 import { caseSwatch, report, series } from "./data.js";
 import { valueAxis } from "./axes.js";
-import { chart, colour, fillWithCharts } from "./chart.js";
+import { chart, colour, fillWithCharts, hideTip, showTip } from "./chart.js";
 import { matcher } from "./filter.js";
 
 const MAX_PICKS = 300;
@@ -26,7 +26,7 @@ function beginning(step, steps) {
 function trendChart(tensor, { key, heading, unit }) {
   // Formats of one tensor have the same amax, and would draw one line over another.
   const same = (a, b) => a.rank === b.rank && String(a.values[key]) === String(b.values[key]);
-  const isShared = key === "amax";
+  const isShared = key === "amax" || key === "recorded";
   const lines = tensor.lines.filter(
     (a, n, all) => !isShared || all.findIndex((b) => same(a, b)) === n,
   );
@@ -54,7 +54,31 @@ function trendChart(tensor, { key, heading, unit }) {
     const which = [!isShared && line.case, rankText(line), `step ${line.steps[pointNumber]}`];
     return [which.filter(Boolean).join(", "), `${heading} ${line.text[key][pointNumber]}`];
   }
-  return chart(`${heading} by step`, build, describe);
+  const node = chart(`${heading} by step. The arrow keys read its points.`, build, describe);
+  let place = -1;
+  node.tabIndex = 0;
+  node.addEventListener("blur", hideTip);
+  node.addEventListener("keydown", (event) => {
+    const next = moved(place, event.key, steps.length);
+    if (next === undefined) return;
+    event.preventDefault();
+    const step = steps[(place = next)];
+    const figures = lines.flatMap((line) => {
+      const text = line.text[key][line.steps.indexOf(step)];
+      const which = [!isShared && line.case, rankText(line)].filter(Boolean).join(", ");
+      return text === undefined ? [] : `${which || heading} ${text}`;
+    });
+    const { left, top, width } = node.getBoundingClientRect();
+    showTip([`step ${commas(step)}`, ...figures], left + (width * place) / steps.length, top);
+  });
+  return node;
+}
+
+/** A number that the job recorded, with the step at which the tensor's change began. */
+function scalarChart(tensor, { heading, line }) {
+  const [step] = Object.values(tensor.began);
+  const began = step === undefined ? {} : { recorded: step };
+  return trendChart({ lines: [line], began }, { key: "recorded", heading, unit: "" });
 }
 
 function hotChannels(hot, _, all) {
@@ -87,6 +111,7 @@ export function trendFigure(name, title) {
       "div.columns",
       { style: "--least: 280px" },
       tensor.keys.map((key) => trendChart(tensor, report.trends.columns[key])),
+      report.trends.scalars.map((scalar) => scalarChart(tensor, scalar)),
     ),
     tensor.signal !== "" &&
       el("p.note", "A dashed line marks the step at which that figure began to worsen."),
@@ -108,6 +133,12 @@ export function trendsSection() {
     chosen = tensor;
     fillWithCharts(body, trendFigure(tensor.name, el("span.name", tensor.name)));
   }
+  /** A chosen trend is an entry in the browser's history, so Back returns to the one before. */
+  function choose(tensor) {
+    const address = `#${new URLSearchParams({ trend: tensor.name })}`;
+    if (location.hash !== address) history.pushState(null, "", address);
+    show(tensor);
+  }
   function list(text) {
     const matches = matcher(text);
     const found = tensors.filter((tensor) => matches(tensor.name));
@@ -118,13 +149,14 @@ export function trendsSection() {
     ]);
     fill(
       picks,
-      choices(labels, shown.indexOf(chosen), (n) => show(shown[n])),
+      roving(choices(labels, shown.indexOf(chosen), (n) => choose(shown[n]))),
       !found.length && el("p.capped", "No tensor matches."),
       found.length > MAX_PICKS &&
         el("p.capped", `Filter to reach the other ${commas(found.length - MAX_PICKS)}.`),
     );
   }
-  show(tensors[0]);
+  const addressed = () => trendOf.get(new URLSearchParams(location.hash.slice(1)).get("trend"));
+  show(addressed() ?? tensors[0]);
   list("");
   const search = el("input", {
     type: "search",
@@ -133,10 +165,16 @@ export function trendsSection() {
     oninput: (event) => list(event.target.value),
   });
   document.addEventListener("trend", ({ detail: name }) => {
-    show(trendOf.get(name));
+    choose(trendOf.get(name));
     list((search.value = ""));
     picks.querySelector('[aria-pressed="true"]')?.focus();
     body.closest("section").scrollIntoView();
+  });
+  addEventListener("hashchange", () => {
+    const wanted = addressed() ?? (location.hash ? chosen : tensors[0]);
+    if (wanted === chosen) return;
+    show(wanted);
+    list(search.value);
   });
   const held = `${commas(tensors.length)} of ${counted(count, "tensor")}`;
   return section(
