@@ -71,7 +71,7 @@ def train(folder: str, steps: int = 300, healthy: bool = False) -> None:
     model = Transformer()
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
     formats, every = ["mxfp8", "nvfp4:train"], max(1, steps // 30)
-    with fpqcli.watch(model, folder, formats=formats, every=every, optimizer=optimizer):
+    with fpqcli.watch(model, folder, formats=formats, every=every, optimizer=optimizer) as watcher:
         for step in range(steps):
             if not healthy and step >= 0.4 * steps:
                 model.blocks[1].outlier = 8 * 2 ** (16 * (step / steps - 0.4))
@@ -82,6 +82,7 @@ def train(folder: str, steps: int = 300, healthy: bool = False) -> None:
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            watcher.record(loss=loss)
             if step % (5 * every) == 0:
                 print(f"step {step}: loss {loss.item():.2f}")
 

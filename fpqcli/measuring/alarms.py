@@ -62,6 +62,10 @@ def _empty_pct(values: Values) -> Floats:
     return values["zero_pct"] - values["flushed_pct"]
 
 
+def _noise_share(values: Values) -> Floats:
+    return np.power(10.0, -values["sqnr_db"] / 10)
+
+
 #: Of one tensor's alarms, the first here leads, since it tends to cause the later ones.
 HARMS = (
     Harm("nonfinite", TENSOR_ROLES, lambda v: v["nonfinite"], 1),
@@ -72,7 +76,8 @@ HARMS = (
     Harm("zero_pct", ("output_grad",), _empty_pct, np.inf, 90, 2),
     Harm("overflow_pct", TENSOR_ROLES, lambda v: v["overflow_pct"], 10),
     Harm("lost_tokens_pct", _PRODUCTS, lambda v: v["lost_tokens_pct"], 75),
-    Harm("sqnr_db", (*TENSOR_ROLES, *_PRODUCTS), lambda v: 10 ** (-v["sqnr_db"] / 10), 0.5),
+    Harm("sqnr_db", TENSOR_ROLES, _noise_share, 0.15),
+    Harm("sqnr_db", _PRODUCTS, _noise_share, 0.5),
     Harm("rms", ("weight",), lambda v: v["rms"], np.inf, 0, 3),
 )
 _NONFINITE, _RUNAWAY = 0, len(HARMS) - 1

@@ -56,6 +56,8 @@ SIGNALS = {
 }
 #: The signals that are a share of the blocks, and the metric that counts those blocks.
 _COUNTED = {"flushed_pct": "flushed_blocks", "zero_pct": "zero_blocks"}
+#: The signals that describe a tensor itself, and so are the same in every format.
+OF_NO_FORMAT = ("nonfinite", "amax", "rms", "channel_ratio", "token_ratio")
 #: For each signal that is no metric: the metric whose limit takes the place of its alarm.
 LIMITED_BY = _COUNTED | {"channel_ratio": "amax", "token_ratio": "amax"}
 LIMITED_BY |= {"lost_tokens_pct": "sqnr_db", "rms": "l2_norm"}

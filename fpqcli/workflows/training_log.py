@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fpqcli.errors import FpqError
 from fpqcli.findings import Finding
-from fpqcli.measuring.changes import find_changes
+from fpqcli.measuring.changes import OF_NO_FORMAT, find_changes
 from fpqcli.measuring.log_trends import Follower, Trends
 from fpqcli.measuring.watch_log.files import rank_files, read_notes
 from fpqcli.measuring.watch_log.limits import names_of
@@ -116,15 +116,11 @@ def log_report(
 
 def alarm_finding(change: Row) -> Finding:
     """The warning for a change that is an alarm."""
-    before, after, case = (
-        change["before"],
-        change["after"],
-        f"{change['format']} {change['orientation']}",
-    )
+    before, after, figure = change["before"], change["after"], change["metric"]
+    if figure not in OF_NO_FORMAT:
+        figure = f"{change['format']} {change['orientation']} {figure}"
     course = f"is {after:.4g}" if before == after else f"went from {before:.4g} to {after:.4g}"
-    message = (
-        f"{change['signal']} began at step {change['step']:,}: {case} {change['metric']} {course}."
-    )
+    message = f"{change['signal']} began at step {change['step']:,}: {figure} {course}."
     if ratio := change["loud_token"]:
         message += f" One token has {ratio:,.0f} times the RMS of the usual token."
     return Finding("trend", "warning", tensor_name(change), message)

@@ -22,7 +22,7 @@ each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: f
 #: Text for people, and what depends on the machine.
 FREE_KEYS = {"message", "meaning", "reason", "backend", "noise_floor_kl"}
 #: Figures that a release got wrong. CHANGELOG.md lists each correction.
-CORRECTED_KEYS = {"kl_stderr", "hot_channels"}
+CORRECTED_KEYS = {"kl_stderr", "hot_channels", "changes"}
 
 
 def broken(today, released, where="", tolerance=2e-5):

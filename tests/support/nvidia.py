@@ -1,4 +1,4 @@
-"""Stand-ins for the layers of Transformer Engine 2.21 and Megatron, which need a GPU.
+"""Stand-ins for the layers of Transformer Engine 2.21 and of Megatron.
 
 Each has the class name, attributes and signature of the real one. Its arithmetic runs through
 `plain`, a twin made of nn.Linear layers with the same parameters, which gives the expected values.
@@ -90,3 +90,25 @@ class ColumnParallelLinear(_Base):
 
     def forward(self, input_, weight=None, runtime_gather_output=None):
         return self.plain[""](input_), None
+
+
+class TEFusedMLP(_Base):
+    """Megatron's. It never calls its two layers."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.config = SimpleNamespace(activation_func=functional.silu, gated_linear_unit=True)
+        self.linear_fc1, self.linear_fc2 = Linear(inputs, 128), Linear(64, outputs)
+        self.linear_fc1.bias = self.linear_fc1.plain[""].bias
+        vars(self)["plain"] = {f".{name}": layer.plain[""] for name, layer in self.named_children()}
+
+    def forward(self, hidden_states):
+        gate, linear = self.plain[".linear_fc1"](hidden_states).chunk(2, -1)
+        return self.plain[".linear_fc2"](functional.silu(gate) * linear), None
+
+
+def OpsGroupedLinear(inputs, outputs):
+    """The class of te.ops, which counts its experts under another name."""
+    layer = GroupedLinear(inputs, outputs)
+    layer.num_groups = vars(layer).pop("num_gemms")
+    return layer

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from fpqcli.measuring.changes import SIGNALS
+from fpqcli.measuring.changes import OF_NO_FORMAT, SIGNALS
 from fpqcli.measuring.trends import TRENDED
 from fpqcli.measuring.watch_log.files import PRODUCT_ROLES
 from fpqcli.render.html.columns import column, compact
@@ -41,7 +41,7 @@ def _change(change: Row) -> Row:
     others = (f"{o['signal']}{_role_of(o, change)}" for o in change["others"])
     return {key: change[key] for key in ("signal", "step", "alarm", "rank")} | {
         "name": printable(tensor_name(change)),
-        "case": printable(case_label(change)),
+        "case": "" if change["metric"] in OF_NO_FORMAT else printable(case_label(change)),
         "figures": f"{figure.heading} {before} \u2192 {after}",
         "hot": [f"{c['index']} ({c['rms_ratio']:,.0f}x)" for c in change["hot_channels"]],
         "token": change["loud_token"] and f"one loud token ({change['loud_token']:,.0f}x)",

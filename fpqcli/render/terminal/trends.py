@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fpq_kernels.internal import ceil_div
+from fpqcli.measuring.changes import OF_NO_FORMAT
 from fpqcli.measuring.outliers.lines import OUTLIER_RATIO
 from fpqcli.measuring.trends import TRENDED
 from fpqcli.render.screen import Screen
@@ -60,7 +61,7 @@ def show_changes(
             change["signal"],
             f"{change['step']:,}",
             f"{number(change['before'])} > {number(change['after'])}",
-            case_label(change),
+            "any" if change["metric"] in OF_NO_FORMAT else case_label(change),
         ]
         for change in shown
     ]

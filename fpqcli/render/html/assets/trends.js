@@ -26,7 +26,7 @@ function beginning(step, steps) {
 function trendChart(tensor, { key, heading, unit }) {
   // Formats of one tensor have the same amax, and would draw one line over another.
   const same = (a, b) => a.rank === b.rank && String(a.values[key]) === String(b.values[key]);
-  const isShared = key === "amax" || key === "recorded";
+  const isShared = ["amax", "rms", "channel_ratio", "token_ratio", "recorded"].includes(key);
   const lines = tensor.lines.filter(
     (a, n, all) => !isShared || all.findIndex((b) => same(a, b)) === n,
   );
