@@ -5,6 +5,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <cstring>
 #include <optional>
 
@@ -72,6 +75,14 @@ Address address(nb::handle array) {
   const Address first = Address(view.buf);
   PyBuffer_Release(&view);
   return first;
+}
+
+// The first write to a large new array otherwise spends most of its time in page faults.
+void prefer_huge_pages([[maybe_unused]] Address start, [[maybe_unused]] Address bytes) {
+#ifdef MADV_HUGEPAGE
+  const Address first = round_up(start, Address(getpagesize()));
+  madvise(pointer<void>(first), bytes - (first - start), MADV_HUGEPAGE);
+#endif
 }
 
 void find_amax(const Plan& plan, Address values, Address amax, int threads) {
@@ -219,6 +230,7 @@ NB_MODULE(_native, m) {
     return names;
   });
   m.def("address", address, "array"_a.none());
+  m.def("prefer_huge_pages", prefer_huge_pages);
   m.def("describe", describe);
   m.def("channel_values", channel_values);
   m.def("rank_blocks", rank);

@@ -1,6 +1,7 @@
 #include "driver.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -184,19 +185,22 @@ void Driver::quantize_both(const Job& rowwise, const Job& columnwise, bool rowwi
   const bool transposes = along_rows(first.codes) || !along_rows(second.codes);
   const i64 step = transposes ? kCrossTaskCols
                               : std::max({64, first.format.block_cols, second.format.block_rows});
+  using Both = std::array<float, 2>;
   const auto part = [&](i64 i, void* scratch) {
     const Rect task = cut[i];
-    float observed = 0;
+    Both observed{};
     for (i64 done = 0; done < task.cols; done += step) {
       const Rect strip{task.row, task.col + done, task.rows, std::min(step, task.cols - done)};
-      keep_larger(observed, kernels.quantize(first, strip, scratch));
-      kernels.quantize(second, transposed(strip), scratch);
+      keep_larger(observed[0], kernels.quantize(first, strip, scratch));
+      keep_larger(observed[1], kernels.quantize(second, transposed(strip), scratch));
     }
     return observed;
   };
-  const float observed = reduce(cut.count(), threads, 0.0f, part, keep_larger);
-  rows.report(observed);
-  columns.report(observed);
+  const Both observed = reduce(cut.count(), threads, Both{}, part, [](Both& a, const Both& b) {
+    keep_larger(a[0], b[0]), keep_larger(a[1], b[1]);
+  });
+  rows.report(observed[!rows_first]);
+  columns.report(observed[rows_first]);
 }
 
 void Driver::fake_quantize(const Job& given) const {

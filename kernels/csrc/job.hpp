@@ -211,19 +211,25 @@ constexpr bool has_free_scales(const Job& job) {
 }
 
 // In the bf16 kernels, the length of a block also selects its scale rule.
-constexpr int kMxBlock = 32, kNvBlock = 16;
+constexpr int kMxBlock = 32, kNvBlock = 16, kFp8Block = 128;
 
-// Whether the bf16 kernels take a job: each block is a run of one row, rounded to nearest, under an
-// MX or an NVFP4 scale.
-inline bool is_common_bf16(const Job& job) {
+// Whether each block takes the usual MX or NVFP4 scale for its amax.
+inline bool has_usual_scales(const Job& job) {
   const Format& f = job.format;
-  if (job.dtype != DType::bf16 || job.stored.present || has_free_scales(job) || f.block_rows != 1 ||
-      f.rht || f.stochastic || f.search || f.four_over_six != FourOverSix::off)
+  if (job.stored.present || has_free_scales(job) || f.search || f.four_over_six != FourOverSix::off)
     return false;
   if (f.rule != ScaleRule::two_level) return f.block_cols == kMxBlock;
   // Within this range, every multiplier of a block that is not flushed is a normal number.
-  const float amax = *job.amax;
-  return f.block_cols == kNvBlock && (amax == 0 || (amax >= 0x1p-90f && amax <= 0x1p100f));
+  const float amax = *job.amax, least = f.scale_max > 448 ? 0x1p-74f : 0x1p-90f;
+  return f.block_cols == kNvBlock && (amax == 0 || (amax >= least && amax <= 0x1p100f));
+}
+
+// Whether a job is on bf16 under such scales, and each block is a run of one row, rounded to
+// nearest.
+inline bool is_common_bf16(const Job& job) {
+  const Format& f = job.format;
+  return job.dtype == DType::bf16 && has_usual_scales(job) && f.block_rows == 1 && !f.rht &&
+         !f.stochastic;
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ def quantize(
     columnwise: bool = False,
     scale_layout: str = "compact",
     amax: float | Tensor | None = None,
-    seed: int | None = None,
+    seed: int | Tensor | None = None,
     groups: Tensor | None = None,
     out: Sequence[Tensor] | None = None,
     backend: str | None = None,
@@ -33,7 +33,8 @@ def quantize(
         columnwise: Blocks run down the columns.
         scale_layout: `"compact"`, `"padded"` or `"swizzled"`.
         amax: Fixes the tensor scale. Formats without one refuse it.
-        seed: For stochastic rounding. None draws a fresh one from torch's generator.
+        seed: For stochastic rounding. None draws a fresh one from torch's generator. A tensor on
+            x's device is read there, so a CUDA graph follows its changes.
         groups: int32, on x's device: the row at which each expert's rows end. Each group is
             quantized by itself, and the results are laid out as grouped GEMMs read them.
         out: An earlier call's results, to be overwritten.
@@ -57,7 +58,7 @@ def quantize_both(
     columnwise_format: str | None = None,
     scale_layout: str = "compact",
     amax: float | Tensor | None = None,
-    seed: int | None = None,
+    seed: int | Tensor | None = None,
     groups: Tensor | None = None,
     out: Sequence[Sequence[Tensor]] | None = None,
     backend: str | None = None,
@@ -82,15 +83,16 @@ def fake_quantize(
     *,
     columnwise: bool = False,
     amax: float | Tensor | None = None,
-    seed: int | None = None,
+    seed: int | Tensor | None = None,
+    groups: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`dequantize(quantize(x))` in one pass and in x's dtype, with a straight-through gradient."""
     if is_dynamo_compiling():
         from fpq_kernels import tracing
 
-        return tracing.fake_quantize(x, format, columnwise, amax, seed, backend)
-    return eager.fake_quantize(x, format, columnwise, amax, seed, backend)
+        return tracing.fake_quantize(x, format, columnwise, amax, seed, groups, backend)
+    return eager.fake_quantize(x, format, columnwise, amax, seed, groups, backend)
 
 
 def dequantize(
@@ -103,6 +105,7 @@ def dequantize(
     scale_layout: str = "compact",
     shape: Sequence[int] | None = None,
     dtype: torch.dtype = torch.float32,
+    groups: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """Decodes the results of `quantize`, undoing any transpose and Hadamard transform.
@@ -110,7 +113,7 @@ def dequantize(
     `shape` is that of the original. It is needed where the data does not tell it: an odd number of
     FP4 codes to a row, or leading axes that a transpose flattened. Only NVFP4 reads `amax`.
     """
-    how = columnwise, scale_layout, shape, dtype, backend
+    how = columnwise, scale_layout, shape, dtype, groups, backend
     if is_dynamo_compiling():
         from fpq_kernels import tracing
 

@@ -16,9 +16,12 @@ from fpq_kernels.elements import INPUT_DTYPES, dtype_name
 from fpq_kernels.formats import parse_format
 from fpq_kernels.geometry import Geometry, stores_transpose
 from fpq_kernels.groups import GroupedGeometry
+from fpq_kernels.recipe import Seed
 from fpq_kernels.shortcuts import Allocator, allocator, lookalike_test
 
 _STRIDED = torch.strided
+#: From this size on, page faults take longer than the kernels do.
+_LARGE_ITEMS = 1 << 22
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +35,11 @@ class Result:
 
 
 def _result(name: str, shape: tuple[int, ...], dtype: str) -> Result:
-    strides = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
-    return Result(name, shape, strides, getattr(torch, dtype))
+    return Result(name, shape, _strides(shape), getattr(torch, dtype))
+
+
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
 
 
 @dataclass(slots=True)
@@ -102,7 +108,20 @@ def prepare(
         _result("amax", geometry.amax_shape, "float32"),
     )
     kernels = select_backend(backend, str(device))
-    return Call(geometry, kernels, device, device.type == "cpu", results, allocator(device))
+    is_large = kernels.name == "cpu" and math.prod(shape) >= _LARGE_ITEMS
+    empty = _empty_in_huge_pages if is_large else allocator(device)
+    return Call(geometry, kernels, device, device.type == "cpu", results, empty)
+
+
+def _empty_in_huge_pages(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    from fpq_kernels.cpu._native import prefer_huge_pages
+
+    empty = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    if empty.nbytes >= _LARGE_ITEMS:
+        prefer_huge_pages(empty.data_ptr(), empty.nbytes)
+    return empty
 
 
 def with_groups(call: Call, count: int) -> tuple[Call, GroupedGeometry]:
@@ -183,19 +202,35 @@ def checked_seed(seed: int | None) -> int:
         raise TypeError(f"seed must be an integer, not {type(seed).__name__}") from None
 
 
-def rounding_seed(seed: int | None, *calls: Call) -> int:
+def rounding_seed(seed: int | Tensor | None, *calls: Call) -> Seed:
     """The seed that was given, or else a fresh one if any of the calls rounds stochastically."""
+    if isinstance(seed, Tensor):
+        return _tensor_seed(seed, calls[0].device)
     if seed is not None:
         return checked_seed(seed)
     for call in calls:
         if call.geometry.format.stochastic:
-            return int(drawn_seed())
+            # A number would be captured with a CUDA graph, and every replay would repeat its noise.
+            if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return drawn_seed(call.device)
+            return int(drawn_seed("cpu"))
     return 0
 
 
-def drawn_seed() -> Tensor:
-    """Draws a seed from torch's generator for the CPU, which never waits for a GPU."""
-    return torch.randint(2**62, (), device="cpu")
+def _tensor_seed(seed: Tensor, device: torch.device) -> Seed:
+    seed = plain_tensor(seed, "seed")
+    if seed.numel() != 1 or seed.is_floating_point() or seed.is_complex():
+        raise TypeError(f"seed must be one integer, not {_described(seed)}")
+    if seed.device == device:
+        return seed.long()
+    if not seed.is_cpu:
+        raise ValueError(f"x is on {device} but seed is on {seed.device}")
+    return int(seed)
+
+
+def drawn_seed(device: torch.device | str) -> Tensor:
+    """Draws a seed from torch's generator for that device."""
+    return torch.randint(2**62, (), device=device)
 
 
 def allocate(call: Call) -> Results:
@@ -206,6 +241,11 @@ def allocate(call: Call) -> Results:
         empty(scale_inv.shape, scale_inv.strides, scale_inv.dtype),
         empty(amax.shape, amax.strides, amax.dtype),
     )
+
+
+def allocate_values(call: Call, dtype: torch.dtype) -> Tensor:
+    """A contiguous tensor of the shape that was quantized."""
+    return call.empty(call.geometry.shape, _strides(call.geometry.shape), dtype)
 
 
 def checked_out(out: Sequence[Tensor], call: Call) -> Results:

@@ -15,7 +15,7 @@ from fpq_kernels.geometry import Geometry
 from fpq_kernels.groups import GroupedGeometry
 from fpq_kernels.host import HostMatrix
 from fpq_kernels.measurement import Measurement
-from fpq_kernels.recipe import Recipe
+from fpq_kernels.recipe import Recipe, Seed
 from fpq_kernels.sums import BlockSums, Sums, ValueSums
 from fpq_kernels.survey import BlockSurvey, Cells, ChannelErrors, ChannelValues
 
@@ -31,6 +31,8 @@ G = TypeVar("G", Geometry, GroupedGeometry)
 
 #: The data, scale_inv and amax of a quantized tensor.
 Results: TypeAlias = "tuple[Tensor, Tensor, Tensor]"
+#: The same for decoding, which only NVFP4 needs an amax for.
+Stored: TypeAlias = "tuple[Tensor, Tensor, Tensor | None]"
 
 
 class Target(NamedTuple, Generic[G]):
@@ -70,7 +72,7 @@ class Backend(Protocol[M]):
         """Whether it has its own kernels for a format. If not, the reference runs it."""
 
     def quantize(
-        self, x: "Tensor", geometry: Geometry, out: Results, amax_given: bool, seed: int
+        self, x: "Tensor", geometry: Geometry, out: Results, amax_given: bool, seed: Seed
     ) -> None:
         """Quantizes x into `out`. With `amax_given`, the amax of `out` is an input."""
 
@@ -82,26 +84,29 @@ class Backend(Protocol[M]):
         `weights` holds the result of `column_weights`, on x's device.
         """
 
-    def quantize_both(self, x: "Tensor", targets: Sequence[Target[Geometry]], seed: int) -> None:
+    def quantize_both(self, x: "Tensor", targets: Sequence[Target[Geometry]], seed: Seed) -> None:
         """Fills a rowwise and then a columnwise target, as two calls of `quantize` would."""
 
     def quantize_groups(
-        self, x: "Tensor", ends: "Tensor", targets: Sequence[Target[GroupedGeometry]], seed: int
+        self, x: "Tensor", ends: "Tensor", targets: Sequence[Target[GroupedGeometry]], seed: Seed
     ) -> None:
         """Fills one target, or two as `quantize_both` does. `ends` is where each group ends."""
 
     def fake_quantize(
-        self, x: "Tensor", geometry: Geometry, out: "Tensor", amax: "Tensor | None", seed: int
+        self, x: "Tensor", geometry: Geometry, out: "Tensor", amax: "Tensor | None", seed: Seed
     ) -> None:
         """Writes the decoded values of x to the contiguous `out`. `amax` is as in a Simulation."""
 
     def measure_tensors(self, simulations: Sequence[Simulation]) -> list[Measurement]:
         """Measures tensors of one device, and waits for that device at most once."""
 
-    def dequantize(
-        self, stored: "tuple[Tensor, Tensor, Tensor | None]", geometry: Geometry, out: "Tensor"
-    ) -> None:
+    def dequantize(self, stored: Stored, geometry: Geometry, out: "Tensor") -> None:
         """Decodes the data, scale_inv and amax of a quantized tensor into `out`."""
+
+    def dequantize_groups(
+        self, stored: Stored, ends: "Tensor", grouped: GroupedGeometry, out: "Tensor"
+    ) -> None:
+        """Does the same for the results of `quantize_groups`. Rows of no group become zeros."""
 
     # The methods below take NaN and Inf as zero. They treat each oriented row of a format with one
     # scale as a block, so that the results for parts of a matrix add up.

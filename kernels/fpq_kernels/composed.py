@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from fpq_kernels.backend import Backend, Results, Simulation, Target
+from fpq_kernels.backend import Backend, Results, Simulation, Stored, Target
 from fpq_kernels.geometry import Geometry
 from fpq_kernels.groups import GroupedGeometry
 from fpq_kernels.measurement import Measurement, summarize
-from fpq_kernels.recipe import Recipe
+from fpq_kernels.recipe import Recipe, Seed
 from fpq_kernels.scan import Scan
 from fpq_kernels.sums import Sums
 from fpq_kernels.survey import Cells, ChannelErrors, ChannelValues
@@ -20,7 +20,7 @@ class ComposedCalls:
     """A base class for back ends. `Backend` describes the methods."""
 
     def quantize_both(
-        self: Backend[Any], x: "Tensor", targets: Sequence[Target[Geometry]], seed: int
+        self: Backend[Any], x: "Tensor", targets: Sequence[Target[Geometry]], seed: Seed
     ) -> None:
         for geometry, out, amax_given in targets:
             self.quantize(x, geometry, out, amax_given, seed)
@@ -30,7 +30,7 @@ class ComposedCalls:
         x: "Tensor",
         ends: "Tensor",
         targets: Sequence[Target[GroupedGeometry]],
-        seed: int,
+        seed: Seed,
     ) -> None:
         if x.is_meta:  # There are only shapes, and those do not depend on the offsets.
             return
@@ -54,13 +54,30 @@ class ComposedCalls:
             if not amax_given:
                 amax[group.amax.stop :] = 0
 
+    def dequantize_groups(
+        self: Backend[Any], stored: Stored, ends: "Tensor", grouped: GroupedGeometry, out: "Tensor"
+    ) -> None:
+        if out.is_meta:
+            return
+        whole, amax = grouped.whole, stored[2]
+        data_shape = (
+            whole.data_shape if whole.transposed else (whole.matrix[0], whole.data_shape[-1])
+        )
+        data = _copyable(stored[0]).view(data_shape)
+        scales, matrix = _copyable(stored[1]).view(grouped.scale_shape), out.view(whole.matrix)
+        for group in grouped.groups(ends.tolist()):
+            own = data[group.data].contiguous(), scales[group.scales].contiguous()
+            scaled_by = None if amax is None else amax[group.amax]
+            self.dequantize((*own, scaled_by), group.geometry, matrix[group.rows])
+        matrix[group.rows.stop :] = 0
+
     def fake_quantize(
         self: Backend[Any],
         x: "Tensor",
         geometry: Geometry,
         out: "Tensor",
         amax: "Tensor | None",
-        seed: int,
+        seed: Seed,
     ) -> None:
         import torch
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from fpq_kernels.arguments import (
     Call,
     allocate,
+    allocate_values,
     checked_call,
     checked_groups,
     checked_out,
@@ -21,6 +22,7 @@ from fpq_kernels.arguments import (
 )
 from fpq_kernels.backend import Results, Target
 from fpq_kernels.given_amax import amax_tensor, decoding_amax, store_amax
+from fpq_kernels.recipe import Seed
 
 
 def quantize(
@@ -29,7 +31,7 @@ def quantize(
     columnwise: bool,
     scale_layout: str,
     amax: float | Tensor | None,
-    seed: int | None,
+    seed: int | Tensor | None,
     groups: Tensor | None,
     out: Sequence[Tensor] | None,
     backend: str | None,
@@ -49,7 +51,7 @@ def quantize_both(
     formats: Sequence[str],
     scale_layout: str,
     amax: float | Tensor | None,
-    seed: int | None,
+    seed: int | Tensor | None,
     groups: Tensor | None,
     outs: Sequence[Sequence[Tensor] | None],
     backend: str | None,
@@ -79,16 +81,20 @@ def fake_quantize(
     format: str,
     columnwise: bool,
     amax: float | Tensor | None,
-    seed: int | None,
+    seed: int | Tensor | None,
+    groups: Tensor | None,
     backend: str | None,
 ) -> Tensor:
     x = plain_tensor(x, "x")
     if x.requires_grad and torch.is_grad_enabled():
-        how = columnwise, amax, seed, backend
+        how = columnwise, amax, seed, groups, backend
         y: Tensor = _StraightThrough.apply(x, format, how)  # type: ignore[no-untyped-call]
         return y
+    if groups is not None:
+        stored = quantize(x, format, columnwise, "compact", amax, seed, groups, None, backend)
+        return dequantize(*stored, format, columnwise, "compact", x.shape, x.dtype, groups, backend)
     call = checked_call(format, x.shape, x.dtype, x.device, columnwise, "compact", backend)
-    out = torch.empty(call.geometry.shape, dtype=x.dtype, device=call.device)
+    out = allocate_values(call, x.dtype)
     seed = rounding_seed(seed, call)
     call.backend.fake_quantize(x, call.geometry, out, amax_tensor(amax, call), seed)
     return out
@@ -103,14 +109,21 @@ def dequantize(
     scale_layout: str,
     shape: Sequence[int] | None,
     dtype: torch.dtype,
+    groups: Tensor | None,
     backend: str | None,
 ) -> Tensor:
     data, scale_inv = plain_tensor(data, "data"), plain_tensor(scale_inv, "scale_inv")
     shape = implied_shape(data, format, columnwise) if shape is None else checked_shape(shape)
     call = checked_call(format, shape, dtype, data.device, columnwise, scale_layout, backend)
+    out = allocate_values(call, dtype)
+    if groups is None:
+        stored = *checked_stored(data, scale_inv, call), decoding_amax(amax, call)
+        call.backend.dequantize(stored, call.geometry, out)
+        return out
+    ends = checked_groups(groups, out)
+    call, grouped = with_groups(call, len(ends))
     stored = *checked_stored(data, scale_inv, call), decoding_amax(amax, call)
-    out = torch.empty(call.geometry.shape, dtype=dtype, device=call.device)
-    call.backend.dequantize(stored, call.geometry, out)
+    call.backend.dequantize_groups(stored, ends, grouped, out)
     return out
 
 
@@ -144,7 +157,7 @@ def _quantize_groups(
     calls: Sequence[Call],
     amaxes: Sequence[float | Tensor | None],
     outs: Sequence[Sequence[Tensor] | None],
-    seed: int,
+    seed: Seed,
 ) -> list[Results]:
     ends = checked_groups(groups, x)
     targets = []

@@ -78,4 +78,4 @@ E2M3 = Element(2, 3, 7.5)
 E3M2 = Element(3, 2, 28.0)
 E2M1 = Element(2, 1, 6.0)
 #: Transformer Engine's other type for NVFP4's block scales. It is stored without a sign bit.
-UE5M3 = Element(5, 3, 114688.0)
+UE5M3 = Element(5, 3, 114688.0, has_nan=True)

@@ -7,7 +7,17 @@ from functools import lru_cache
 from itertools import combinations
 from typing import Any, Literal
 
-from fpq_kernels.elements import E2M1, E2M3, E3M2, E4M3, E5M2, FLOAT32_MAX, INPUT_DTYPES, Element
+from fpq_kernels.elements import (
+    E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    E5M2,
+    FLOAT32_MAX,
+    INPUT_DTYPES,
+    UE5M3,
+    Element,
+)
 
 #: A block with this height or width spans the whole matrix in that direction.
 WHOLE = 0
@@ -30,6 +40,8 @@ class Format:
     rule: ScaleRule
     #: Under the two_level rule, the block scale that the tensor's amax maps to.
     scale_max: float = 448.0
+    #: Under the two_level rule, the type of the block scales.
+    scale_element: Element = E4M3
     #: Under the two_level rule, whether each row has a tensor scale of its own.
     row_scaled: bool = False
     four_over_six: Literal["", "mae", "mse"] = ""
@@ -52,7 +64,7 @@ class Format:
     def scale_dtype(self) -> str:
         """The name of the torch dtype of its block scales."""
         if self.rule == "two_level":
-            return E4M3.dtype
+            return self.scale_element.dtype
         return "float32" if self.rule in ("fp32", "pow2") else "float8_e8m0fnu"
 
     @property
@@ -129,6 +141,12 @@ def _block(name: str, meaning: str, rows: int, cols: int) -> Option:
     return Option(name, meaning, "block", {"block_rows": rows, "block_cols": cols})
 
 
+_TRAINING_OPTIONS = (
+    Option("rht", "random Hadamard transform first", "rht", {"rht": True}, excludes=("search",)),
+    Option("sr", "stochastic rounding", "sr", {"stochastic": True}, excludes=("search",)),
+)
+
+
 def _mx(name: str, elements: tuple[Element, ...], *more: Option) -> Family:
     rules = (
         Option("rceil", "scale rounded up, so nothing clips", "rule"),
@@ -137,7 +155,7 @@ def _mx(name: str, elements: tuple[Element, ...], *more: Option) -> Family:
         Option("even", "floor of the rounded amax", "rule", {"rule": "even"}),
     )
     meaning = f"{elements[0].name.upper()}, an E8M0 scale per 32"
-    options = (*_elements(*elements), *rules, *more)
+    options = (*_elements(*elements), *rules, *more, *_TRAINING_OPTIONS)
     return Family(Format(name, elements[0], 1, 32, "rceil"), meaning, options)
 
 
@@ -158,7 +176,7 @@ _NVFP4_OPTIONS = (
         "each block's scale has the least error",
         "search",
         {"search": True, "scale_max": 256.0},
-        excludes=("4over6", "2d", "1x32", "rowscaled", "rht", "sr"),
+        excludes=("4over6", "2d", "1x32", "rowscaled"),
     ),
     Option("1x16", "blocks of 16", "block"),
     _block("2d", "16x16 tiles", 16, 16),
@@ -170,8 +188,14 @@ _NVFP4_OPTIONS = (
         {"row_scaled": True},
         excludes=("2d", "rht", "sr"),
     ),
-    Option("rht", "random Hadamard transform first", "rht", {"rht": True}),
-    Option("sr", "stochastic rounding", "sr", {"stochastic": True}),
+    *_TRAINING_OPTIONS,
+    Option(
+        "ue5m3",
+        "UE5M3 block scales, of wider range",
+        "scales",
+        {"scale_element": UE5M3, "scale_max": UE5M3.max},
+        excludes=("4over6", "search"),
+    ),
 )
 
 _FP8_OPTIONS = (

@@ -61,17 +61,17 @@ def amax_tensor(amax: float | Tensor | None, call: Call) -> Tensor | None:
 
 def decoding_amax(amax: float | Tensor | None, call: Call) -> Tensor | None:
     """The amax that `dequantize` was given, or None for a format that does not decode by one."""
-    geometry, fmt = call.geometry, call.geometry.format
+    shape, fmt = call.results[2].shape, call.geometry.format
     if fmt.rule != "two_level":
         return None
     if isinstance(amax, Tensor) and amax.is_cpu and not call.on_cpu and amax.numel() == 1:
         amax = amax.item()  # Copying it would wait for the GPU.
     if isinstance(amax, Real):
-        amax = torch.full(geometry.amax_shape, float(amax), dtype=torch.float32, device=call.device)
+        amax = torch.full(shape, float(amax), dtype=torch.float32, device=call.device)
     amax = _amax_values(amax).to(call.device, torch.float32)
-    if len(amax) not in (1, *geometry.amax_shape):
-        raise ValueError(f"amax has {len(amax)} values, but {fmt} needs {geometry.amax_shape[0]}")
-    return amax.expand(geometry.amax_shape).contiguous()
+    if len(amax) not in (1, *shape):
+        raise ValueError(f"amax has {len(amax)} values, but {fmt} needs {shape[0]}")
+    return amax.expand(shape).contiguous()
 
 
 def _amax_values(amax: object) -> Tensor:

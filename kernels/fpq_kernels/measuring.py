@@ -1,7 +1,9 @@
 """The public functions that measure a tensor. docs/api.md is their manual."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,15 +12,21 @@ from torch import Tensor
 from fpq_kernels.arguments import (
     Call,
     checked_call,
+    checked_flag,
     checked_list,
     checked_seed,
     plain_tensor,
 )
 from fpq_kernels.backend import Simulation
 from fpq_kernels.composed import scan_of
+from fpq_kernels.foreign import measuring as stored
+from fpq_kernels.foreign.copies import Copy
 from fpq_kernels.geometry import Geometry
 from fpq_kernels.given_amax import amax_tensor
-from fpq_kernels.measurement import Measurement
+from fpq_kernels.measurement import Measurement, summarize
+from fpq_kernels.recipe import Recipe
+from fpq_kernels.scan import Scan
+from fpq_kernels.sums import Sums
 
 
 def measure(
@@ -40,13 +48,10 @@ def measure(
     columnwise copy.
     """
     if format is None:
-        from fpq_kernels.foreign.measuring import measure_stored
-
-        if amax is not None or seed is not None:
-            raise ValueError("amax and seed need a format: a quantized tensor is measured as it is")
-        return measure_stored(x, original, columnwise, backend)
-    if original is not None:
-        raise ValueError("original is for a quantized tensor, which takes no format")
+        parts = stored.stored_parts(_stored_copy(x, columnwise, amax, seed), original, backend)
+        sums = [scan.measure([recipe])[0] for scan, recipe in parts]
+        return summarize(Sums.total(sums), original is not None)
+    _require_no_original(original)
     call, simulation = _simulation(x, format, columnwise, amax, seed, backend)
     return call.backend.measure_tensors([simulation])[0]
 
@@ -104,17 +109,54 @@ class Blocks:
 
 def measure_blocks(
     x: Tensor,
-    format: str,
+    format: str | None = None,
     *,
     columnwise: bool = False,
     amax: float | Tensor | None = None,
     seed: int | None = None,
+    original: Tensor | None = None,
     backend: str | None = None,
 ) -> Blocks:
-    """The arrays behind `fpq stats --block`. NaN and Inf are taken as zero, as in `measure`."""
-    call, simulation = _simulation(x, format, columnwise, amax, seed, backend)
-    scan, recipe = scan_of(call.backend, simulation)
-    geometry = call.geometry
+    """The arrays behind `fpq stats --block`, for the arguments of `measure`.
+
+    A quantized tensor's `amax` is that of its `original`. Without one it is that of its own values,
+    and its `mse` is NaN.
+    """
+    if format is not None:
+        _require_no_original(original)
+        call, simulation = _simulation(x, format, columnwise, amax, seed, backend)
+        has_codes = call.geometry.format.scale_bytes == 1
+        return _blocks(*scan_of(call.backend, simulation), call.geometry, has_codes)
+    copy = _stored_copy(x, columnwise, amax, seed)
+    if not (parts := stored.stored_parts(copy, original, backend)):
+        return measure_blocks(torch.empty(copy.shape), copy.format.name, columnwise=copy.columnwise)
+    if len(parts) > 1 and copy.columnwise:
+        raise ValueError("the blocks of a stack run down its matrices, so give them one at a time")
+    geometry = Geometry(copy.format, parts[0].scan.shape, copy.columnwise)
+    if len(parts) > 1 and geometry.matrix[0] % (copy.format.block_rows or math.inf):
+        raise ValueError("the matrices of a stack end within a block, so give them one at a time")
+    each = [_blocks(*part, geometry, copy.parts[0].table is not None) for part in parts]
+    arrays: dict[str, Any] = {
+        name: None if first is None else torch.cat([getattr(blocks, name) for blocks in each])
+        for name, first in vars(each[0]).items()
+        if name != "_geometry"
+    }
+    arrays["mse"] *= math.nan if original is None else 1
+    return Blocks(**arrays, _geometry=replace(geometry, shape=tuple(arrays["codes"].shape)))
+
+
+def _stored_copy(x: Tensor, columnwise: bool, amax: object, seed: int | None) -> Copy:
+    if amax is not None or seed is not None:
+        raise ValueError("amax and seed need a format: a quantized tensor is measured as it is")
+    return stored.chosen_copy(x, checked_flag(columnwise, "columnwise"))
+
+
+def _require_no_original(original: Tensor | None) -> None:
+    if original is not None:
+        raise ValueError("original is for a quantized tensor, which takes no format")
+
+
+def _blocks(scan: Scan[Any], recipe: Recipe, geometry: Geometry, has_codes: bool) -> Blocks:
     recipe = scan.with_amax(recipe)
     grid = geometry.grid if geometry.block_count else (0, 0)
     scale_inv, block_amax = np.empty(grid, np.float32), np.empty(grid, np.float32)
@@ -124,10 +166,9 @@ def measure_blocks(
         rows = slice(first, first + len(sums.amax))
         scale_inv[rows], scale_code[rows] = sums.scale_inv, sums.scale_code
         block_amax[rows], error[rows] = sums.amax, sums.error
-        codes[window], decoded[window] = call.backend.round_trip(
+        codes[window], decoded[window] = scan.backend.round_trip(
             scan.window(window), recipe.for_window(*window)
         )
-    has_codes = geometry.format.scale_dtype != "float32"
     return Blocks(
         scale_inv=torch.from_numpy(scale_inv),
         scale_code=torch.from_numpy(scale_code) if has_codes else None,

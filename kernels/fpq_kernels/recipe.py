@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +12,17 @@ from fpq_kernels.geometry import Pair, Window, swap_if
 from fpq_kernels.host import HostMatrix
 from fpq_kernels.stored import StoredMatrix
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+#: A number, or one int64 on the device of what is quantized, which the Triton kernels read there.
+Seed: TypeAlias = "int | Tensor"
 _MASK = 2**64 - 1
 
 
-def random_key(seed: int) -> int:
+def random_key(seed: Seed) -> int:
     """SplitMix64's first output, so that neighbouring seeds share no bits."""
-    z = (seed + 0x9E3779B97F4A7C15) & _MASK
+    z = (int(seed) + 0x9E3779B97F4A7C15) & _MASK
     z = ((z ^ z >> 30) * 0xBF58476D1CE4E5B9) & _MASK
     z = ((z ^ z >> 27) * 0x94D049BB133111EB) & _MASK
     return z ^ z >> 31

@@ -15,7 +15,7 @@ def scale_table(fmt: Format, amax: NDArray[np.float32] | None) -> NDArray[np.flo
     """The whole multiplier from code to value, by scale byte. `amax` has one value."""
     if amax is None:
         return E8M0_VALUES
-    return two_level(fmt, E4M3_VALUES, amax[0])
+    return two_level(fmt, E4M3_VALUES if fmt.scale_element is E4M3 else UE5M3_VALUES, amax[0])
 
 
 def tensor_scale(fmt: Format, amax: NDArray[np.float32] | None) -> float | None:
@@ -37,6 +37,6 @@ def two_level(
     fmt: Format, scales: NDArray[np.float32], amax: np.float32 | NDArray[np.float32]
 ) -> NDArray[np.float32]:
     """Multiplies block scales by the tensor scale of `amax`, in Transformer Engine's order."""
-    headroom = np.where(amax > 2.0**100, np.float32(2**16), np.float32(1))
+    headroom = np.where(amax > 2.0**100, np.float32(2**20), np.float32(1))
     per_range = 1 / np.float32(fmt.element.max * fmt.scale_max)
     return np.asarray(((scales * (amax / headroom)) * per_range) * headroom)

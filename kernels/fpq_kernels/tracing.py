@@ -27,12 +27,12 @@ def quantize(
     columnwise: bool,
     scale_layout: str,
     amax: float | Tensor | None,
-    seed: int | None,
+    seed: int | Tensor | None,
     groups: Tensor | None,
     out: Sequence[Tensor] | None,
     backend: str | None,
 ) -> Results:
-    how = scale_layout, _given_amax(amax, x), *_seeds(seed, format), groups, backend
+    how = scale_layout, _given_amax(amax, x), *_seeds(seed, x, format), groups, backend
     return _quantized(x, [format], _flag(columnwise), how, [out])[0]
 
 
@@ -41,12 +41,12 @@ def quantize_both(
     formats: Sequence[str],
     scale_layout: str,
     amax: float | Tensor | None,
-    seed: int | None,
+    seed: int | Tensor | None,
     groups: Tensor | None,
     outs: Sequence[Sequence[Tensor] | None],
     backend: str | None,
 ) -> tuple[Results, Results]:
-    how = scale_layout, _given_amax(amax, x), *_seeds(seed, *formats), groups, backend
+    how = scale_layout, _given_amax(amax, x), *_seeds(seed, x, *formats), groups, backend
     rowwise, columnwise = _quantized(x, formats, False, how, outs)
     return rowwise, columnwise
 
@@ -56,10 +56,11 @@ def fake_quantize(
     format: str,
     columnwise: bool,
     amax: float | Tensor | None,
-    seed: int | None,
+    seed: int | Tensor | None,
+    groups: Tensor | None,
     backend: str | None,
 ) -> Tensor:
-    how = _flag(columnwise), _given_amax(amax, x), *_seeds(seed, format), backend
+    how = _flag(columnwise), _given_amax(amax, x), *_seeds(seed, x, format), groups, backend
     values: Tensor = _fake_quantize(x, format, *how)
     return values
 
@@ -73,10 +74,11 @@ def dequantize(
     scale_layout: str,
     shape: Sequence[int] | None,
     dtype: torch.dtype,
+    groups: Tensor | None,
     backend: str | None,
 ) -> Tensor:
     sizes = None if shape is None else list(shape)
-    how = format, _flag(columnwise), scale_layout, sizes, dtype, backend
+    how = format, _flag(columnwise), scale_layout, sizes, dtype, groups, backend
     values: Tensor = _dequantize(data.detach(), scale_inv.detach(), _as_tensor(amax, data), *how)
     return values
 
@@ -111,14 +113,16 @@ def _flag(columnwise: bool) -> bool:
     return bool(columnwise)
 
 
-def _seeds(seed: int | None, *formats: str) -> tuple[int, Tensor | None]:
-    """The seed that was given, and the one that the graph draws afresh on each run if none was.
+def _seeds(seed: int | Tensor | None, x: Tensor, *formats: str) -> tuple[int, Tensor | None]:
+    """The seed as a number, and as a tensor that takes its place if there is one.
 
-    It is drawn outside the operator, so the compiler knows that two calls differ, and that a
-    recomputed call must round as the first did.
+    A fresh seed is drawn outside the operator, so the compiler knows that two calls differ, and
+    that a recomputed call must round as the first did.
     """
+    if isinstance(seed, Tensor):
+        return 0, seed
     is_drawn = seed is None and _any_stochastic(*formats)
-    return _int64(seed), drawn_seed() if is_drawn else None
+    return _int64(seed), drawn_seed(x.device) if is_drawn else None
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -148,7 +152,7 @@ def _call(
     x: Tensor, formats: str, columnwise: bool, how: _How, out: Sequence[Tensor] | None
 ) -> list[Tensor]:
     names, (scale_layout, amax, seed, drawn, groups, backend) = formats.split(","), how
-    given = scale_layout, amax, seed if drawn is None else int(drawn), groups
+    given = scale_layout, amax, seed if drawn is None else drawn, groups
     if len(names) == 1:
         return list(eager.quantize(x, formats, columnwise, *given, out, backend))
     outs = (None, None) if out is None else (out[:3], out[3:])
@@ -223,10 +227,11 @@ def _fake_quantize(
     amax: Tensor | None,
     seed: int,
     drawn: Tensor | None,
+    groups: Tensor | None,
     backend: str | None,
 ) -> Tensor:
-    seed = seed if drawn is None else int(drawn)
-    return eager.fake_quantize(x.detach(), format, columnwise, amax, seed, backend)
+    how = amax, seed if drawn is None else drawn, groups, backend
+    return eager.fake_quantize(x.detach(), format, columnwise, *how)
 
 
 @_fake_quantize.register_fake
@@ -236,7 +241,7 @@ def _fake_quantized_shape(x: Tensor, format: str, *_: object) -> Tensor:
 
 
 def _straight_through(_: object, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return gradient, *[None] * 6
+    return gradient, *[None] * 7
 
 
 _fake_quantize.register_autograd(_straight_through)
@@ -252,9 +257,10 @@ def _dequantize(
     scale_layout: str,
     shape: Sequence[int] | None,
     dtype: torch.dtype,
+    groups: Tensor | None,
     backend: str | None,
 ) -> Tensor:
-    how = columnwise, scale_layout, shape, dtype, backend
+    how = columnwise, scale_layout, shape, dtype, groups, backend
     return eager.dequantize(data, scale_inv, amax, format, *how)
 
 
@@ -268,6 +274,7 @@ def _dequantized_shape(
     scale_layout: str,
     shape: Sequence[int] | None,
     dtype: torch.dtype,
+    groups: Tensor | None,
     backend: str | None,
 ) -> Tensor:
     if shape is None:

@@ -17,6 +17,9 @@ FORMATS = (
     "mxfp4",
     "mxfp4:floor",
     "nvfp4",
+    *("nvfp4:2d", "nvfp4:sr", "nvfp4:rht", "nvfp4:2d:rht:sr", "nvfp4:ue5m3"),
+    *("mxfp8:2d", "mxfp8:e5m2:sr", "mxfp6:floor:rht:sr", "mxfp4:rht:sr"),
+    *("fp8:1x128", "fp8:e5m2:pow2:128x128"),
 )
 LAYOUTS = ("compact", "padded", "swizzled")
 FINITE = 0x7F80
@@ -75,6 +78,7 @@ CASES = {
 
 
 def results(x, fmt, backend, layout="compact", **how):
+    how["seed"], layout = 5, "padded" if fmt.startswith("fp8") and layout == "swizzled" else layout
     stored = quantize(x, fmt, scale_layout=layout, backend=backend, **how)
     if backend == "cpu":
         decoded = fake_quantize(x, fmt, backend=backend, **how)
@@ -115,6 +119,23 @@ def test_a_given_amax_may_clip_or_flush(isa, amax):
         assert_agreement(CASES[case], "nvfp4", columnwise=False, amax=amax)
 
 
+def every_fp16():
+    """Each finite value among its neighbours, and among strangers."""
+    sizes = torch.arange(0x7C00)
+    mixed = sizes[torch.randperm(len(sizes), generator=torch.Generator().manual_seed(0))]
+    return from_bits(torch.cat([sizes, mixed]).reshape(-1, 128)).view(torch.float16)
+
+
+FP16 = [every_fp16, lambda: every_fp16().T.contiguous(), lambda: with_one(torch.inf).half()]
+
+
+@pytest.mark.parametrize("fmt", [fmt for fmt in FORMATS if fmt.startswith("mx")])
+def test_fp16_rounds_once_though_it_passes_through_bf16(isa, fmt):
+    for make in FP16:
+        for columnwise in (False, True):
+            assert_agreement(make, fmt, columnwise=columnwise)
+
+
 def window(rows, cols, transposed=False):
     """A view with NaN all around it, which no kernel may read as a value."""
     room = torch.full((rows + 2, cols + 7), torch.nan, dtype=torch.bfloat16)
@@ -131,7 +152,9 @@ RAGGED = [
 ]
 
 
-@pytest.mark.parametrize("fmt", ["mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize(
+    "fmt", ["mxfp8", "mxfp4", "nvfp4", "nvfp4:2d", "mxfp8:2d:sr", "nvfp4:rht:sr", "fp8:128x128"]
+)
 @pytest.mark.parametrize("columnwise", [False, True])
 def test_ragged_edges_in_every_layout(isa, fmt, columnwise):
     for make in RAGGED:
@@ -139,12 +162,12 @@ def test_ragged_edges_in_every_layout(isa, fmt, columnwise):
             assert_agreement(make, fmt, columnwise=columnwise, layout=layout)
 
 
-@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4"])
+@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4", "mxfp4:rht", "nvfp4:2d", "fp8:1x128"])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_both_orientations_from_many_tasks_one_of_which_has_a_nan(isa, fmt, transposed):
     x = window(290, 1130, transposed)
     x[5, 5] = torch.nan
-    how = {"scale_layout": "swizzled"}
+    how = {"scale_layout": "padded" if fmt.startswith("fp8") else "swizzled"}
     for columnwise, actual in enumerate(quantize_both(x, fmt, backend="cpu", **how)):
         wanted = quantize(x, fmt, columnwise=columnwise, backend="reference", **how)
         for a, b in zip(actual, wanted, strict=True):

@@ -52,7 +52,9 @@ def test_every_option_that_a_reference_implements_has_a_digest():
     wanted = {(name, name) for name in FAMILIES}
     wanted |= {(name, o.name) for name, f in FAMILIES.items() for o in f.options if o.changes}
     searches = {("nvfp4", "search"), ("mxfp4", "search")}  # No other implementation has these.
-    assert wanted - covered == {("nvfp4", "sr"), ("nvfp4", "1x32"), ("fp8", "row"), *searches}
+    own = {(name, word) for name in ("mxfp8", "mxfp6", "mxfp4") for word in ("rht", "sr")}
+    own |= {("nvfp4", "sr"), ("nvfp4", "1x32"), ("fp8", "row")}
+    assert wanted - covered == {*own, *searches, ("nvfp4", "ue5m3")}  # test_ue5m3.py has the last.
 
 
 def test_the_digests_are_those_of_the_golden_files(conformance):

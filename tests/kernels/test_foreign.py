@@ -11,7 +11,7 @@ from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 from torchao.quantization import Float8Tensor, PerBlock, PerRow, PerTensor
 
-from fpq_kernels import measure, quantize
+from fpq_kernels import measure, measure_blocks, quantize
 from support import oracle, quantized
 from support.tensors import gaussian
 
@@ -140,3 +140,19 @@ assert fpq_kernels.measure(x).block_count == 4
 assert not {"torchao", "transformer_engine"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("shape", [(32, 64), (3, 32, 64)])
+def test_the_blocks_of_a_stored_tensor_are_its_own(backend, shape):
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
+
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    theirs = MXTensor.to_mx(x, torch.float8_e4m3fn)
+    blocks, values = measure_blocks(theirs, original=x, backend=backend), theirs.dequantize(x.dtype)
+    assert torch.equal(blocks.scale_code.flatten(), theirs.scale.view(torch.uint8).flatten())
+    assert torch.equal(blocks.codes.flatten(), theirs.qdata.view(torch.uint8).flatten())
+    assert torch.equal(blocks.dequantized.view(shape), values)
+    expected = (values - x).double().square().view(-1, 2, 32).mean(2)
+    torch.testing.assert_close(blocks.mse, expected, rtol=1e-5, atol=0)
+    assert blocks.span(3) == (slice(1, 2), slice(32, 64))
+    assert measure_blocks(theirs, backend=backend).mse.isnan().all()

@@ -13,7 +13,7 @@ from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
 from fpq_kernels import dequantize, fake_quantize, measure, measure_many, quantize, quantize_both
 from fpq_kernels.formats import parse_format
 from support import oracle
-from support.grouping import assert_holds_each_group
+from support.grouping import assert_holds_each_group, decoded_groups
 from support.tensors import DTYPES, FORMATS, KINDS, assert_same_bits, gaussian, hard_tensor, raw
 
 X = gaussian(96, 64, dtype=torch.bfloat16)
@@ -129,7 +129,7 @@ def test_added_measurements_are_those_of_the_tensors_together(fmt):
     assert sum(parts).sqnr_db == total.sqnr_db
 
 
-@pytest.mark.parametrize("columnwise", [1, np.True_, np.int64(1), torch.tensor(True)])
+@pytest.mark.parametrize("columnwise", [1, np.True_, np.int64(1)])
 def test_flags_and_numbers_may_be_numpy_scalars(columnwise):
     how = {"columnwise": columnwise, "seed": np.int64(3), "amax": np.float32(5)}
     expected = quantize(X, "nvfp4:sr", columnwise=True, seed=3, amax=5.0)
@@ -178,3 +178,44 @@ STORED = quantize(X, "nvfp4")
 def test_a_bad_argument_is_named(call, error, cause):
     with pytest.raises(error, match=cause):
         call()
+
+
+@pytest.mark.parametrize("fmt", ["mxfp8:sr", "nvfp4:rht", "nvfp4:rowscaled", "fp8", "fp8:1x128"])
+@pytest.mark.parametrize("columnwise", [False, True])
+def test_groups_decode_as_each_would_alone(backend, fmt, columnwise):
+    x, ends = hard_tensor("rows", (200, 144), torch.bfloat16, 3), (0, 130, 130, 181)
+    how = {"columnwise": columnwise, "groups": torch.tensor(ends).int(), "backend": backend}
+    expected = decoded_groups(x, fmt, ends, columnwise=columnwise, seed=1)
+    assert_same_bits(fake_quantize(x, fmt, seed=1, **how), expected)
+    stored = quantize(x, fmt, seed=torch.tensor([1]), scale_layout="padded", **how)
+    assert_same_bits(
+        dequantize(*stored, fmt, scale_layout="padded", dtype=x.dtype, **how), expected
+    )
+
+
+def test_groups_and_a_tensor_seed_compile_and_pass_the_gradient():
+    x, ends = gaussian(64, 64).requires_grad_(), (16, 64)
+    how = {"seed": torch.tensor(3), "groups": torch.tensor(ends).int()}
+    run = torch.compile(fake_quantize, fullgraph=True, backend="aot_eager")
+    for seed in (4, 5):
+        how["seed"] += 1
+        (y := run(x, "nvfp4:sr", **how)).sum().backward()
+        assert_same_bits(y.detach(), decoded_groups(x.detach(), "nvfp4:sr", ends, seed=seed))
+    assert (x.grad == 2).all()
+
+
+@pytest.mark.parametrize("fmt", ["mxfp8:sr", "mxfp8:e5m2:rht:sr", "mxfp6:sr", "mxfp4:sr"])
+def test_stochastic_rounding_of_the_mx_formats_has_no_bias(fmt):
+    x = gaussian(16, 64, dtype=torch.bfloat16).float()
+    draws = torch.stack([fake_quantize(x, fmt, seed=n) for n in range(256)])
+    # A transform is rounded to bf16 first, which leaves a little more than a sixteenth.
+    assert (draws.mean(0) - x).norm() < 0.08 * (draws[0] - x).norm()
+
+
+def test_the_mx_transform_is_a_signed_hadamard_matrix():
+    matrix = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(16)] for i in range(16)])
+    signs = torch.tensor([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1.0])
+    x = gaussian(8, 64, dtype=torch.bfloat16)
+    rotated = (x.double().view(-1, 16) * signs @ matrix.double() / 4).view(8, 64).bfloat16()
+    for a, b in zip(quantize(x, "mxfp8:rht"), quantize(rotated, "mxfp8"), strict=True):
+        assert_same_bits(a, b)

@@ -2,7 +2,7 @@
 
 import torch
 
-from fpq_kernels import quantize
+from fpq_kernels import fake_quantize, quantize
 from fpq_kernels.formats import parse_format
 from support.tensors import assert_same_bits
 
@@ -31,3 +31,13 @@ def assert_holds_each_group(results, x, fmt, ends, *, columnwise=False, amax=Non
         used, spare = actual.tensor_split([joined.shape[axis]], axis)
         assert_same_bits(used, joined, f"{name} of {fmt} with {how} and groups {ends}")
         assert not spare.any(), name
+
+
+def decoded_groups(x, fmt, ends, **how):
+    """Each group decoded by a call of its own, and then zeros."""
+    starts = [0, *ends[:-1]]
+    parts = [
+        fake_quantize(x[start:end], fmt, backend="reference", **how)
+        for start, end in zip(starts, ends, strict=True)
+    ]
+    return torch.cat([*parts, torch.zeros_like(x[ends[-1] :])])

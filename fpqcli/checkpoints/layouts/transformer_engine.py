@@ -246,8 +246,8 @@ def _nvfp4(
     if rotated and not is_count(signs):
         raise UnreadableError("Transformer Engine NVFP4 with a Hadamard transform but no signs")
     try:
-        fmt = parse_format(":".join(["nvfp4", *options, *["rht"] * rotated]))
+        fmt = parse_format(":".join(["nvfp4", *options, *["rht"] * rotated, *["ue5m3"] * is_wide]))
     except FormatError as error:
         raise UnreadableError(str(error).rstrip(".")) from None
-    fmt = replace(fmt, name=fmt.name + ":ue5m3" * is_wide, scale_max=float(scale_max))
+    fmt = replace(fmt, scale_max=float(scale_max))
     return replace(fmt, hadamard_signs=signs & 0xFFFF) if rotated and signs is not None else fmt

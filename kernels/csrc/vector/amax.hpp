@@ -1,6 +1,7 @@
 // The pass that finds a tensor's or each row's amax, ahead of formats that scale by it.
 #pragma once
 
+#include "bf16_sources.hpp"
 #include "scaled_tile.hpp"
 
 namespace fpq {
@@ -51,6 +52,18 @@ float tiled_amax(const Job& job, Rect task, bool finite_only, float* per_row, vo
     }
   });
   return lane_max(all);
+}
+
+float amax(const Job& job, Rect task, bool finite_only, float* per_row, void* scratch) {
+  const auto general = [&](Rect rect) {
+    return tiled_amax(job, rect, finite_only, per_row, scratch);
+  };
+  if (!job.format.rht || job.dtype != DType::bf16 || job.values.row_stride != 2)
+    return general(task);
+  const AlignedPart part(task);
+  const float top = rotated_amax(job, part.whole);
+  if (top > kModerate) return general(task);
+  return greater(top, greater(general(part.edges[0]), general(part.edges[1])));
 }
 
 }  // namespace

@@ -1,10 +1,11 @@
 // Turns a span of consecutive bf16 values into codes, or into the values that those decode to.
 //
-// Each *writer* here is called as write(in, out, count, scales, ahead). `count` is a multiple of
-// 4 * V, and later input and output are fetched meanwhile. No value is NaN or Inf.
+// Each *writer* here is called as write(in, out, count, scales, noise, ahead). `count` is a
+// multiple of 4 * V, and later input and output are fetched meanwhile. No value is NaN or Inf.
 #pragma once
 
 #include "bf16_words.hpp"
+#include "random.hpp"
 
 namespace fpq {
 namespace {
@@ -16,8 +17,10 @@ struct ScaleArrays {
   alignas(64) float encode[kHeldScales], decode[kHeldScales];
   // For MX: what to subtract from both halves of a word, to scale them and add a rounding bias.
   alignas(64) u32 offset[kHeldScales];
-  // Some block is so near zero that its values cannot be scaled by a subtraction.
-  bool has_tiny;
+  // For stochastic rounding across memory: each row's Noise::start, in the order of `encode`.
+  alignas(64) u32 row_keys[kHeldScales];
+  // No subtraction can scale some block: it is too near zero, or its scale is no power of two.
+  bool needs_product;
 };
 
 // The multipliers of the low and the high halves of a vector of words.
@@ -50,6 +53,37 @@ struct ScalesByValue {
   }
 };
 
+// The kinds of `noise`. Each gives the bits for the low or the high halves of the vector at `item`.
+struct NoNoise {};
+
+struct NoiseAlong {
+  Noise lanes;  // which are two columns apart
+
+  FPQ_INLINE vu at(unsigned item, int half) const { return lanes.at(item + unsigned(half)); }
+};
+
+struct NoiseAcross {
+  const u32* row_keys;
+  i64 col;
+
+  FPQ_INLINE vu at(unsigned item, int half) const {
+    return Noise{load<vu>(row_keys + item + half * V)}.at(col);
+  }
+};
+
+template <class Noise>
+constexpr bool kIsRandom = !std::is_same_v<Noise, NoNoise>;
+
+// The code of each magnitude of `sizes`, in the low bits of its half.
+template <class Noise>
+FPQ_INLINE vu codes_of(const Cast& cast, vu sizes, Multipliers encode, Noise noise, unsigned item) {
+  const vf low = BF16::low(sizes) * encode.low, high = BF16::high(sizes) * encode.high;
+  if constexpr (!kIsRandom<Noise>) return cast.code(low) | cast.code(high) << 16;
+  else
+    return cast.code_at_random(low, noise.at(item, 0)) |
+           cast.code_at_random(high, noise.at(item, 1)) << 16;
+}
+
 // How many bytes past the current input and output to fetch.
 struct Ahead {
   i64 in, out;
@@ -79,8 +113,8 @@ class ByteCodes {
     return (amax > 0.0f) & (vi(byte) <= element_.bias + element_.mantissa_bits + 1);
   }
 
-  template <class Scales>
-  FPQ_INLINE void operator()(const char* in, char* out, unsigned count, Scales scales,
+  template <class Scales, class Noise>
+  FPQ_INLINE void operator()(const char* in, char* out, unsigned count, Scales scales, Noise noise,
                              Ahead ahead) const {
     const Cast cast = cast_;
     const int mantissa_bits = element_.mantissa_bits, shift = 7 - mantissa_bits;
@@ -90,7 +124,7 @@ class ByteCodes {
     const auto subnormal_range = std::uint8_t((mantissa_bits + 1) << mantissa_bits);
     const vc largest = vc{} + std::int8_t(cast.code(splat(element_.max))[0]);
     // Subnormal codes are the rule in FP6, and the exception in FP8.
-    const bool subtracts = spare_bits == 0 && !scales.arrays.has_tiny;
+    const bool subtracts = !kIsRandom<Noise> && spare_bits == 0 && !scales.arrays.needs_product;
 
     for (unsigned item = 0; item < count; item += 4 * V, in += 8 * V, out += 4 * V) {
       ahead.fetch<8 * V, 4 * V>(in, out);
@@ -101,9 +135,7 @@ class ByteCodes {
       };
       const auto by_multiplication = [&](vu word, unsigned at) {
         const Multipliers encode = scales.from(scales.arrays.encode, at);
-        const vu size = vu(sizes_of(word));
-        return vs(cast.code(BF16::low(size) * encode.low) |
-                  cast.code(BF16::high(size) * encode.high) << 16);
+        return vs(codes_of(cast, vu(sizes_of(word)), encode, noise, at));
       };
       vc codes{};
       if (subtracts) codes = pack_bytes(by_subtraction(a, item), by_subtraction(b, item + 2 * V));
@@ -126,9 +158,15 @@ class ByteCodes {
 // Writes four bits for each value: E2M1.
 struct NibbleCodes {
   static constexpr int bits = 4;
+  Cast cast;
+
+  explicit NibbleCodes(const Element& element) : cast(element) {}
 
   // The code of each half of `word`, in the low four bits of that half.
-  static FPQ_INLINE vu codes(vu word, Multipliers encode) {
+  template <class Noise>
+  FPQ_INLINE vu codes(vu word, Multipliers encode, Noise noise, unsigned item) const {
+    const vu size = vu(sizes_of(word)), signs = word >> 12 & 0x00080008u;
+    if constexpr (kIsRandom<Noise>) return codes_of(cast, size, encode, noise, item) | signs;
     // A code is the least of three straight lines, each rounded by adding 2^23. The products are
     // exact, so it does not matter whether they are fused.
     const auto code = [](vf y) {
@@ -137,20 +175,21 @@ struct NibbleCodes {
       const vf coarse = mul_add(y, splat(0.5f), splat(0x1p23f + 4));
       return min(min(fine, y + (0x1p23f + 2)), coarse);
     };
-    const vu size = vu(sizes_of(word));
     const vu low = vu(code(BF16::low(size) * encode.low));
     const vu high = vu(code(BF16::high(size) * encode.high));
-    return (low & 0xffffu) | high << 16 | (word >> 12 & 0x00080008u);
+    return (low & 0xffffu) | high << 16 | signs;
   }
 
-  template <class Scales>
-  FPQ_INLINE void operator()(const char* in, char* out, unsigned count, Scales scales,
+  template <class Scales, class Noise>
+  FPQ_INLINE void operator()(const char* in, char* out, unsigned count, Scales scales, Noise noise,
                              Ahead ahead) const {
+    const NibbleCodes self = *this;
     for (unsigned item = 0; item < count; item += 4 * V, in += 8 * V, out += 2 * V) {
       ahead.fetch<8 * V, 2 * V>(in, out);
       const float* encode = scales.arrays.encode;
-      const vu a = codes(load<vu>(in), scales.from(encode, item));
-      const vu b = codes(load<vu>(in + 4 * V), scales.from(encode, item + 2 * V));
+      const unsigned next = item + 2 * V;
+      const vu a = self.codes(load<vu>(in), scales.from(encode, item), noise, item);
+      const vu b = self.codes(load<vu>(in + 4 * V), scales.from(encode, next), noise, next);
       const vs pairs = vs(in_order(pack_bytes(vs(a), vs(b))));
       using bytes = std::uint8_t __attribute__((vector_size(V * 2)));
       store(out, __builtin_convertvector(pairs | pairs >> 4, bytes));
@@ -158,16 +197,17 @@ struct NibbleCodes {
   }
 };
 
-// Writes what each value decodes to, as a T: BF16 or FP32.
+// Writes what each value decodes to, as a T.
 template <class T>
 class DecodedValues {
  public:
+  using Type = T;
   static constexpr int bits = 8 * T::bytes;
 
   explicit DecodedValues(const Element& element) : cast_(element) {}
 
-  template <class Scales>
-  FPQ_INLINE void operator()(const char* in, char* out, unsigned count, Scales scales,
+  template <class Scales, class Noise>
+  FPQ_INLINE void operator()(const char* in, char* out, unsigned count, Scales scales, Noise noise,
                              Ahead ahead) const {
     const Cast cast = cast_;
     for (unsigned item = 0; item < count; item += 2 * V, in += 4 * V, out += 2 * V * T::bytes) {
@@ -175,10 +215,16 @@ class DecodedValues {
       const vu word = load<vu>(in), size = vu(sizes_of(word));
       const Multipliers encode = scales.from(scales.arrays.encode, item);
       const Multipliers decode = scales.from(scales.arrays.decode, item);
-      vf low = cast.round_size(cast.saturate(BF16::low(size) * encode.low)) * decode.low;
-      vf high = cast.round_size(cast.saturate(BF16::high(size) * encode.high)) * decode.high;
-      if constexpr (T::bytes == 2) {
+      const auto round = [&](vf y, [[maybe_unused]] int half) {
+        if constexpr (kIsRandom<Noise>) return cast.round_size_at_random(y, noise.at(item, half));
+        else return cast.round_size(cast.saturate(y));
+      };
+      vf low = round(BF16::low(size) * encode.low, 0) * decode.low;
+      vf high = round(BF16::high(size) * encode.high, 1) * decode.high;
+      if constexpr (std::is_same_v<T, BF16>) {
         store(out, BF16::rounded(low) >> 16 | BF16::rounded(high) | (word & ~kPairSizes));
+      } else if constexpr (T::bytes == 2) {
+        store(out, T::narrow(low) | T::narrow(high) << 16 | (word & ~kPairSizes));
       } else {
         low = with_sign(low, BF16::low(word)), high = with_sign(high, BF16::high(word));
         store(out, shuffle<Alternate<0>>(vu(low), vu(high)));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "bf16_lines.hpp"
+#include "random.hpp"
 #include "tally.hpp"
 
 namespace fpq {
@@ -27,11 +28,40 @@ class Bf16Measure {
       for (i64 first = 0; first < spans.items; first += kBatchItems) {
         const int items = int(lesser<i64>(kBatchItems, spans.items - first));
         read_along(span + first * 2, items, groups_);
+        for (int g = 0; job_.format.stochastic && g * V * N < items; ++g)
+          groups_[g].noise = Noise::from(job_, row, task.col + first + g * V * N, 0, N);
         StripAhead ahead(span + first * 2, 0, items * 2, ahead_bytes);
         if (!add_groups(ceil_div(items, V * N), ahead)) return false;
         if (errors.data)
           std::memcpy(errors.data + row * errors.row_stride + (task.col + first) / N, errors_,
                       std::size_t(ceil_div(items, N)) * sizeof(double));
+      }
+    }
+    return true;
+  }
+
+  // For square blocks of a plane whose rows lie along memory. Each row of V blocks is a group.
+  __attribute__((noinline)) bool run_squares(Plane in, Rect task) {
+    for (i64 row = task.row; row < task.row + task.rows; row += N) {
+      const int rows = int(lesser<i64>(N, task.row + task.rows - row));
+      const char* strip = in.data + row * in.row_stride + task.col * 2;
+      for (i64 first = 0; first < task.cols; first += V * N) {
+        const int items = int(lesser<i64>(V * N, task.cols - first));
+        for (int r = 0; r < rows; ++r)
+          read_along(strip + r * in.row_stride + first * 2, items, groups_ + r);
+        Group& lead = groups_[0];
+        if (!choose_scales(&lead, rows)) return false;
+        Energies whole{};
+        for (int r = 0; r < rows; ++r) {
+          for (int at = 0; at < V * N * 2; at += 64)
+            prefetch(strip + r * in.row_stride, (first + 2 * V * N) * 2 + at);
+          const vs* sizes = groups_[r].sizes;
+          const Energies part = lead.plain ? add_errors<true, false>(lead, sizes, errors_[0])
+                                           : add_errors<false, false>(lead, sizes, errors_[0]);
+          if (any(part.vanished)) return false;
+          whole.signal += part.signal, whole.error += part.error;
+        }
+        close(lead, whole);
       }
     }
     return true;
@@ -82,6 +112,8 @@ class Bf16Measure {
       for (i64 first = 0; first < task.rows; first += kGroups * V) {
         const int blocks = int(lesser<i64>(kGroups * V, task.rows - first));
         read_across(strip + first * 2, stride, blocks);
+        for (int g = 0; job_.format.stochastic && g < blocks / V; ++g)
+          groups_[g].noise = Noise::from(job_, task.row + first + g / 2 * 2 * V + g % 2, col, 2);
         if (!add_groups(blocks / V, ahead)) return false;
         if (!errors.data) continue;
         double* out = errors.data + col / N * errors.col_stride + task.row + first;
@@ -123,10 +155,18 @@ class Bf16Measure {
     vf unit, per_unit;
     vf encode, decode;  // the second gives units
     vs zero_limit;      // zero_last() of the least magnitude that does not decode to zero
-    u32 bins[V];
+    vu code;
+    vi held, live;  // some value is not zero, and some does not decode to zero
+    Noise noise;
     // Whether no value clips and, in NVFP4, the unit is 1. That is usual, and saves some steps.
     bool plain;
     vf* columns;  // for run_lines(): the N vectors that its squared errors are added to
+  };
+
+  // What add_errors() found in each lane, in the group's unit.
+  struct Energies {
+    vf signal, error;
+    vi vanished;  // the squared errors are too small for fp32
   };
 
   FPQ_INLINE void read_along(const char* from, int items, Group* group) {
@@ -160,21 +200,38 @@ class Bf16Measure {
   template <bool ByColumn = false>
   __attribute__((noinline)) bool add_groups(int count, StripAhead& ahead) {
     for (int g = 0; g < count; ++g)
-      if (!choose_scales(groups_[g])) return false;
+      if (!choose_scales(groups_ + g, 1)) return false;
     vi vanished{};
     for (int g = 0; g < count; ++g) {
       ahead.fetch(V * N * 2);
-      const Group& group = groups_[g];
-      vanished |= group.plain ? add_errors<true, ByColumn>(group, errors_[g])
-                              : add_errors<false, ByColumn>(group, errors_[g]);
-      histogram_.add(groups_[g].bins, V);
+      Group& group = groups_[g];
+      const Energies found = !ByColumn && job_.format.stochastic
+                                 ? add_errors<false, false, true>(group, group.sizes, errors_[g])
+                             : group.plain
+                                 ? add_errors<true, ByColumn>(group, group.sizes, errors_[g])
+                                 : add_errors<false, ByColumn>(group, group.sizes, errors_[g]);
+      vanished |= found.vanished;
+      close(group, found);
     }
     return !any(vanished);
   }
 
-  FPQ_INLINE bool choose_scales(Group& group) {
-    vs largest[2] = {group.sizes[0], group.sizes[1]};
-    for (int k = 2; k < N / 2; ++k) largest[k % 2] = max(largest[k % 2], group.sizes[k]);
+  // Counts a group's blocks.
+  FPQ_INLINE void close(const Group& group, const Energies& found) {
+    block_ratio_ += widen(found.error / max(found.signal, splat(0x1p-100f)));
+    held_ -= group.held;
+    flushed_ -= group.held & ~group.live;
+    u32 bins[V];
+    store(bins, histogram_.bins_of(group.code, group.live));
+    histogram_.add(bins, V);
+  }
+
+  // Gives the first of some groups the scales of the blocks that they make together.
+  FPQ_INLINE bool choose_scales(Group* rows, int count) {
+    Group& group = *rows;
+    vs largest[2] = {};
+    for (int r = 0; r < count; ++r)
+      for (int k = 0; k < N / 2; ++k) largest[k % 2] = max(largest[k % 2], rows[r].sizes[k]);
     const vf amax = larger_half(max(largest[0], largest[1]));
     const Scale scale = rule_(amax);
     const vi coded = scale.decode > 0.0f, held = amax > 0.0f;
@@ -185,12 +242,12 @@ class Bf16Measure {
     // A flushed block's own multiplier would overflow. It decodes to zeros with any.
     group.encode = keep(coded, scale.encode);
     if constexpr (kMx) group.unit = scale.decode;
-    else group.decode = scale.decode;
+    else group.decode = scale.decode, group.unit = group.per_unit = splat(1.0f);
     if (__builtin_expect(!group.plain, 0)) {
       // If a given amax clips a block to a small part of itself, q is lost in x + e.
       if (any_nonfinite(amax) || any(reach > 2 * overflow_limit_)) return false;
-      if (any(reach > overflow_limit_))
-        count_overflow(group.sizes, last_within(overflow_limit_, scale), coded);
+      for (int r = 0; r < count && any(reach > overflow_limit_); ++r)
+        count_overflow(rows[r].sizes, last_within(overflow_limit_, scale), coded);
       if constexpr (!kMx) {
         group.unit = min(max(from_bits(bits(amax) & kExponent), splat(0x1p-126f)), splat(0x1p126f));
         group.per_unit = from_bits((254u << 23) - bits(group.unit));
@@ -200,24 +257,26 @@ class Bf16Measure {
 
     const vu last_zero = coded ? last_within(underflow_limit_, scale) : splat(0x7f7fu);
     group.zero_limit = vs(in_both_halves(last_zero) ^ ~kPairSizes);
-    const vi live = vi(bits(amax) >> 16) > vi(last_zero);
-    store(group.bins, histogram_.bins_of(scale.code, live));
+    group.code = scale.code, group.held = held;
+    group.live = vi(bits(amax) >> 16) > vi(last_zero);
     observed_ = max(observed_, amax);
-    held_ -= held;
-    flushed_ -= held & ~live;
     return true;
   }
 
-  // Returns the lanes whose squared errors are too small for fp32.
-  template <bool Plain, bool ByColumn>
-  FPQ_INLINE vi add_errors(const Group& group, Wide& error) {
+  // Adds the errors of N / 2 vectors of sizes under a group's scales.
+  template <bool Plain, bool ByColumn, bool Random = false>
+  FPQ_INLINE Energies add_errors(Group& group, const vs* all_sizes, Wide& error) {
     // The errors are summed in the order of compare(), so that both kernels rank blocks alike.
     vf xx{}, xe{}, ee{}, tops[2] = {};
     vs lost{}, least = least_;
     const vf unit = kMx || !Plain ? group.unit : splat(1.0f);
     vf* __restrict column = ByColumn ? group.columns : nullptr;
-    const auto add = [&](vf x, vf& top) {
-      const vf y = x * group.encode, rounded = cast_.round_size(Plain ? y : cast_.saturate(y));
+    vi zeros{};
+    const auto add = [&](vf x, vf& top, int k) {
+      const vf y = x * group.encode;
+      const vf rounded = Random ? cast_.round_size_at_random(y, group.noise.at(k))
+                                : cast_.round_size(Plain ? y : cast_.saturate(y));
+      if constexpr (Random) zeros -= rounded == 0.0f;
       const vf a = kMx ? y : Plain ? x : x * group.per_unit;
       const vf e = (kMx ? rounded : rounded * group.decode) - a;
       xx = mul_add(a, a, xx);
@@ -231,11 +290,12 @@ class Bf16Measure {
       }
     };
 #pragma GCC unroll 2
-    for (const vs& sizes : group.sizes) {
-      add(BF16::low(vu(sizes)), tops[0]);
-      add(BF16::high(vu(sizes)), tops[1]);
-      const vs ordered = zero_last(sizes);
-      lost = count_below(lost, ordered, group.zero_limit);
+    for (int k = 0; k < N; k += 2) {
+      const vs sizes = all_sizes[k / 2], ordered = zero_last(sizes);
+      add(BF16::low(vu(sizes)), tops[0], k);
+      add(BF16::high(vu(sizes)), tops[1], k + 1);
+      // At random, any value may round to zero. Those that were zeros are counted, to be left out.
+      lost = Random ? lost - (sizes == 0) : count_below(lost, ordered, group.zero_limit);
       if constexpr (ByColumn) least = min(least, ordered);
     }
     if constexpr (ByColumn) least_ = least;
@@ -245,12 +305,12 @@ class Bf16Measure {
     error_ += error;
     xx_ += widen(xx) * square;
     xe_ += widen(xe) * square;
-    block_ratio_ += widen(ee / max(xx, splat(0x1p-100f)));
     max_error_ = max(max_error_, max(tops[0], tops[1]) * unit);
-    const vi underflow = add_halves(lost);
+    const vi underflow = Random ? zeros - add_halves(lost) : add_halves(lost);
+    if constexpr (Random) group.live = zeros < N;
     underflow_ += underflow;
     // Only values that round to zero can have errors whose squares vanish.
-    return (underflow > 0) & (ee < 0x1p-100f);
+    return {xx, ee, (underflow > 0) & (ee < 0x1p-100f)};
   }
 
   // The bits of the largest bf16 value that, once scaled, is at most `limit`. The two multipliers
@@ -272,7 +332,7 @@ class Bf16Measure {
   const float overflow_limit_ = cast_.overflow_threshold();
   const float underflow_limit_ = cast_.underflow_threshold();
   ScaleHistogram& histogram_;
-  Group groups_[kGroups];
+  Group groups_[greater(kGroups, N)];
   Wide errors_[kGroups];
   Wide xx_{}, xe_{}, error_{}, block_ratio_{};
   vf max_error_{}, observed_{};
@@ -285,6 +345,14 @@ template <int N, class General>
 ErrorSums measure_bf16(const Job& job, Rect task, void* scratch, General general) {
   Bf16Measure<N> work(job, *static_cast<ScaleHistogram*>(scratch));
   const BlockErrors errors = job.block_errors;
+  if (const Plane in = job.values; job.format.block_rows > 1) {
+    // A square block has the same figures in either orientation.
+    const bool along = in.col_stride == 2;
+    const bool done = !errors.data && !job.format.stochastic && (along || in.row_stride == 2) &&
+                      work.run_squares(along ? in : Plane{in.data, in.col_stride, in.row_stride},
+                                       along ? task : transposed(task));
+    return done ? work.finish() : general(task);
+  }
   if (job.values.col_stride == 2 && (!errors.data || errors.col_stride == 1))
     return work.run_along(task) ? work.finish() : general(task);
 

@@ -17,26 +17,38 @@ namespace {
 // How many values have their scales found together. They stay in the L1 cache until they are used.
 constexpr int kBatchItems = 2048;
 
-// Calls body(length) with the length of a block as a compile-time constant.
+template <int N>
+using Length = std::integral_constant<int, N>;
+
+// Calls body(length) with the length of an MX or NVFP4 block as a compile-time constant.
 template <class Body>
 FPQ_INLINE auto with_block_length(const Job& job, Body body) {
-  if (job.format.block_cols == kMxBlock) return body(std::integral_constant<int, kMxBlock>{});
-  return body(std::integral_constant<int, kNvBlock>{});
+  if (job.format.block_cols == kMxBlock) return body(Length<kMxBlock>{});
+  return body(Length<kNvBlock>{});
 }
+
+struct Fp32Scales {
+  const Format& format;
+
+  FPQ_INLINE Scale operator()(vf amax) const { return fp32_scale(format, amax); }
+};
 
 template <int N>
 FPQ_INLINE auto scale_rule(const Job& job) {
   if constexpr (N == kMxBlock) return PowerOfTwoScales(job.format);
+  else if constexpr (N == kFp8Block) return Fp32Scales{job.format};
   else return TwoLevelScales(job.format, splat(*job.amax));
 }
 
 // Where a job's blocks run along memory, cuts a task into *spans* of consecutive values. A span is
-// a row, or the whole task if its rows follow one another with no gap and no short block.
+// a row, or the whole task if its rows follow one another with no gap and no short block,
+// and no value depends on which row it is in.
 struct Spans {
   i64 rows, items;  // in one span
 
   Spans(const Job& job, Rect task, bool results_have_no_gap) : cols_(task.cols) {
-    const bool joined = results_have_no_gap && task.cols % job.format.block_cols == 0 &&
+    const bool joined = results_have_no_gap && !job.format.stochastic &&
+                        job.format.block_rows == 1 && task.cols % job.format.block_cols == 0 &&
                         job.values.row_stride == task.cols * 2;
     rows = joined ? task.rows : 1;
     items = rows * task.cols;
@@ -59,7 +71,8 @@ struct AlignedPart {
   Rect whole, edges[2];
 
   explicit AlignedPart(Rect task) {
-    const i64 rows = task.rows / (4 * V) * (4 * V), cols = task.cols / kMxBlock * kMxBlock;
+    constexpr int step = greater(4 * V, kMxBlock);
+    const i64 rows = task.rows / step * step, cols = task.cols / kMxBlock * kMxBlock;
     whole = {task.row, task.col, rows, cols};
     edges[0] = {task.row, task.col + cols, rows, task.cols - cols};
     edges[1] = {task.row + rows, task.col, task.rows - rows, task.cols};
@@ -153,9 +166,10 @@ class StripAhead {
   StripAhead(const char* strip, i64 stride, i64 bytes, i64 ahead)
       : strip_(strip), stride_(stride), bytes_(bytes), line_(ahead) {}
 
+  template <int Level = 1>
   FPQ_INLINE void fetch(int bytes) {
     for (int done = 0; done < bytes; done += 128) {
-      prefetch<1>(strip_, line_ + offset_), prefetch<1>(strip_, line_ + offset_ + 64);
+      prefetch<Level>(strip_, line_ + offset_), prefetch<Level>(strip_, line_ + offset_ + 64);
       if ((offset_ += 128) >= bytes_) offset_ = 0, line_ += stride_;
     }
   }
@@ -193,6 +207,8 @@ FPQ_INLINE vc in_order(vc packed) {
   return packed;
 #endif
 }
+
+FPQ_INLINE bool any_bits(vu x) { return any(x != 0u); }
 
 FPQ_INLINE bool any_below(vb x, std::uint8_t limit) {
 #if FPQ_AVX512

@@ -21,17 +21,31 @@ struct FP16 {
   static constexpr int bytes = 2;
   static FPQ_INLINE vf high(vu word) { return low(word >> 16); }
   static FPQ_INLINE vf low(vu word) {
+#if FPQ_AVX512
+    return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(__m512i(word)));
+#elif FPQ_AVX2
+    const __m256i items = __m256i(word & 0xffffu);
+    return _mm256_cvtph_ps(
+        _mm_packus_epi32(_mm256_castsi256_si128(items), _mm256_extracti128_si256(items, 1)));
+#else
     const vi size = vi(word & 0x7fffu);
     const vu normal = (vu(size) << 13) + (112u << 23);
     const vf value = size < 0x400 ? to_float(size) * 0x1p-24f : from_bits(normal);
     return from_bits(bits(value) | (vu(size > 0x7bff) & kExponent) | ((word << 16) & kSign));
+#endif
   }
   static FPQ_INLINE vu narrow(vf x) {
+#if FPQ_AVX512
+    const vu code = vu(_mm512_cvtepu16_epi32(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)));
+#elif FPQ_AVX2
+    const vu code = vu(_mm256_cvtepu16_epi32(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)));
+#else
     const vf size = min(abs(x), splat(65536.0f));
     const vu normal = (bits(size) - (112u << 23) + 0xfffu + ((bits(size) >> 13) & 1u)) >> 13;
     // The last place of 0.5 is 2^-24, fp16's smallest subnormal.
     const vu subnormal = bits(size + 0.5f) - bits(0.5f);
     const vu code = (size < 0x1p-14f ? subnormal : normal) | ((bits(x) & kSign) >> 16);
+#endif
     return x == x ? code : splat(0x7e00u);
   }
 };

@@ -14,6 +14,7 @@ class Cast {
         min_normal_(splat(u32(128 - e.bias) << 23)),
         to_magic_(splat(u32(23 - e.mantissa_bits) << 23 | 1u << 22)),
         magic_ratio_(from_bits(bits(1.0f) + to_magic_)),
+        per_unit_(from_bits(splat(u32(126 + e.bias + e.mantissa_bits + 24) << 23))),
         shift_(23 - e.mantissa_bits),
         bias_code_(u32(128 - e.bias) << e.mantissa_bits),
         element_(e) {}
@@ -33,14 +34,24 @@ class Cast {
     return mul_add(power, -magic_ratio_, mul_add(power, magic_ratio_, size));
   }
 
-  // Rounds away from zero with a chance equal to the distance from the value nearer zero.
+  // Rounds a magnitude up with a chance equal to its distance from the value below. It counts in
+  // units of 2^-24 of the spacing, so that the top 24 bits of `random` can be taken off exactly.
+  FPQ_INLINE vf round_size_at_random(vf size, vu random) const {
+    size = saturate(size);
+    const vu unit = binade(size) - (u32(24 + 23 - shift_) << 23);
+    const vu units = vu(ceiling(size * from_bits((254u << 23) - unit)));
+    return to_float(vi((units - (random >> 8) + 0xffffffu) & 0xff000000u)) * from_bits(unit);
+  }
   FPQ_INLINE vf round_at_random(vf y, vu random) const {
-    const vf size = min(abs(y), max_);
-    const vu step = binade(size) - (u32(23 - shift_) << 23);
-    const vf steps = size * from_bits((254u << 23) - step);
-    const vi whole = truncate(steps);
-    const vi up = to_float(vi(random >> 8)) * 0x1p-24f < steps - to_float(whole);
-    return with_sign(to_float(whole - up) * from_bits(step), y);
+    return with_sign(round_size_at_random(abs(y), random), y);
+  }
+
+  // The code of that. Codes rise with the value up to the least normal, and then with its bits.
+  FPQ_INLINE vu code_at_random(vf size, vu random) const {
+    const vf least = from_bits(min_normal_), normal = max(saturate(size), least);
+    const vu below = vu(ceiling(min(size, least) * per_unit_));
+    const vu above = (bits(normal) - min_normal_) << (24 - shift_);
+    return (below + above + (~random >> 8)) >> 24;
   }
 
   FPQ_INLINE vf saturate(vf size) const { return min(size, max_); }
@@ -86,7 +97,7 @@ class Cast {
 
   vf max_;
   vu min_normal_, to_magic_;
-  vf magic_ratio_;
+  vf magic_ratio_, per_unit_;
   int shift_;
   u32 bias_code_;
   Element element_;

@@ -26,7 +26,7 @@ __attribute__((noinline)) void round_tile(const Job& job, const Tile tile, const
       vf* __restrict q = decoded + g * tile.pitch + first;
       const Scale scale = work.scales[i];
       if (format.stochastic) {
-        const Noise noise(job, tile.row + g * V, tile.col + first);
+        const Noise noise = Noise::from(job, tile.row + g * V, tile.col + first);
         for (int k = 0; k < tile.run; ++k)
           q[k] = cast.round_at_random(x[k] * scale.encode, noise.at(k)) * scale.decode;
       } else {
@@ -39,7 +39,7 @@ __attribute__((noinline)) void round_tile(const Job& job, const Tile tile, const
         q[k] = x[k] != x[k] ? from_nan * scale.decode : q[k];
     }
     for (int k = 0; format.rht && k + 16 <= tile.cols; k += 16)
-      unrotate(format.hadamard_signs, decoded + g * tile.pitch + k);
+      work.undo_rotation(format, decoded + g * tile.pitch + k);
   }
 }
 
@@ -58,15 +58,18 @@ void fake_quantize_tiles(const Job& job, Rect task, void* scratch) {
 }
 
 void fake_quantize(const Job& job, Rect task, void* scratch) {
-  if (!is_common_bf16(job)) return fake_quantize_tiles(job, task, scratch);
   const auto general = [&](Rect rect) { return fake_quantize_tiles(job, rect, scratch), 0.0f; };
-  with_block_length(job, [&](auto length) {
-    const auto run = [&](auto writer) {
-      run_bf16_task<length.value>(job, task, job.decoded.plane, writer, scratch, general);
-    };
-    if (job.decoded.dtype == DType::bf16) run(DecodedValues<BF16>(job.format.element));
-    else run(DecodedValues<FP32>(job.format.element));
-  });
+  const auto run = [&](auto length, auto type) {
+    const DecodedValues<decltype(type)> writer(job.format.element);
+    run_bf16_task<length.value>(job, task, job.decoded.plane, writer, scratch, general);
+  };
+  const DType dtype = job.decoded.dtype;
+  const bool is_fp8 = job.format.block_cols == kFp8Block;
+  if (!suits_bf16_task(job) || (is_fp8 && dtype != DType::bf16)) general(task);
+  else if (is_fp8) run(Length<kFp8Block>{}, BF16{});
+  else if (dtype == DType::fp16) run(Length<kMxBlock>{}, FP16{});
+  else if (dtype == DType::bf16) with_block_length(job, [&](auto length) { run(length, BF16{}); });
+  else with_block_length(job, [&](auto length) { run(length, FP32{}); });
 }
 
 }  // namespace

@@ -22,6 +22,7 @@ FPQ_INLINE void hadamard(In in, Out out) {
   vf w[16];
 #pragma GCC unroll 4
   for (int i = 0; i < 16; i += 4) {
+#pragma GCC unroll 4
     for (int j = 0; j < 4; ++j) w[i + j] = in(i + j);
     butterfly(w[i], w[i + 1]), butterfly(w[i + 2], w[i + 3]);
     butterfly(w[i], w[i + 2]), butterfly(w[i + 1], w[i + 3]);
@@ -30,6 +31,7 @@ FPQ_INLINE void hadamard(In in, Out out) {
   for (int i = 0; i < 4; ++i) {
     butterfly(w[i], w[i + 4]), butterfly(w[i + 8], w[i + 12]);
     butterfly(w[i], w[i + 8]), butterfly(w[i + 4], w[i + 12]);
+#pragma GCC unroll 4
     for (int j = 0; j < 16; j += 4) out(i + j, w[i + j]);
   }
 }
@@ -44,6 +46,21 @@ inline void rotate(const float* signs, const vf* x, vf* out) {
              const vf rounded = from_bits(BF16::rounded(saturate(w * 4.0f + 0.0f, kBF16Max)));
              out[i] = abs(w) < kInf ? rounded : w;
            });
+}
+
+// Values up to this need no care for overflow, in either direction of the transform.
+constexpr float kModerate = 0x1p100f;
+
+inline void rotate_moderate(const float* signs, const vf* x, vf* out) {
+  hadamard(
+      [=](int i) { return x[i] * (signs[i] / 16); },
+      [out](int i, vf w) { out[i] = from_bits(BF16::rounded(mul_add(w, splat(4.0f), vf{}))); });
+}
+
+template <class In, class Out>
+FPQ_INLINE void unrotate_moderate(const float* signs, In in, Out out) {
+  hadamard([=](int i) { return in(i) * (1.0f / 16); },
+           [=](int i, vf w) { out(i, w * (signs[i] * 4)); });
 }
 
 inline void unrotate(const float* signs, vf* q) {

@@ -12,7 +12,7 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "codes are packed in li
 namespace fpq::FPQ_ISA {
 
 extern const Kernels kernels;
-const Kernels kernels = {dense_amax, tiled_amax,    quantize, dequantize, fake_quantize,
+const Kernels kernels = {dense_amax, amax,          quantize, dequantize, fake_quantize,
                          measure,    measure_lines, describe, sum_lines,  tabulate_scales};
 
 }  // namespace fpq::FPQ_ISA

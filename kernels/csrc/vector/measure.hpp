@@ -86,7 +86,7 @@ class Measure {
                          [&](int k) { return cast.round(x[k] * scale.encode) * scale.decode; });
         } else {
           if (format.stochastic) {
-            const Noise noise(job, row, tile.col + b * tile.run);
+            const Noise noise = Noise::from(job, row, tile.col + b * tile.run);
             for (int k = 0; k < tile.run; ++k)
               q[k] = cast.round_at_random(y[k] * scale.encode, noise.at(k)) * scale.decode;
           } else {
@@ -94,7 +94,7 @@ class Measure {
               q[k] = cast.round(y[k] * scale.encode) * scale.decode;
           }
           for (int k = 0; format.rht && k < tile.run && b * tile.run + k + 16 <= tile.cols; k += 16)
-            unrotate(format.hadamard_signs, q + k);
+            work_.undo_rotation(format, q + k);
           sums = compare(x, q, tile.run);
         }
         tally_.add_run(sums);
@@ -216,7 +216,8 @@ ErrorSums measure(const Job& job, Rect task, void* scratch) {
   const auto general = [&](Rect rect) {
     return static_cast<Measure*>(scratch)->run_task(job, rect);
   };
-  if (job.blocks.error || !is_common_bf16(job)) return general(task);
+  if (job.blocks.error || job.dtype != DType::bf16 || job.format.rht || !has_usual_scales(job))
+    return general(task);
   return with_block_length(
       job, [&](auto length) { return measure_bf16<length.value>(job, task, scratch, general); });
 }

@@ -68,7 +68,7 @@ __attribute__((noinline)) void encode_tile(const Job& job, const Tile tile, cons
       const vf encode = work.scales[i].encode;
       const auto pack = [&](auto round) { pack_run<Slot>(cast, spare_bits, tile.run, out, round); };
       if (stochastic) {
-        const Noise noise(job, tile.row + g * V, tile.col + k);
+        const Noise noise = Noise::from(job, tile.row + g * V, tile.col + k);
         pack([&](int j) { return cast.round_at_random(x[j] * encode, noise.at(j)); });
       } else if (work.has_nan || any(work.amax[i] * encode >= threshold)) {
         pack([&](int j) { return with_sign(cast.saturate(abs(x[j] * encode)), x[j]); });
@@ -118,18 +118,19 @@ float quantize_tiles(const Job& job, Rect task, void* scratch) {
     write_codes(job, patch, words, work.staging);
     write_scales(job, patch, scale_codes);
   });
-  return lane_max(work.observed);
+  return lane_max(job.format.rht ? work.observed_rotated : work.observed);
 }
 
 float quantize(const Job& job, Rect task, void* scratch) {
   const auto general = [&](Rect rect) { return quantize_tiles(job, rect, scratch); };
-  if (!is_common_bf16(job)) return general(task);
+  if (!suits_bf16_task(job)) return general(task);
   const Element& element = job.format.element;
-  if (element.bits > 4)
-    return run_bf16_task<kMxBlock>(job, task, job.codes, ByteCodes(element), scratch, general);
-  return with_block_length(job, [&](auto length) {
-    return run_bf16_task<length.value>(job, task, job.codes, NibbleCodes{}, scratch, general);
-  });
+  const auto run = [&](auto length, auto writer) {
+    return run_bf16_task<length.value>(job, task, job.codes, writer, scratch, general);
+  };
+  if (job.format.block_cols == kFp8Block) return run(Length<kFp8Block>{}, ByteCodes(element));
+  if (element.bits > 4) return run(Length<kMxBlock>{}, ByteCodes(element));
+  return with_block_length(job, [&](auto length) { return run(length, NibbleCodes(element)); });
 }
 
 }  // namespace

@@ -7,28 +7,28 @@
 namespace fpq {
 namespace {
 
-class Noise {
- public:
-  // For the group of V rows that starts at `row`, from column `col` on.
-  Noise(const Job& job, i64 row, i64 col) {
-    const vu rows = vu(lane_index()) + u32(job.first_row + row);
-    start_ = mix(mix(rows ^ u32(job.random_key)) + u32(job.random_key >> 32)) +
-             u32(job.first_col + col) * kStride;
+// An element's bits are mixed() of its row's key plus column_term() of its column.
+FPQ_INLINE u32 column_term(i64 col) { return u32(col) * 0x9e3779b9u; }
+
+// MurmurHash3's 32-bit finaliser.
+FPQ_INLINE vu mixed(vu x) {
+  x = (x ^ x >> 16) * 0x85ebca6bu;
+  x = (x ^ x >> 13) * 0xc2b2ae35u;
+  return x ^ x >> 16;
+}
+
+// The noise of a run of elements in each lane.
+struct Noise {
+  vu start;
+
+  // Lane i starts at row + i * down and col + i * across.
+  static FPQ_INLINE Noise from(const Job& job, i64 row, i64 col, int down = 1, int across = 0) {
+    const vu lanes = vu(lane_index()), rows = lanes * u32(down) + u32(job.first_row + row);
+    const vu keys = mixed(mixed(rows ^ u32(job.random_key)) + u32(job.random_key >> 32));
+    return {keys + column_term(job.first_col + col) + lanes * column_term(across)};
   }
 
-  FPQ_INLINE vu at(int k) const { return mix(start_ + u32(k) * kStride); }
-
- private:
-  static constexpr u32 kStride = 0x9e3779b9u;
-
-  // MurmurHash3's 32-bit finaliser.
-  static FPQ_INLINE vu mix(vu x) {
-    x = (x ^ x >> 16) * 0x85ebca6bu;
-    x = (x ^ x >> 13) * 0xc2b2ae35u;
-    return x ^ x >> 16;
-  }
-
-  vu start_;
+  FPQ_INLINE vu at(i64 k) const { return mixed(start + column_term(k)); }
 };
 
 }  // namespace

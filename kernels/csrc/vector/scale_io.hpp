@@ -74,8 +74,14 @@ inline void write_scales(const Job& job, const Tile tile, const vu* codes) {
   }
 }
 
-// Writes one-byte scales that are held row after row. `blocks` counts blocks across, and starts at
-// a multiple of 4.
+// Writes fp32 scales that are held row after row. `blocks` counts blocks across.
+inline void write_fp32_scale_rows(const ScalePlane plane, Rect blocks, const std::uint8_t* bytes) {
+  for (i64 r = blocks.row; r < blocks.row + blocks.rows; ++r)
+    for (i64 b = blocks.col; b < blocks.col + blocks.cols; ++b, bytes += 4)
+      store(plane.data + row_offset(plane, r) + col_offset(plane, b), load<u32>(bytes));
+}
+
+// The same for one-byte scales. `blocks` starts at a multiple of 4.
 inline void write_scale_rows(const ScalePlane plane, Rect blocks, const std::uint8_t* bytes) {
   const bool dense_rows = !plane.swizzled && plane.col_stride == 1;
   if (dense_rows && plane.row_stride == blocks.cols) blocks.cols *= blocks.rows, blocks.rows = 1;

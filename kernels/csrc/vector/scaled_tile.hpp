@@ -14,8 +14,8 @@ class ScaledTile {
  public:
   const vf* scaled;  // what is quantized: `values`, or their Hadamard transform
   bool has_nan;
-  vi nonfinite;  // counted, in each lane, when they are read as zeros
-  vf observed;   // amax of `values`
+  vi nonfinite;                   // counted, in each lane, when they are read as zeros
+  vf observed, observed_rotated;  // the amax of `values`, and of their transform
   Staging staging;
   vf values[kMaxTileVectors];
   vf amax[kMaxTileRuns];  // of `scaled`, at [group * tile.runs + run], as are the scales
@@ -23,27 +23,38 @@ class ScaledTile {
 
   void begin() {
     nonfinite = vi{};
-    observed = vf{};
+    observed = observed_rotated = vf{};
   }
 
   void read(const Job& job, const Tile tile, bool finite_only) {
     read_values(job.values, job.dtype, tile, values, staging);
     scaled = values;
-    observed = max(observed, find_amax(tile, values, finite_only));
+    const vf top = find_amax(tile, values, finite_only);
+    observed = max(observed, top);
     if (!job.format.rht) return;
+    moderate_ = !has_nan && !any(top > kModerate);
+    const auto transform = moderate_ ? rotate_moderate : rotate;
     for (int g = 0; g < tile.groups; ++g) {
       for (int k = 0, at = g * tile.pitch; k < tile.width; k += 16, at += 16) {
         // A short last run has no room for 16 outputs, so it stays as it is.
-        if (k + 16 <= tile.cols) rotate(job.format.hadamard_signs, values + at, rotated_ + at);
+        if (k + 16 <= tile.cols) transform(job.format.hadamard_signs, values + at, rotated_ + at);
         else std::memcpy(rotated_ + at, values + at, 16 * sizeof(vf));
       }
     }
     scaled = rotated_;
-    find_amax(tile, rotated_, false);
+    observed_rotated = max(observed_rotated, find_amax(tile, rotated_, false));
+  }
+
+  // Undoes the transform of 16 decoded values of this tile.
+  FPQ_INLINE void undo_rotation(const Format& format, vf* q) const {
+    if (!moderate_) return unrotate(format.hadamard_signs, q);
+    unrotate_moderate(
+        format.hadamard_signs, [q](int i) { return q[i]; }, [q](int i, vf x) { q[i] = x; });
   }
 
   void choose_scales(const Job& job, const Tile tile) {
     const Format& format = job.format;
+    if (format.rht && format.rule == ScaleRule::two_level) moderate_ &= *job.amax <= kModerate;
     if (format.block_rows > 1) share_amax(tile, format.block_rows / V);
     if (format.search && format.rule == ScaleRule::two_level) {
       search<kNvBlock>(job, tile, TwoLevelScales(format, splat(*job.amax)));
@@ -180,6 +191,7 @@ class ScaledTile {
     }
   }
 
+  bool moderate_;
   vf rotated_[kMaxTileVectors];
   Scale fours_[kMaxTileRuns];
   vf errors_[2][kMaxTileRuns];

@@ -50,7 +50,7 @@ FPQ_INLINE Scale fp32_scale(const Format& f, vf amax) {
   return {bits(decode), encode, decode};
 }
 
-// NVFP4: an E4M3 scale per block under an fp32 scale per tensor or per row.
+// NVFP4: an E4M3 or UE5M3 scale per block under an fp32 scale per tensor or per row.
 class TwoLevelScales {
  public:
   TwoLevelScales(const Format& f, vf tensor_amax)
@@ -60,7 +60,7 @@ class TwoLevelScales {
     inverse_ = 1.0f / global;
     per_amax_ = global * (1.0f / f.element.max);
     // Scale times amax can overflow though the decoded scale cannot. A power of two changes no bit.
-    headroom_ = amax > 0x1p100f ? splat(0x1p16f) : splat(1.0f);
+    headroom_ = amax > 0x1p100f ? splat(0x1p20f) : splat(1.0f);
     lowered_ = amax / headroom_;
     per_range_ = 1.0f / range;
   }

@@ -63,6 +63,15 @@ FPQ_INLINE vu splat(u32 x) { return vu{} + x; }
 FPQ_INLINE vf splat(float x) { return from_bits(splat(bits(x))); }
 FPQ_INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
 FPQ_INLINE vi truncate(vf x) { return __builtin_convertvector(x, vi); }
+FPQ_INLINE vi ceiling(vf x) {
+#if FPQ_AVX512
+  return vi(_mm512_cvt_roundps_epi32(x, _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC));
+#elif FPQ_AVX2
+  return truncate(_mm256_ceil_ps(x));
+#else
+  return truncate(x) - (to_float(truncate(x)) < x);
+#endif
+}
 FPQ_INLINE vf abs(vf x) { return from_bits(bits(x) & ~kSign); }
 FPQ_INLINE vf keep(vi mask, vf x) { return from_bits(bits(x) & vu(mask)); }
 FPQ_INLINE vf with_sign(vf size, vf x) { return from_bits(bits(size) | (bits(x) & kSign)); }

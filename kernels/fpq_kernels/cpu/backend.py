@@ -18,7 +18,7 @@ from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Geometry, swap_if
 from fpq_kernels.host import HostMatrix
 from fpq_kernels.measurement import Measurement, summarize
-from fpq_kernels.recipe import random_key
+from fpq_kernels.recipe import Seed, random_key
 from fpq_kernels.scale_tables import tensor_scale
 from fpq_kernels.sums import Sums
 
@@ -37,7 +37,7 @@ class CpuBackend(ArrayKernels, ComposedCalls):
         return True
 
     def quantize(
-        self, x: "Tensor", geometry: Geometry, out: Results, amax_given: bool, seed: int
+        self, x: "Tensor", geometry: Geometry, out: Results, amax_given: bool, seed: Seed
     ) -> None:
         # This is written out, with no helper called, since each call would show on a small tensor.
         if len(geometry.shape) != 2:
@@ -65,7 +65,7 @@ class CpuBackend(ArrayKernels, ComposedCalls):
         data, scales, amax = map(_address, out)
         plan.quantize(_address(x), data, scales, amax, amax_given, NO_NOISE, self.threads)
 
-    def quantize_both(self, x: "Tensor", targets: Sequence[Target[Geometry]], seed: int) -> None:
+    def quantize_both(self, x: "Tensor", targets: Sequence[Target[Geometry]], seed: Seed) -> None:
         if not x.numel():
             super().quantize_both(x, targets, seed)
             return
@@ -79,7 +79,7 @@ class CpuBackend(ArrayKernels, ComposedCalls):
         rowwise.quantize_both(columnwise, _address(x), rows, columns, noise, self.threads)
 
     def fake_quantize(
-        self, x: "Tensor", geometry: Geometry, out: "Tensor", amax: "Tensor | None", seed: int
+        self, x: "Tensor", geometry: Geometry, out: "Tensor", amax: "Tensor | None", seed: Seed
     ) -> None:
         x = _as_matrix(x, geometry)
         strides = swap_if(geometry.columnwise, (geometry.matrix[1] * x.itemsize, x.itemsize))
@@ -110,7 +110,7 @@ class CpuBackend(ArrayKernels, ComposedCalls):
         # `Tensor.numpy` would forbid resizing the storage ever after, which FSDP needs to do.
         return HostMatrix(np.from_dlpack(items.detach()), dtype_name(x.dtype))
 
-    def _sums(self, x: "Tensor", geometry: Geometry, amax: "Tensor | None", seed: int) -> Sums:
+    def _sums(self, x: "Tensor", geometry: Geometry, amax: "Tensor | None", seed: Seed) -> Sums:
         if not geometry.block_count:
             return Sums()
         x, fmt = _as_matrix(x, geometry), geometry.format

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fpq_kernels.cpu import _native
 from fpq_kernels.cpu._native import address
-from fpq_kernels.elements import E4M3, Element
+from fpq_kernels.elements import Element
 from fpq_kernels.formats import WHOLE
 from fpq_kernels.geometry import Geometry, Pair, ceil_div, swap_if
 from fpq_kernels.host import HostMatrix
@@ -112,7 +112,7 @@ def _common(isa: str, geometry: Geometry, dtype: str, strides: tuple[int, ...]) 
     return {
         "isa": isa,
         "element": _fields(fmt.element),
-        "scale_element": _fields(E4M3),
+        "scale_element": _fields(fmt.scale_element),
         "block": (fmt.block_rows or 1, fmt.block_cols),
         "scale_max": fmt.scale_max,
         "encode_cap": fmt.encode_cap(dtype),

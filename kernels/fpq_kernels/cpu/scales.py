@@ -12,9 +12,6 @@ from fpq_kernels.scale_tables import tensor_scale
 from fpq_kernels.stored import StoredMatrix
 from fpq_kernels.sums import ErrorSums, Moments, ScaleSums, Sums
 
-#: The E4M3 byte of 1. Its whole multiplier is the tensor scale alone.
-_E4M3_ONE = 0x38
-
 
 def sums_of(
     found: _native.Measured, geometry: Geometry, stored: StoredMatrix | HostMatrix | None
@@ -27,8 +24,10 @@ def sums_of(
     if stored is None:
         by_byte = fmt.scale_bytes == 1 and not fmt.row_scaled
         if fmt.has_one_amax:
+            # The whole multiplier of the block scale 1 is the tensor scale alone.
+            one = fmt.scale_element.bias << fmt.scale_element.mantissa_bits
             global_scale = (
-                found.scale_of(_E4M3_ONE)
+                found.scale_of(one)
                 if by_byte
                 else tensor_scale(fmt, np.array([found.scaling_amax], np.float32))
             )

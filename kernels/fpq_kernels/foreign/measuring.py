@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fpq_kernels.arguments import checked_call, checked_flag, plain_tensor
+from fpq_kernels.arguments import checked_call, plain_tensor
 from fpq_kernels.backend import Backend
 from fpq_kernels.foreign import torchao, torchtitan, transformer_engine
 from fpq_kernels.foreign.copies import Copy, Part
 from fpq_kernels.geometry import Pair, Window, matrix_shape, swap_if
-from fpq_kernels.measurement import Measurement, summarize
 from fpq_kernels.recipe import Recipe
 from fpq_kernels.scan import Scan
-from fpq_kernels.sums import Sums
 
 #: With no original, this many values are decoded at a time.
 _DECODED_ITEMS = 1 << 24
@@ -28,14 +26,6 @@ class StoredPart(NamedTuple):
     #: Reads the original if there is one, and otherwise the decoded values.
     scan: Scan[Any]
     recipe: Recipe
-
-
-def measure_stored(
-    x: object, original: Tensor | None, columnwise: bool, backend: str | None
-) -> Measurement:
-    copy = _chosen_copy(x, checked_flag(columnwise, "columnwise"))
-    sums = [scan.measure([recipe])[0] for scan, recipe in stored_parts(copy, original, backend)]
-    return summarize(Sums.total(sums), original is not None)
 
 
 def copies_of(x: object) -> list[Copy] | None:
@@ -66,7 +56,7 @@ def stored_parts(copy: Copy, original: Tensor | None, backend: str | None) -> li
     return list(map(partial(_stored_part, kernels, copy, matrix), copy.parts, originals))
 
 
-def _chosen_copy(x: object, columnwise: bool) -> Copy:
+def chosen_copy(x: object, columnwise: bool) -> Copy:
     """The columnwise copy if that is asked for, and otherwise the first that the tensor holds."""
     kind = type(x).__name__
     copies = copies_of(x)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fpq_kernels.backend import Results, Simulation, Target
+from fpq_kernels.backend import Results, Simulation, Stored, Target
 from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Geometry, Pair, Window, swap_if
 from fpq_kernels.gpu import operands, plans, support
@@ -24,13 +24,13 @@ from fpq_kernels.gpu.operands import (
     noise_of,
 )
 from fpq_kernels.gpu.parameters import Buffers
-from fpq_kernels.gpu.quantizing import find_amax, quantize_squares, quantizer
+from fpq_kernels.gpu.quantizing import dequantize_squares, find_amax, quantize_squares, quantizer
 from fpq_kernels.gpu.queue import Queue, Request
 from fpq_kernels.gpu.spec import VECTOR_BYTES
 from fpq_kernels.gpu.tiling import Memory
 from fpq_kernels.groups import GroupedGeometry
 from fpq_kernels.measurement import Measurement, summarize
-from fpq_kernels.recipe import Recipe
+from fpq_kernels.recipe import Recipe, Seed
 from fpq_kernels.reference.backend import ReferenceBackend
 from fpq_kernels.scan import bands
 from fpq_kernels.stored import StoredMatrix
@@ -53,7 +53,7 @@ class TritonBackend(ReferenceBackend):
         return _queue_beside(torch.empty(0, device=self.device))
 
     def quantize(
-        self, x: Tensor, geometry: Geometry, out: Results, amax_given: bool, seed: int
+        self, x: Tensor, geometry: Geometry, out: Results, amax_given: bool, seed: Seed
     ) -> None:
         if x.is_contiguous():
             strides = None
@@ -86,14 +86,14 @@ class TritonBackend(ReferenceBackend):
         launch = cached(plans.quantize_weighted, device, geometry, memory_of(x, out[0]), arch)
         return launch(address(x), address(weights), Buffers(data, scales, amax, amax))
 
-    def quantize_both(self, x: Tensor, targets: Sequence[Target[Geometry]], seed: int) -> None:
+    def quantize_both(self, x: Tensor, targets: Sequence[Target[Geometry]], seed: Seed) -> None:
         arch = _architecture_for(x, *(target.geometry.format for target in targets))
         if arch is None or not x.numel():
             return super().quantize_both(x, targets, seed)
         return quantize_squares(_matrix(x, targets[0].geometry), targets, None, seed, arch)
 
     def quantize_groups(
-        self, x: Tensor, ends: Tensor, targets: Sequence[Target[GroupedGeometry]], seed: int
+        self, x: Tensor, ends: Tensor, targets: Sequence[Target[GroupedGeometry]], seed: Seed
     ) -> None:
         arch = _architecture_for(x, *(target.geometry.whole.format for target in targets))
         if arch is None or not x.shape[-1]:
@@ -111,8 +111,16 @@ class TritonBackend(ReferenceBackend):
         launch = cached(plans.dequantize, out.get_device(), geometry, memory, arch)
         return launch(address(out), Buffers(data, scales, amax, 0))
 
+    def dequantize_groups(
+        self, stored: Stored, ends: Tensor, grouped: GroupedGeometry, out: Tensor
+    ) -> None:
+        arch = _architecture_for(out, grouped.whole.format)
+        if arch is None or not out.numel():
+            return super().dequantize_groups(stored, ends, grouped, out)
+        return dequantize_squares(stored, ends, grouped, out, arch)
+
     def fake_quantize(
-        self, x: Tensor, geometry: Geometry, out: Tensor, amax: Tensor | None, seed: int
+        self, x: Tensor, geometry: Geometry, out: Tensor, amax: Tensor | None, seed: Seed
     ) -> None:
         arch = _architecture_for(x, geometry.format)
         if arch is None or not x.numel():

@@ -43,23 +43,25 @@ def round_to(y: tl.tensor, E: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _step_up_at_random(y: tl.tensor, noise: tl.tensor) -> tl.tuple:
-    """Stochastic rounding of |y| to E2M1, for `noise` in [0, 2^32).
+def _step_up_at_random(y: tl.tensor, noise: tl.tensor, E: tl.constexpr) -> tl.tuple:
+    """Stochastic rounding of |y|, for `noise` in [0, 2^32).
 
     Rounding up where the noise is below the fraction is the same as taking the noise off and
     always rounding up. Both steps round upward, so the first cannot cross a value of the type. It
     returns 2^-32 of the type's spacing at y, and the result plus `STEPS` of that spacing.
     """
-    size = tl.minimum(tl.abs(y), 6.0)
-    unit = from_bits(tl.maximum((bits(size) & 0x7F800000) - (33 << 23), (127 - 33) << 23))
+    size = tl.minimum(tl.abs(y), E.max)
+    DOWN: tl.constexpr = 32 + E.mantissa_bits
+    LEAST: tl.constexpr = (128 - E.bias - DOWN) << 23
+    unit = from_bits(tl.maximum((bits(size) & 0x7F800000) - (DOWN << 23), LEAST))
     operands = noise, unit, size, tl.full(unit.shape, STEPS * 2.0**32, tl.float32)
     return unit, tl.inline_asm_elementwise(_UPWARD, "=f,f,f,f,f", operands, tl.float32, True, 1)
 
 
 @triton.jit
-def round_at_random(y: tl.tensor, noise: tl.tensor) -> tl.tensor:
-    """One of y's two neighbours in E2M1, the nearer being the likelier."""
-    unit, above = _step_up_at_random(y, noise)
+def round_at_random(y: tl.tensor, noise: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """One of y's two neighbours in the element type, the nearer being the likelier."""
+    unit, above = _step_up_at_random(y, noise, tl.constexpr(S.element))
     return from_bits(bits(tl.fma(unit, -STEPS * 2.0**32, above)) | (bits(y) & -(2**31)))
 
 
@@ -150,11 +152,13 @@ def encode(y: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def encode_at_random(y: tl.tensor, noise: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """`encode` with stochastic rounding, for E2M1."""
-    if S.native_cast:
-        data = encode(round_at_random(y, noise), S)
+    """`encode` with stochastic rounding."""
+    if S.element.has_nan:
+        data = encode(tl.where(y == y, round_at_random(y, noise, S), y), S)
+    elif S.native_cast or S.element.bits > 4:
+        data = encode(round_at_random(y, noise, S), S)
     else:
-        unit, above = _step_up_at_random(y, noise)
+        unit, above = _step_up_at_random(y, noise, tl.constexpr(S.element))
         even, odd = _pairs((bits(above) + (bits(unit) >> 22)) | (bits(y) >> 28 & 8))
         data = (odd * 16 + even).to(tl.uint8)
     return data

@@ -139,7 +139,7 @@ def _simulated(
     code, encode, decode = scales.choose(y, largest, amax, S)
     scaled = y * encode[:, :, None]
     if S.format.stochastic:
-        elements = casts.round_at_random(scaled, uniform(noise, place, S))
+        elements = casts.round_at_random(scaled, uniform(noise, place, S), S)
     else:
         elements = casts.nearest(scaled, S)
     q = hadamard.unrotate(elements * decode[:, :, None], place, S)

@@ -16,9 +16,20 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _key_of(seed: tl.tensor) -> tl.tensor:
+    """As `recipe.random_key`."""
+    z = seed.to(tl.uint64) + 0x9E3779B97F4A7C15
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9
+    z = (z ^ z >> 27) * 0x94D049BB133111EB
+    return (z ^ z >> 31).to(tl.int64)
+
+
+@triton.jit
 def uniform(noise: tl.tuple, place: tl.tuple, S: tl.constexpr) -> tl.tensor:
     """24 random bits for each element of a tile, as an fp32 in [0, 2^32)."""
-    key, first_row, first_col = noise
+    key, first_row, first_col, seed = noise
+    if seed != 0:
+        key = _key_of(tl.load(seed.to(tl.pointer_type(tl.int64))))
     row, col = tiles.own_firsts(place, S)
     rows = (row + first_row).to(tl.uint32)[:, None] + tl.arange(0, S.depth).to(tl.uint32)[None, :]
     row_keys = _mix(_mix(rows ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))

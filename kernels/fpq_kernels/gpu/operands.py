@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fpq_kernels.elements import E4M3
 from fpq_kernels.geometry import Geometry, Pair
 from fpq_kernels.gpu.parameters import Buffers, Noise
 from fpq_kernels.gpu.spec import VECTOR_BYTES
 from fpq_kernels.gpu.support import has_kernels
 from fpq_kernels.gpu.tiling import Memory, Stored
-from fpq_kernels.recipe import Recipe, random_key
+from fpq_kernels.recipe import Recipe, Seed, random_key
 from fpq_kernels.stored import StoredMatrix
 
 NO_NOISE = Noise(0, 0, 0)
@@ -41,9 +42,11 @@ def memory_of(matrix: Tensor, *others: Tensor) -> Memory:
     return Memory(matrix.dtype, _strides(matrix), starts % VECTOR_BYTES == 0)
 
 
-def noise_of(geometry: Geometry, seed: int, origin: Pair = (0, 0)) -> Noise:
+def noise_of(geometry: Geometry, seed: Seed, origin: Pair = (0, 0)) -> Noise:
     if not geometry.format.stochastic:
         return NO_NOISE
+    if isinstance(seed, Tensor):
+        return Noise(0, *origin, address(seed))
     key = random_key(seed)
     return Noise(key - (key >> 63 << 64), *origin)  # The launcher takes it as a signed integer.
 
@@ -54,7 +57,7 @@ def has_kernels_for(recipe: Recipe) -> bool:
     if stored is None:
         return has_kernels(recipe.format) and recipe.weights is None
     # The scales of a stored matrix are read, not chosen, so their range does not matter.
-    known = has_kernels(replace(recipe.format, scale_max=448.0))
+    known = has_kernels(replace(recipe.format, scale_max=448.0, scale_element=E4M3))
     return known and isinstance(stored, StoredMatrix) and stored.column_factors is None
 
 

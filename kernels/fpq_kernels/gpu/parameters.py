@@ -51,6 +51,8 @@ class Noise(NamedTuple):
     #: Where the oriented matrix starts within a larger one.
     first_row: I64
     first_col: I64
+    #: Unless it is zero, the address of an int64 seed whose key takes the place of `key`.
+    seed: I64 = 0
 
 
 class Grouping(NamedTuple):

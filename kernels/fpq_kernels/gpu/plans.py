@@ -136,11 +136,30 @@ def band_count(grouped: GroupedGeometry) -> int:
     return grouped.whole.matrix[0] // SQUARE + grouped.count + 1
 
 
-def list_bands(copies: Sequence[GroupedGeometry], arch: int) -> Job:
+def dequantize_squares(grouped: GroupedGeometry, memory: Memory, arch: int) -> Job:
+    whole = grouped.whole
+    spec = tiling.spec_of(whole, memory, arch, grouped=True)
+    spec = replace(spec, run=16, depth=4, columnwise=whole.columnwise)
+    codes, values = (
+        tiling.cut_anywhere(s, whole) for s in (tiling.data_shape(whole), whole.oriented)
+    )
+    spec = replace(
+        spec, data=tiling.loading(spec, codes, tiling.data_strides(whole), 1, memory.aligned)
+    )
+    strides = swap_if(whole.columnwise, memory.strides)
+    stores = tiling.storing(spec, values, strides, memory.dtype.itemsize, memory.aligned)
+    spec, in_band = replace(spec, values=stores), ceil_div(whole.matrix[1], SQUARE)
+    layout, grouping = tiling.layout_of(whole, grouped.stored_scales), tiling.grouping_of(grouped)
+    arguments = in_band, tiling.matrix_of(spec, whole, memory), layout, grouping
+    return Job(squares.dequantize_squares, spec, band_count(grouped) * in_band, arguments)
+
+
+def list_bands(copies: Sequence[GroupedGeometry], arch: int, spoiled: int | None = None) -> Job:
+    """Bad offsets spoil each copy's amax, or else this many fp32 values at its address."""
     first, second, spec = copies[0], copies[-1], Spec(arch)
     arguments = (
-        first.amax_shape[0],
-        second.amax_shape[0],
+        first.amax_shape[0] if spoiled is None else spoiled,
+        second.amax_shape[0] if spoiled is None else 0,
         first.count,
         band_count(first),
         first.whole.matrix[0],

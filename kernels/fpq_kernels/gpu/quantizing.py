@@ -1,6 +1,5 @@
 """The launches behind `quantize`, `quantize_both` and `groups=`. None of them waits."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -8,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpq_kernels.backend import Target
+from fpq_kernels.backend import Stored, Target
 from fpq_kernels.geometry import Geometry, Pair
 from fpq_kernels.gpu import plans, squares
 from fpq_kernels.gpu.launch import Launch, architecture, cached
 from fpq_kernels.gpu.operands import address, memory_of, noise_of
 from fpq_kernels.gpu.parameters import Buffers, Noise
+from fpq_kernels.gpu.spec import VECTOR_BYTES
 from fpq_kernels.gpu.support import has_kernels
 from fpq_kernels.gpu.tiling import Memory
 from fpq_kernels.groups import GroupedGeometry
+from fpq_kernels.recipe import Seed
 
 Copy = Geometry | GroupedGeometry
 
@@ -59,7 +60,7 @@ def quantizer(
 
 
 def quantize_squares(
-    matrix: Tensor, targets: Sequence[Target[Any]], ends: Tensor | None, seed: int, arch: int
+    matrix: Tensor, targets: Sequence[Target[Any]], ends: Tensor | None, seed: Seed, arch: int
 ) -> None:
     """Writes one or two copies of a matrix in one pass, after one pass for their amax."""
     device, copies = matrix.get_device(), tuple(target.geometry for target in targets)
@@ -82,12 +83,28 @@ def quantize_squares(
 
     bands = 0
     if list_bands and ends is not None:
-        shape = plans.band_count(copies[0]), squares.BAND_FIELDS.value
-        held.append(ends.new_empty(math.prod(shape), dtype=torch.int64))
+        held.append(_band_table(ends, copies[0]))
         bands = address(held[-1])
         list_bands(address(ends), bands, buffers[0].observed, buffers[-1].observed)
     for launch in filter(None, (find, quantize)):
         launch(address(matrix), buffers[0], buffers[-1], bands, noise)
+
+
+def dequantize_squares(
+    stored: Stored, ends: Tensor, grouped: GroupedGeometry, out: Tensor, arch: int
+) -> None:
+    """Decodes groups into `out`. Offsets that cannot be right fill it with NaN and zeros."""
+    device, bands = out.get_device(), _band_table(ends, grouped)
+    data, scales, amax = (0 if tensor is None else address(tensor) for tensor in stored)
+    memory = Memory(out.dtype, (grouped.whole.matrix[1], 1), not data % VECTOR_BYTES)
+    list_bands = cached(plans.list_bands, device, (grouped,), arch, out.nbytes // 4)
+    list_bands(address(ends), address(bands), address(out), address(out))
+    launch = cached(plans.dequantize_squares, device, grouped, memory, arch)
+    launch(address(out), Buffers(data, scales, amax, 0), address(bands))
+
+
+def _band_table(ends: Tensor, grouped: GroupedGeometry) -> Tensor:
+    return ends.new_empty(plans.band_count(grouped) * squares.BAND_FIELDS.value, dtype=torch.int64)
 
 
 @lru_cache(maxsize=4096)

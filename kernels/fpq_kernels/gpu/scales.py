@@ -84,15 +84,15 @@ def _fp32_scale(amax: tl.tensor, S: tl.constexpr) -> tl.tuple:
 def _under_tensor_scale(scale: tl.tensor, amax: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Scale times amax can overflow though the result cannot. A power of two changes no bit."""
     large = amax > 2.0**100
-    lowered = amax * tl.where(large, 2.0**-16, 1.0)
+    lowered = amax * tl.where(large, 2.0**-20, 1.0)
     PER_RANGE: tl.constexpr = 1 / (S.element.max * S.format.scale_max)
-    return scale * lowered * PER_RANGE * tl.where(large, 2.0**16, 1.0)
+    return scale * lowered * PER_RANGE * tl.where(large, 2.0**20, 1.0)
 
 
 @triton.jit
-def _candidate(ideal: tl.tensor, to_range: tl.tensor) -> tl.tuple:
-    """The E4M3 scale nearest to the ideal one, and its multiplier from value to element."""
-    scale = round_to(ideal, E4M3)
+def _candidate(ideal: tl.tensor, to_range: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """The block scale nearest to the ideal one, and its multiplier from value to element."""
+    scale = round_to(ideal, tl.constexpr(S.format.scale_element))
     return scale, tl.minimum(_reciprocal(scale * _reciprocal(to_range)), FLOAT32_MAX)
 
 
@@ -147,15 +147,16 @@ def _two_level_scale(
 ) -> tl.tuple:
     to_range = _to_range(amax, S)
     if S.format.four_over_six == "":
-        scale, encode = _candidate(block_amax * (to_range * (1 / S.element.max)), to_range)
+        scale, encode = _candidate(block_amax * (to_range * (1 / S.element.max)), to_range, S)
     else:
         largest = tl.full(block_amax.shape, S.element.max, tl.float32)
         ideal = tl.div_rn(block_amax, largest) * to_range
-        six, four = _candidate(ideal, to_range), _candidate(ideal * 1.5, to_range)
+        six, four = _candidate(ideal, to_range, S), _candidate(ideal * 1.5, to_range, S)
         per_run = amax.broadcast_to(block_amax.shape)
         better = _error(y, four, per_run, S) < _error(y, six, per_run, S)
         scale, encode = tl.where(better, four[0], six[0]), tl.where(better, four[1], six[1])
-    return code_of(scale, E4M3), encode, _under_tensor_scale(scale, amax, S)
+    code = code_of(scale, tl.constexpr(S.format.scale_element))
+    return code, encode, _under_tensor_scale(scale, amax, S)
 
 
 @triton.jit
@@ -184,14 +185,14 @@ def search(
         code, best_error = usual, tl.zeros_like(block_amax)
         for n in range(12):
             candidate = tl.minimum(tl.maximum(usual + tl.where(n < 4, -n, n - 3), least), 126)
-            size, factor = _candidate(value_of(candidate, E4M3), to_range)
+            size, factor = _candidate(value_of(candidate, E4M3), to_range, S)
             error = _searched_error(y, factor, weights, S) * (size * size)
             better = (error < best_error) | (n == 0)
             code, best_error = (
                 tl.where(better, candidate, code),
                 tl.where(better, error, best_error),
             )
-        scale, encode = _candidate(value_of(code, E4M3), to_range)
+        scale, encode = _candidate(value_of(code, E4M3), to_range, S)
         decode = _under_tensor_scale(scale, amax, S)
     else:
         code, encode, _ = _power_of_two_scale(block_amax, S)
@@ -226,7 +227,8 @@ def multiplier(code: tl.tensor, amax: tl.tensor, place: tl.tuple, S: tl.constexp
     elif S.has_table:
         decode = memory.load_per_run((amax + code).permute(1, 0), tl.full((1, 1), 1, tl.int1))
     elif S.format.rule == "two_level":
-        decode = _under_tensor_scale(value_of(code, E4M3), load_amax(amax, place, S), S)
+        scale = value_of(code, tl.constexpr(S.format.scale_element))
+        decode = _under_tensor_scale(scale, load_amax(amax, place, S), S)
     else:
         decode = tl.where(code == 255, float("nan"), _power_of_two(code))
     return decode

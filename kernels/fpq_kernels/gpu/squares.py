@@ -10,7 +10,7 @@ tells a program which group its band is part of.
 import triton
 import triton.language as tl
 
-from fpq_kernels.gpu import codec, memory, spec
+from fpq_kernels.gpu import codec, memory, scales, spec
 from fpq_kernels.gpu.parameters import Buffers, Grouping, Layout, Matrix, Noise
 
 SQUARE = tl.constexpr(spec.SQUARE)
@@ -88,7 +88,7 @@ def _within_group(
 ) -> tl.tuple:
     """A copy's buffers and layout, as a call for the band's group alone would have them."""
     buffers, matrix, layout, grouping = side
-    data, scales, amax, observed = buffers
+    data, stored_scales, amax, observed = buffers
     group, start = tl.maximum(tl.load(entry), 0), tl.load(entry + 1)
     first, extent = tl.load(entry + 4 + 2 * COPY), tl.load(entry + 5 + 2 * COPY)
     rows, blocks, per_128_rows = layout.scale_rows, layout.scale_blocks, layout.per_128_rows
@@ -103,9 +103,46 @@ def _within_group(
         amax += group
     strides = layout.per_32_rows, layout.per_row, layout.per_4_blocks, layout.per_block
     return (
-        (data, scales + first * grouping.per_extent, amax, observed + group),
+        (data, stored_scales + first * grouping.per_extent, amax, observed + group),
         Layout(layout[0], layout[1], rows, blocks, per_128_rows, *strides),
     )
+
+
+@triton.jit
+def _square(
+    side: tl.tuple, bands: tl.tensor, in_band: tl.tensor, COPY: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
+    """A copy's buffers and layout for this program's square, and where that square lies."""
+    matrix = side[1]
+    band = tl.program_id(0).to(tl.uint32) // in_band.to(tl.uint32)
+    left = (tl.program_id(0).to(tl.uint32) - band * in_band.to(tl.uint32)).to(tl.int64) * SQUARE
+    if S.grouped:
+        entry = bands + band.to(tl.int64) * BAND_FIELDS
+        buffers, layout = _within_group(side, entry, COPY, S)
+        start, size, top = tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+        held = tl.where(tl.load(entry) == TAIL, 0, size)
+    else:
+        buffers, layout, start, top = side[0], side[2], 0, band.to(tl.int64) * SQUARE
+        size = matrix.cols if S.columnwise else matrix.rows
+        held = size
+    return buffers, layout, (left, top, start, size, held)
+
+
+@triton.jit
+def _place(
+    matrix: tl.tuple,
+    square: tl.tuple,
+    step: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """The place of a square's tile, where its group runs from row `start` of x to row `end`."""
+    if S.columnwise:
+        place = square[0] + step, start + square[1], matrix.rows, end
+    else:
+        place = start + square[1] + step, square[0], end, matrix.cols
+    return place
 
 
 @triton.jit
@@ -121,28 +158,14 @@ def _over_square(
 ) -> None:
     """Quantizes the tiles of this program's square for one copy, or only raises its amax."""
     matrix = side[1]
-    band = tl.program_id(0).to(tl.uint32) // in_band.to(tl.uint32)
-    left = (tl.program_id(0).to(tl.uint32) - band * in_band.to(tl.uint32)).to(tl.int64) * SQUARE
-    if S.grouped:
-        entry = bands + band.to(tl.int64) * BAND_FIELDS
-        buffers, layout = _within_group(side, entry, COPY, S)
-        start, size, top = tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
-        held = tl.where(tl.load(entry) == TAIL, 0, size)
-    else:
-        buffers, layout, start, top = side[0], side[2], 0, band.to(tl.int64) * SQUARE
-        size = matrix.cols if S.columnwise else matrix.rows
-        held = size
+    buffers, layout, square = _square(side, bands, in_band, COPY, S)
+    _, _, start, size, held = square
+    # Only the tail can start within a byte, which the last group has already written.
+    paired = (start + 1) & -2 if S.columnwise and S.element.codes_per_byte == 2 else start
     for step in range(0, SQUARE, S.tile_rows):
-        if S.columnwise:
-            # Only the tail can start within a byte, which the last group has already written.
-            paired = (start + 1) & -2 if S.element.codes_per_byte == 2 else start
-            place = left + step, top, matrix.rows, held
-            x_place = left + step, start + top, matrix.rows, start + held
-            data_place = left + step, paired + top, matrix.rows, start + size
-        else:
-            place = top + step, left, held, matrix.cols
-            x_place = start + top + step, left, start + held, matrix.cols
-            data_place = start + top + step, left, start + size, matrix.cols
+        place = _place(matrix, square, step, 0, held, S)
+        x_place = _place(matrix, square, step, start, start + held, S)
+        data_place = _place(matrix, square, step, paired, start + size, S)
         values = memory.load_values(x, matrix, x_place, S)
         if AMAX_ONLY:
             codec.raise_amax(values, place, buffers[2], S)
@@ -174,3 +197,28 @@ def quantize_squares(
     if OTHER is not None:
         side = other_buffers, other_matrix, other_layout, other_grouping
         _over_square(x, side, bands, noise, in_band, 1, AMAX_ONLY, OTHER)
+
+
+@triton.jit
+def dequantize_squares(
+    x: tl.tensor,
+    buffers: Buffers,
+    bands: tl.tensor,
+    in_band: tl.int32,
+    matrix: Matrix,
+    layout: Layout,
+    grouping: Grouping,
+    S: tl.constexpr,
+) -> None:
+    """Writes x from its groups' codes and scales, with zeros after the last group."""
+    own, own_layout, square = _square((buffers, matrix, layout, grouping), bands, in_band, 0, S)
+    _, _, start, size, held = square
+    for step in range(0, SQUARE, S.tile_rows):
+        place = _place(matrix, square, step, 0, held, S)
+        data_place = _place(matrix, square, step, start, start + held, S)
+        codes = memory.load_data(own[0], own_layout, data_place, S)
+        code = memory.load_scales(own[1], own_layout, place, S)
+        values = codec.decode(codes, scales.multiplier(code, own[2], place, S), place, S)
+        x_place = _place(matrix, square, step, start, start + size, S)
+        values = tl.where(held > 0, values, 0.0)
+        memory.store_values(x, matrix, x_place, values, tl.constexpr(S.values), S)

@@ -61,12 +61,12 @@ def spec_of(
             # ones.
             spec = replace(spec, run=2 * spec.run, depth=spec.depth // 2)
     strides = swap_if(geometry.columnwise, memory.strides)
-    shape = _cut_anywhere((rows, cols), geometry) if grouped else (rows, cols)
+    shape = cut_anywhere((rows, cols), geometry) if grouped else (rows, cols)
     loads = loading(spec, shape, strides, memory.dtype.itemsize, memory.aligned)
     return replace(spec, values=loads, ragged=fmt.rht and shape[1] % 16 != 0)
 
 
-def _cut_anywhere(shape: Pair, geometry: Geometry) -> Pair:
+def cut_anywhere(shape: Pair, geometry: Geometry) -> Pair:
     """A group may start and end at any row of x, as if that axis had an odd length."""
     return swap_if(geometry.columnwise, (3, shape[not geometry.columnwise]))
 
@@ -100,7 +100,7 @@ def storing(spec: Spec, shape: Pair, strides: Pair, itemsize: int, aligned: bool
 def with_data(spec: Spec, geometry: Geometry, memory: Memory) -> Spec:
     """The spec of a kernel that stores the codes of `quantize`."""
     shape = data_shape(geometry)
-    shape = _cut_anywhere(shape, geometry) if spec.grouped else shape
+    shape = cut_anywhere(shape, geometry) if spec.grouped else shape
     return replace(spec, data=storing(spec, shape, data_strides(geometry), 1, memory.aligned))
 
 

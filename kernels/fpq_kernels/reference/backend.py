@@ -11,7 +11,7 @@ from fpq_kernels.elements import dtype_name
 from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Geometry, swap_if
 from fpq_kernels.host import HostMatrix
-from fpq_kernels.recipe import Recipe
+from fpq_kernels.recipe import Recipe, Seed
 from fpq_kernels.reference import casts, codec, layouts, survey
 from fpq_kernels.reference.blocking import for_each_row, tile_height
 from fpq_kernels.reference.metrics import Comparison, finite, simulated, value_sums
@@ -40,7 +40,7 @@ class ReferenceBackend(ComposedCalls):
         geometry: Geometry,
         out: tuple[Tensor, Tensor, Tensor],
         amax_given: bool,
-        seed: int,
+        seed: Seed,
     ) -> None:
         self._quantize(x, geometry, out, amax_given, seed, None)
 
@@ -55,7 +55,7 @@ class ReferenceBackend(ComposedCalls):
         geometry: Geometry,
         out: Results,
         amax_given: bool,
-        seed: int,
+        seed: Seed,
         weights: Tensor | None,
     ) -> None:
         fmt = geometry.format

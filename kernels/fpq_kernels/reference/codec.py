@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Pair
+from fpq_kernels.recipe import Seed
 from fpq_kernels.reference import casts, hadamard, noise
 from fpq_kernels.reference.blocking import by_tile, for_each_row, from_runs, to_runs
 from fpq_kernels.reference.scales import Scales, fp32_scales, power_of_two_scales, two_level_scales
@@ -45,7 +46,7 @@ def quantize(
     fmt: Format,
     dtype: str,
     amax: Tensor | None,
-    seed: int,
+    seed: Seed,
     origin: Pair = (0, 0),
     weights: Tensor | None = None,
 ) -> Quantized:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fpq_kernels.geometry import Pair
-from fpq_kernels.recipe import random_key
+from fpq_kernels.recipe import Seed, random_key
 
 _MASK = 2**32 - 1
 
@@ -21,9 +21,9 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ x >> 16
 
 
-def uniform(seed: int, origin: Pair, shape: Pair, device: torch.device) -> Tensor:
+def uniform(seed: Seed, origin: Pair, shape: Pair, device: torch.device) -> Tensor:
     """24 random bits in [0, 1) for each element of the oriented matrix."""
-    key = random_key(seed)
+    key = 0 if device.type == "meta" else random_key(seed)
     rows, cols = (
         torch.arange(first, first + size, device=device) & _MASK
         for first, size in zip(origin, shape, strict=True)

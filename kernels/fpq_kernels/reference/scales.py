@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fpq_kernels.elements import E4M3, FLOAT32_MAX
+from fpq_kernels.elements import FLOAT32_MAX
 from fpq_kernels.formats import Format
 from fpq_kernels.reference import casts
 from fpq_kernels.reference.blocking import by_tile, for_each_row
@@ -53,16 +53,16 @@ def fp32_scales(fmt: Format, block_amax: Tensor, dtype: str) -> Scales:
 
 
 def two_level_scales(fmt: Format, block_amax: Tensor, amax: Tensor, runs: Tensor) -> Scales:
-    """NVFP4: an E4M3 scale per block, under an fp32 scale from `amax`, which is [1 or rows, 1]."""
-    element = fmt.element
+    """NVFP4: a byte for each block, under an fp32 scale from `amax`, which is [1 or rows, 1]."""
+    element, kind = fmt.element, fmt.scale_element
     full_range = element.max * fmt.scale_max
     to_range = _to_range(fmt, amax)
 
     def nearest(ideal: Tensor) -> Scales:
-        return scales_of_codes(fmt, casts.encode(E4M3, casts.round_to(E4M3, ideal)), amax)
+        return scales_of_codes(fmt, casts.encode(kind, casts.round_to(kind, ideal)), amax)
 
     def error(scales: Scales) -> Tensor:
-        scale = casts.decode(E4M3, scales.code)[..., None]
+        scale = casts.decode(fmt.scale_element, scales.code)[..., None]
         y = runs * scales.encode[..., None]
         q = casts.round_to(element, y.masked_fill(y.isnan(), element.max))
         deltas = divide((q * scale) * amax[..., None], full_range) - runs
@@ -92,7 +92,7 @@ def scales_of_codes(fmt: Format, code: Tensor, amax: Tensor) -> Scales:
     """The multipliers that one-byte scale codes stand for. Only NVFP4 reads `amax`."""
     if not fmt.has_tensor_scale:
         return _e8m0_scales(code)
-    scale = casts.decode(E4M3, code)
+    scale = casts.decode(fmt.scale_element, code)
     encode = divide(1.0, scale * divide(1.0, _to_range(fmt, amax))).clamp(max=FLOAT32_MAX)
     return Scales(code.to(torch.uint8), encode, decode_scales(fmt, code, amax))
 
@@ -104,6 +104,6 @@ def decode_scales(fmt: Format, code: Tensor, amax: Tensor | None) -> Tensor:
     if amax is None:
         return power_of_two(code.int() - 127).masked_fill(code == 255, math.nan)
     # Scale times amax can overflow though the result cannot. A power of two changes no bit.
-    headroom = torch.where(amax > 2.0**100, 2.0**16, torch.ones_like(amax))
+    headroom = torch.where(amax > 2.0**100, 2.0**20, torch.ones_like(amax))
     per_range = 1 / (fmt.element.max * fmt.scale_max)
-    return ((casts.decode(E4M3, code) * (amax / headroom)) * per_range) * headroom
+    return ((casts.decode(fmt.scale_element, code) * (amax / headroom)) * per_range) * headroom

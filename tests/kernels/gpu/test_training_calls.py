@@ -5,6 +5,10 @@ from itertools import cycle
 import pytest
 import torch
 
+from fpq_kernels import dequantize
+from gpu.agreement import assert_same_sums
+from support.grouping import decoded_groups
+
 pytest.importorskip("triton", reason="triton is not installed")
 
 from fpq_kernels import fake_quantize, quantize, quantize_both
@@ -80,6 +84,13 @@ def test_groups_in_both_orientations(device, fmt, strides):
         for columnwise, results in enumerate(out):
             on_cpu = [tensor.cpu() for tensor in results]
             assert_holds_each_group(on_cpu, x.cpu(), fmt, ends, columnwise=columnwise, **how)
+            read = {"columnwise": columnwise, "scale_layout": layout, "shape": x.shape}
+            found = dequantize(
+                *results, fmt, dtype=BF16, groups=groups.to(device), backend="triton", **read
+            )
+            assert_same_bits(
+                found, decoded_groups(x.cpu(), fmt, ends, columnwise=columnwise, seed=1)
+            )
 
 
 @on("", [(90,)])
@@ -107,3 +118,26 @@ def test_impossible_groups_touch_no_other_memory_and_make_every_amax_nan(device,
     for _, scales, amax in quantize_both(x.to(device), "nvfp4", groups=groups, backend="triton"):
         assert amax.isnan().all()
         assert not scales.view(torch.uint8).any()
+    how = {"columnwise": True, "groups": groups, "backend": "triton"}
+    assert fake_quantize(x.to(device), "nvfp4", **how).isnan().any(1).all()
+
+
+@on(
+    "fmt",
+    [(90, "mxfp8:rht:sr")],
+    exhaustive=[
+        (80, "mxfp8:e5m2:2d:sr"),
+        (100, "mxfp4:rht:sr"),
+        (89, "mxfp6:sr"),
+        (90, "nvfp4:sr:ue5m3"),
+    ],
+)
+def test_a_seed_in_a_tensor_is_read_on_the_device(device, fmt):
+    seed = torch.tensor(-77, device=device)
+    for kind in KINDS:
+        x = hard_tensor(kind, (40, 152), BF16, 2)
+        found = quantize(x.to(device), fmt, seed=seed.add_(20), backend="triton")
+        expected = quantize(x, fmt, seed=int(seed), backend="reference")
+        for a, b in zip(found, expected, strict=True):
+            assert_same_bits(a, b, kind)
+        assert_same_sums(x.to(device), fmt)
