@@ -26,6 +26,8 @@ Mask = NDArray[np.bool_]
 
 #: Harm lasts if it is in this many watched steps in a row, or in two this many steps apart.
 _LASTING_POINTS, _LASTING_STEPS = 3, 10
+#: The share of a level that is enough while a harm goes on.
+_EASE = 0.7
 #: An expert may get few tokens, which makes its figures noisy.
 _EXPERT_POINTS = 4
 #: A run diverges if this share of its weights run away. Within the first steps they are compared
@@ -118,15 +120,17 @@ class Alarms:
             first = self._first[:, places] = np.where(
                 np.isnan(known := self._first[:, places]), levels, known
             )
-            # Once a harm has begun, less growth keeps it going, so that noise does not end it.
-            growth = np.where(self._streak[:, places] > 0, _GROWTH ** (2 / 3), _GROWTH)
-            is_risen = (levels >= _RISING) & (levels >= growth * self._first_half()[:, places])
+            # Once a harm has begun, less keeps it going, so that noise does not end it.
+            eased = levels / np.where(self._streak[:, places] > 0, _EASE, 1)
+            is_risen = (eased >= _RISING) & (eased >= _GROWTH * self._first_half()[:, places])
             if step - self._first_step <= _FIRST_STEPS:
                 is_risen[_RUNAWAY] |= levels[_RUNAWAY] >= _FIRST_GROWTH * first[_RUNAWAY]
             is_risen[_RUNAWAY] &= first[_RUNAWAY] > 0  # A LoRA adapter rightly grows from zero.
             is_expert = self._is_expert[places]
             is_risen[:_RUNAWAY] &= ~is_expert
             is_harmed = (is_risen | (levels >= _SEVERE)) & self._applies[:, places]
+        # NaN is measured as zero, so the other figures of a tensor that has any say nothing.
+        is_harmed[_NONFINITE + 1 :] &= ~is_harmed[_NONFINITE]
         weights = self._applies[_RUNAWAY, places].sum()
         is_harmed[_RUNAWAY] &= is_harmed[_RUNAWAY].sum() >= max(3, _RUNAWAY_SHARE * weights)
 

@@ -66,9 +66,12 @@ def check_log(request: MeasureRequest, stage: Stages) -> LogReport:
     failed = {(failure.name, failure.format, failure.orientation) for failure in failures}
     for row in report.rows:
         row["passed"] = (tensor_name(row), row["format"], row["orientation"]) not in failed
-    alarmed = {failure.name for failure in failures if failure.code == "trend"}
+    alarmed = {failure.name for failure in failures if failure.code in ("trend", "nonfinite")}
     report.findings = [f for f in report.findings if f.code != "trend" or f.name not in alarmed]
     report.command = "check"
+    # The ranking leads with the likely origin of the harm.
+    ranks = {tensor_name(change): n for n, change in enumerate(report.extra["changes"])}
+    failures.sort(key=lambda failure: ranks.get(failure.name or "", len(ranks)))
     report.conclude(failures, report.gaps)
     return report
 
