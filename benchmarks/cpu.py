@@ -108,6 +108,28 @@ def training_calls(x: torch.Tensor) -> None:
         within(f"`fake_quantize` {fmt}", t["fake"], "`clone`", t["clone"], 2)
 
 
+def new_results(x: torch.Tensor) -> None:
+    for fmt in MAIN_FORMATS:
+        jobs = {
+            "both": partial(quantize_both, x, fmt),
+            "apart": lambda fmt=fmt: [quantize(x, fmt, columnwise=way) for way in (False, True)],
+        }
+        t = timed(jobs, 11)
+        within(f"`quantize_both` {fmt}", t["both"], "two calls", t["apart"], 0.85)
+
+
+def recipes(x: torch.Tensor) -> None:
+    targets = {"nvfp4:2d": 1.6, "nvfp4:sr": 2.2, "nvfp4:rht": 2.6, "nvfp4:rht:sr": 3.3}
+    jobs: dict[str, Callable[[], object]] = {"copy": partial(torch.empty_like(x).copy_, x)}
+    for fmt in (targets := targets | {"fp8:1x128": 1.3, "mxfp8": 1.4}):
+        call = partial(quantize, x.half() if fmt == "mxfp8" else x, fmt, columnwise="rht" in fmt)
+        jobs[fmt] = partial(call, out=call())
+    t = timed(jobs, 11)
+    for fmt, target in targets.items():
+        work = f"`quantize` {fmt}{' from fp16' * (fmt == 'mxfp8')}, `out=`"
+        within(work, t[fmt], "copy", t["copy"], target)
+
+
 def small_calls(x: torch.Tensor) -> None:
     small = x[:32, :128].contiguous()
     for fmt in MAIN_FORMATS:
@@ -121,6 +143,9 @@ def small_calls(x: torch.Tensor) -> None:
         t = timed(jobs, 21, calls={"new": 10_000, "out": 15_000, "ao": 400, "measure": 3000})
         faster(f"32x128 {fmt}", t["new"], "eager torchao", t["ao"], 20)
         faster(f"32x128 {fmt}, `out=`", t["out"], "eager torchao", t["ao"], 30)
+        kept = {k: lambda job=jobs[k]: [job() for _ in range(500)] for k in ("new", "ao")}
+        ours, theirs = (seconds / 500 for seconds in timed(kept, 11).values())
+        faster(f"32x128 {fmt}, 500 results kept", ours, "eager torchao", theirs, 20)
         within(f"32x128 `measure` {fmt}", t["measure"], "`quantize`", t["new"], 4)
 
 
@@ -231,6 +256,8 @@ SECTIONS = {
     "quantize": quantizing,
     "search": searching,
     "training": training_calls,
+    "new": new_results,
+    "recipes": recipes,
     "small": small_calls,
     "formats": every_format,
     "stored": stored,

@@ -1,4 +1,4 @@
-"""Runs the GPU tests and benchmarks, offline and within eight minutes, and writes one report.
+"""Runs the GPU tests and benchmarks, offline and within ten minutes, and writes one report.
 
     python benchmarks/gpu_report.py [--output gpu-report.md] [--rehearse]
 
@@ -41,10 +41,12 @@ class Outcome(NamedTuple):
 
 
 def parts(rehearse: bool) -> list[Part]:
-    """The limits add up to less than eight minutes. Later parts reuse the tests' kernels."""
+    """The limits add up to less than ten minutes. Later parts reuse the tests' kernels."""
     tests = ["-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
     kernels, stats = ["benchmarks/gpu.py", "--no-rivals"], ["benchmarks/gpu_stats.py"]
+    models = ["benchmarks/gpu_models.py"]
     if rehearse:
+        models += ["--device", "cpu", "--width", "64"]
         tests += ["tests/kernels/gpu/test_launch.py", "-k", "importing_the_package"]
         kernels += ["--device", "cpu", "--size", "128", "--seconds", "0"]
         stats += ["--device", "cpu", "--layers", "0", "--experts", "2"]
@@ -55,6 +57,7 @@ def parts(rehearse: bool) -> list[Part]:
         Part("Tests", tests, 230),
         Part("Kernels", kernels, 130),
         Part("fpq stats", stats, 95),
+        Part("eval, GPTQ and watch", models, 110),
         Part("Environment", ["-c", _ENVIRONMENT], 20),
     ]
 

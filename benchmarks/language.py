@@ -11,7 +11,8 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fpqcli.models.language_model import sequences
+from fpqcli.models.text.corpus import open_corpus
+from fpqcli.models.text.sequences import sequences
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -29,7 +30,9 @@ def texts() -> tuple[str, dict[str, str]]:
 
 
 def saved_ids(model: str, text: str, shape: tuple[int, int], path: Path) -> Path:
-    np.save(path, sequences(AutoTokenizer.from_pretrained(model), text, *shape).numpy())
+    path.with_suffix(".txt").write_text(text, encoding="utf-8")
+    corpus = open_corpus([path.with_suffix(".txt")])
+    np.save(path, sequences(AutoTokenizer.from_pretrained(model), corpus, *shape))
     return path
 
 

@@ -68,7 +68,7 @@ def step_costs(folder: Path, device: str, tokens: int) -> None:
 
     times = timing.timed({"plain": step, "watched": watched}, 2)
     timing.within(
-        "A watched step, both formats", times["watched"], "a plain step", times["plain"], 2
+        "A watched step, both formats", times["watched"], "a plain step", times["plain"], 1.5
     )
     start = time.perf_counter()
     with_torchao()

@@ -63,6 +63,7 @@ SHARED = {
     "reference": Flag("--reference", "ORIGINAL", "The checkpoint that this one is compared with."),
     "dump": Flag("--dump", "DIR", "Layer inputs and gradients, from `fpq capture`."),
     "calibrate": Flag("--calibrate", "FILE", "Get the inputs by running this text, or `self`."),
+    "column": Flag("--column", "NAME", "The field of a record that has its text or its chat."),
     "steps": Flag("--steps", "N", "The most sequences to run. Default: 16.", min=1),
     "length": Flag("--length", "N", "Tokens in a sequence. Default: 512.", min=2),
     "kv_cache": Flag("--kv-cache", "FORMAT", "fp8: calibrate scales for the KV cache."),

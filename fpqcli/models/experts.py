@@ -71,7 +71,7 @@ class ExpertsModule:
         else:
             choices = routing[0].reshape(len(x), -1)
             experts, order = choices.flatten().sort(stable=True)
-            tokens, shares = order // choices.shape[1], routing[1].detach().flatten()[order, None]
+            tokens, shares = order // choices.shape[1], routing[1].flatten()[order, None]
         ends = torch.searchsorted(experts, torch.arange(count + 1, device=x.device)).tolist()
         spans = (slice(*pair) for pair in pairwise(ends))
         return [
@@ -89,7 +89,7 @@ class ExpertsModule:
 
     def _read(self, values: Sequence[Any], dtype: torch.dtype | None) -> Reading:
         x, count = token_rows(values[0], dtype), len(local_part(self.module.down_proj))
-        routes = self.routes(x, list(map(local_part, values[1:])), count)
+        routes = self.routes(x, [local_part(v).detach() for v in values[1:]], count)
         tokens = len(x) // count if self.is_dense else len(x)
 
         def seen() -> Iterator[Seen]:

@@ -1,11 +1,14 @@
 """Small facts about the job that a model runs in, and checks of the arguments that describe it."""
 
 import os
+import re
 
 import torch
 
 from fpq_kernels.transfer import indexed
 from fpqcli.errors import FpqError
+from fpqcli.runtime.launch import ranks
+from fpqcli.runtime.memory import memory_limit
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -23,6 +26,8 @@ def chosen_device(device: str) -> str:
     """Resolves "auto", and gives a GPU its index. Running a model is enough work for any GPU."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda" and ranks().local_size > 1:
+        device = f"cuda:{ranks().local_rank % torch.cuda.device_count()}"
     return indexed(device)
 
 
@@ -30,3 +35,18 @@ def first_line(error: BaseException) -> str:
     """An exception's class and the first line of its message, to quote within a sentence."""
     words = str(error).strip().partition("\n")[0].rstrip(".")
     return words if isinstance(error, FpqError) else f"{type(error).__name__}: {words}"
+
+
+def memory_of(device: str) -> int:
+    """The bytes of memory that work on this device can have at most."""
+    return memory_limit() if device == "cpu" else torch.cuda.mem_get_info(device)[1]
+
+
+def require_not_out_of_memory(error: BaseException, device: str) -> None:
+    """Raises a plain message if torch's error means that an allocation failed."""
+    if isinstance(error, torch.OutOfMemoryError):
+        raise FpqError(
+            f"{device} ran out of memory. Lower --length, or use --device cpu."
+        ) from None
+    if isinstance(error, RuntimeError) and re.search("can't allocate memory|bad_alloc", str(error)):
+        raise FpqError("the machine ran out of memory. Lower --length or --steps.") from None

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fpqcli.engines.roles import is_head
 from fpqcli.errors import FileError, FpqError
@@ -17,6 +16,8 @@ from fpqcli.models.job import chosen_device
 from fpqcli.models.linear_layers import find_layers
 from fpqcli.models.recorder import recording
 from fpqcli.models.steps import Sampling
+from fpqcli.models.text.corpus import Corpus
+from fpqcli.models.text.sequences import ABSENT, sequences
 from fpqcli.runtime.paths import expanded
 
 try:
@@ -25,15 +26,12 @@ try:
 except ImportError:
     raise FpqError("running a model needs transformers. Run: pip install transformers") from None
 
-#: More than any ordinary text has. Of a longer text, only this much is tokenized.
-_CHARACTERS_PER_TOKEN = 32
-
 
 @dataclass(frozen=True)
 class Calibration:
     """The text to run, how it is cut into sequences, and which layers and tokens are kept."""
 
-    text: str
+    text: Corpus
     steps: int
     length: int
     max_tokens: int
@@ -79,7 +77,8 @@ def capture_model(
     try:
         model.to(device)
         with recording(model, folder, layers, sampling):
-            for tokens in batches.to(device):
+            for row in batches:
+                tokens = torch.from_numpy(row[row != ABSENT]).to(device)
                 model(input_ids=tokens[None], labels=tokens[None], use_cache=False).loss.backward()
                 progress(1, len(batches))
     except torch.OutOfMemoryError:
@@ -89,23 +88,6 @@ def capture_model(
         advice = "Try a lower --length, and check that the tokenizer is this model's."
         raise FileError(location, f"cannot run it ({_reason(error)}). {advice}") from error
     return batches.shape[0], batches.shape[1]
-
-
-def sequences(tokenizer: Any, text: str, count: int, length: int) -> Tensor:
-    """Up to `count` rows of tokens, spread over the text. Equal lengths weigh tokens equally."""
-    piece = length * _CHARACTERS_PER_TOKEN
-    if len(text) > count * piece:
-        starts = (n * (len(text) // count) for n in range(count))
-        text = "\n".join(text[start : start + piece] for start in starts)
-    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    first = tokenizer.bos_token_id
-    opening = [first] if tokenizer("a")["input_ids"][:1] == [first] else []
-    size = min(length - len(opening), len(tokens))
-    if not size or size + len(opening) < 2:
-        raise FpqError("the text gives fewer than two tokens. Check it, and the model's tokenizer.")
-    count = min(count, len(tokens) // size)
-    starts = (n * (len(tokens) // count) for n in range(count))
-    return torch.tensor([opening + tokens[start : start + size] for start in starts])
 
 
 def _has_fast_bfloat16(device: str) -> bool:

@@ -18,6 +18,7 @@ from fpqcli.checkpoints.writing.header import CODES
 from fpqcli.engines.fusion import FusedLayers
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
+from fpqcli.models.text.sequences import Ids
 from fpqcli.quantizing.decoding import decoded_checkpoint
 from fpqcli.quantizing.encoded import CacheScales, Provider
 from fpqcli.quantizing.inputs import Inputs, tokens_for_ranges
@@ -70,11 +71,22 @@ class Assignment:
     norms: dict[str, TensorInfo] = field(default_factory=dict)
     cache_scales: list[CacheScales] = field(default_factory=list)
     provider: Provider = lambda _: None
+    #: The sequences that a calibration ran.
+    calibration_ids: Ids | None = None
 
     @property
     def needs_calibration(self) -> bool:
         """Whether the model must be run on text, or a solver on a dump's tokens."""
         return bool(self.groups) and (self.inputs.origin is not None or self.method.needs_moments)
+
+    def foreseen(self) -> "Assignment":
+        """A copy with the schemes that a calibration will give, to refuse things before it."""
+        quantizes_inputs = self.inputs.origin is not None and not self.weight_only
+        groups = [
+            replace(g, scheme=g.scheme._replace(activations=True), input_amax=1.0)
+            for g in self.groups
+        ]
+        return replace(self, groups=groups if quantizes_inputs else self.groups)
 
     def with_norms(self, checkpoint: Checkpoint) -> Checkpoint:
         """The checkpoint with each smoothed norm in place of its original."""

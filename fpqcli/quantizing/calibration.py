@@ -1,15 +1,18 @@
 """Learns what each layer's inputs are, and has the method choose the layer's bytes by them.
 
 The inputs come from running the model on text a block at a time, or from a dump. It needs torch.
+Under torchrun the ranks divide the sequences, add up their moments, and divide the layers to solve.
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -18,12 +21,13 @@ from torch import Tensor
 from fpq_kernels.internal import E4M3, swap_if
 from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION, item_type
+from fpqcli.checkpoints.dumps import Recording
 from fpqcli.checkpoints.layouts.rescalings import sole_norm
 from fpqcli.checkpoints.names import key_of
 from fpqcli.checkpoints.tensors import TensorInfo, model_config, plain_tensor
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
-from fpqcli.models.job import chosen_device
+from fpqcli.models.job import chosen_device, memory_of, require_not_out_of_memory
 from fpqcli.models.moments import InputMoments
 from fpqcli.models.sources import Source
 from fpqcli.quantizing.assignment import Assignment, ScaleGroup
@@ -32,7 +36,10 @@ from fpqcli.quantizing.inputs import require_enough_text
 from fpqcli.quantizing.methods.smoothing import smooth
 from fpqcli.quantizing.saved_work import BlockRecord, SavedWork
 from fpqcli.results.rows import grouped
+from fpqcli.runtime.devices import Compute
+from fpqcli.runtime.memory import require_memory
 from fpqcli.runtime.progress import Stages
+from fpqcli.runtime.ranks import Ranks
 
 if TYPE_CHECKING:
     from fpqcli.models.streaming.layers import StreamedLinear
@@ -40,113 +47,151 @@ if TYPE_CHECKING:
 
 #: The sequences and the length of a model's own text. Its seed is not that of `eval`'s own text.
 _SAMPLED_SHAPE, _SEED = (32, 256), 2**31
+_GROUPS_IN_A_RECORD = 8
 
 
-def calibrate(assignment: Assignment, folder: Path, device: str, stage: Stages) -> None:
+def calibrate(assignment: Assignment, folder: Path | None, compute: Compute, stage: Stages) -> None:
     """Adds input scales, smoothed norms, KV-cache scales and chosen bytes to an assignment.
 
     The bytes stay in `folder` until they are written. Work that an earlier run with the same inputs
-    left there is not done again.
+    left there is not done again. A rank with no folder only helps the others.
     """
-    run: Callable[[SavedWork, Stages], None]
-    if assignment.inputs.dump:
-        run, tokens = partial(_from_dump, assignment, chosen_device(device)), None
-    else:
-        tokens = _tokens(assignment, _model(assignment, device), stage)
-        run = partial(_from_text, assignment, device, tokens)
-    work = SavedWork(folder, _fingerprint(assignment, tokens))
-    if work.records:
+    device, ranks, tokens = chosen_device(compute.device), compute.ranks, None
+    if not assignment.inputs.dump:
+        tokens = _tokens(assignment, _model(assignment, device), ranks, stage)
+        assignment.calibration_ids = tokens.numpy()
+    work = SavedWork(folder, _fingerprint(assignment, tokens)) if folder else None
+    if work and work.records:
         message = "it went on from the work that an interrupted run had saved."
         assignment.layers.findings.append(Finding("resumed", "info", None, message))
-    run(work, stage)
-    if work.forget_damaged():  # A long run may lose files to a cleaner of scratch space.
-        run(work, stage)
-    _take_results(assignment, work)
+    solver = _Solver(assignment, device, ranks, work)
+    run = partial(_from_dump, solver) if tokens is None else partial(_from_text, solver, tokens)
+    try:
+        run(stage)
+        # A long run may lose files to a cleaner of scratch space.
+        if any(ranks.exchange(bool(work and work.forget_damaged()))):
+            run(stage)
+    except RuntimeError as error:
+        require_not_out_of_memory(error, device)
+        raise
+    if work:
+        _take_results(assignment, work)
 
 
-def _from_text(
-    assignment: Assignment, device: str, tokens: Tensor, work: SavedWork, stage: Stages
-) -> None:
-    from fpqcli.models.streaming.observing import observed_blocks
+class _Job(NamedTuple):
+    """A group of weights, where to read them, and what gives this rank's sums of their inputs."""
 
-    model = _model(assignment, device)
+    group: ScaleGroup
+    sources: Sequence[Source]
+    inputs: Callable[[], InputMoments]
+
+
+@dataclass
+class _Solver:
+    assignment: Assignment
+    device: str
+    ranks: Ranks
+    work: SavedWork | None
+
+    def finished(self) -> set[int]:
+        """The numbers of the records that every rank with a folder has."""
+        held = self.ranks.exchange(set(self.work.records) if self.work else None)
+        return set.intersection(*(numbers for numbers in held if numbers is not None))
+
+    def solve(self, jobs: Sequence[_Job], record: BlockRecord) -> None:
+        """Saves each group's bytes, and adds the rest to `record`. The ranks take turns."""
+        ranks = self.ranks
+        for first in range(0, len(jobs), ranks.size):
+            own = None
+            for owner, job in enumerate(jobs[first : first + ranks.size]):
+                (inputs := job.inputs()).merge(ranks, owner, self.device)
+                own = (job, inputs) if owner == ranks.rank else own
+            del inputs
+            for part, weights in filter(None, ranks.exchange(own and self._solved(*own))):
+                record.input_amaxes |= part.input_amaxes
+                record.norms |= part.norms
+                if self.work:
+                    self.work.save_weights(record, weights)
+
+    def _solved(self, job: _Job, inputs: InputMoments) -> tuple[BlockRecord, dict[str, Encoded]]:
+        """The method takes a group's weights as one matrix. Smoothing changes `inputs`."""
+        assignment, (group, sources, _), record = self.assignment, job, BlockRecord()
+        whole, ends = None, list(accumulate((source.shape[0] for source in sources), initial=0))
+        if solve := assignment.method.solve:
+            weight = torch.empty(ends[-1], sources[0].shape[1], device=self.device)
+            for source, start in zip(sources, ends, strict=False):
+                for band in source.bands:
+                    weight[start:][band] = source.read(band)
+            if not math.isfinite(amax := float(torch.stack(weight.aminmax()).abs().max())):
+                advice = "Mend the checkpoint, or leave it as it is with --exclude."
+                problem = f"{group.tensors[0].name}: it holds NaN or Inf"
+                raise FileError(assignment.layers.checkpoint.label, f"{problem}. {advice}")
+            if inputs.tokens and (norm := _norm_to_smooth(assignment, group)):
+                record.norms[norm.name] = smooth(norm, weight, inputs)
+                amax = float(torch.stack(weight.aminmax()).abs().max())
+            whole = solve(weight, inputs, group.scheme.format, amax)
+        record.input_amaxes = {t.name: inputs.amax for t in group.tensors if inputs.tokens}
+        return record, {
+            tensor.name: whole._replace(codes=whole.codes[rows], scales=whole.scales[rows])
+            for tensor, rows in zip(group.tensors, map(slice, ends, ends[1:]), strict=True)
+            if whole
+        }
+
+
+def _from_text(solver: _Solver, tokens: Tensor, stage: Stages) -> None:
+    from fpqcli.models.streaming.observing import Observation
+
+    assignment, ranks, finished = solver.assignment, solver.ranks, solver.finished()
+    model = _model(assignment, solver.device)
     layers, last = _layers_of_groups(assignment, model), len(model.blocks)
     by_block = grouped(layers, lambda g: last if layers[g][0].block is None else layers[g][0].block)
     # The layers of a group have one input, so the first stands for them all.
-    moments = {
-        layers[group][0]: InputMoments(assignment.method.needs_moments)
-        for number in by_block.keys() - work.records.keys()
-        for group in by_block[number]
-    }
+    wanted = {layers[group][0] for n in by_block.keys() - finished for group in by_block[n]}
+    seen = Observation(model, wanted, assignment.method.needs_moments)
     with stage("calibrated", "blocks") as progress:
-        for number, cache in observed_blocks(model, tokens, moments, assignment.inputs.kv_cache):
-            if number not in work.records:
-                record, weights = BlockRecord(), dict[str, Encoded]()
-                for group in by_block.get(number, ()):
-                    inputs = moments.pop(layers[group][0])
-                    sources = [layer.source for layer in layers[group]]
-                    weights |= _solved(
-                        assignment, group, sources, inputs, model.context.device, record
-                    )
-                    record.input_amaxes |= {
-                        t.name: inputs.amax for t in group.tensors if inputs.tokens
-                    }
-                if cache:
-                    scales = (amax / E4M3.max or 1.0 for amax in cache)
-                    record.cache_scales = CacheScales(number, model.attention_name(number), *scales)
-                work.save(number, record, weights)
+        for number in seen.blocks(tokens[ranks.rank :: ranks.size], assignment.inputs.kv_cache):
+            if number not in finished:
+                jobs = [
+                    _Job(g, [layer.source for layer in layers[g]], partial(seen.take, layers[g][0]))
+                    for g in by_block.get(number, ())
+                ]
+                solver.solve(jobs, record := BlockRecord())
+                if ranges := list(filter(None, ranks.exchange(seen.cache_ranges.get(number)))):
+                    scales = (max(amaxes) / E4M3.max or 1.0 for amaxes in zip(*ranges, strict=True))
+                    name = ranks.exchange(ranks.rank or model.attention_name(number))[0]
+                    record.cache_scales = CacheScales(number, str(name), *scales)
+                if solver.work:
+                    solver.work.save(number, record)
             progress(int(number < last), last)
 
 
-def _from_dump(assignment: Assignment, device: str, work: SavedWork, stage: Stages) -> None:
-    """A dump has no blocks, so each group is saved by itself."""
+def _from_dump(solver: _Solver, stage: Stages) -> None:
+    """A dump has no blocks, so a record is saved for each few groups."""
+    assignment, ranks, finished = solver.assignment, solver.ranks, solver.finished()
+
+    def inputs_of(recording: Recording | None) -> InputMoments:
+        inputs = InputMoments(True)
+        for sample in recording.samples[ranks.rank :: ranks.size] if recording else ():
+            rows = torch.from_numpy(np.array(sample.inputs.floats())).to(solver.device)
+            inputs.add(rows.nan_to_num(0.0, 0.0, 0.0))
+        return inputs
+
+    def job_of(group: ScaleGroup) -> _Job:
+        recording = assignment.recordings.get(group.tensors[0])
+        flipped = bool(recording and recording.input_first)
+        sources = [
+            Source(t, t.name, swap_if(flipped, t.view.matrix), 0, flipped) for t in group.tensors
+        ]
+        return _Job(group, sources, partial(inputs_of, recording))
+
     with stage("calibrated", "layers") as progress:
-        for number, group in enumerate(assignment.groups):
-            if number not in work.records:
-                recording, inputs = assignment.recordings.get(group.tensors[0]), InputMoments(True)
-                for sample in recording.samples if recording else ():
-                    rows = torch.from_numpy(np.array(sample.inputs.floats())).to(device)
-                    inputs.add(rows.nan_to_num(0.0, 0.0, 0.0))
-                flipped = bool(recording and recording.input_first)
-                sources = [
-                    Source(t, t.name, swap_if(flipped, t.view.matrix), 0, flipped)
-                    for t in group.tensors
-                ]
-                record = BlockRecord()
-                work.save(
-                    number, record, _solved(assignment, group, sources, inputs, device, record)
-                )
-            progress(1, len(assignment.groups))
-
-
-def _solved(
-    assignment: Assignment,
-    group: ScaleGroup,
-    sources: Sequence[Source],
-    inputs: InputMoments,
-    device: str,
-    record: BlockRecord,
-) -> dict[str, Encoded]:
-    """The bytes that the method chooses for a group's weights, which it takes as one matrix.
-
-    Smoothing changes `inputs`, and adds the new norm to `record`.
-    """
-    if (solve := assignment.method.solve) is None:
-        return {}
-    weight = torch.cat([s.read(band).to(device).float() for s in sources for band in s.bands])
-    if not weight.isfinite().all():
-        advice = "Mend the checkpoint, or leave it as it is with --exclude."
-        problem = f"{group.tensors[0].name}: it holds NaN or Inf"
-        raise FileError(assignment.layers.checkpoint.label, f"{problem}. {advice}")
-    if inputs.tokens and (norm := _norm_to_smooth(assignment, group)):
-        record.norms[norm.name] = smooth(norm, weight, inputs)
-    if (whole := solve(weight, inputs, group.scheme.format, float(weight.abs().max()))) is None:
-        return {}
-    ends = list(accumulate((source.shape[0] for source in sources), initial=0))
-    return {
-        tensor.name: whole._replace(codes=whole.codes[rows], scales=whole.scales[rows])
-        for tensor, rows in zip(group.tensors, map(slice, ends, ends[1:]), strict=True)
-    }
+        for first in range(0, len(assignment.groups), _GROUPS_IN_A_RECORD):
+            groups = assignment.groups[first : first + _GROUPS_IN_A_RECORD]
+            if first not in finished:
+                solver.solve(list(map(job_of, groups)), record := BlockRecord())
+                if solver.work:
+                    solver.work.save(first, record)
+            progress(len(groups), len(assignment.groups))
 
 
 def _norm_to_smooth(assignment: Assignment, group: ScaleGroup) -> TensorInfo | None:
@@ -199,21 +244,45 @@ def _layers_of_groups(
     return {g: [by_key[key_of(tensor.name)] for tensor in g.tensors] for g in assignment.groups}
 
 
-def _tokens(assignment: Assignment, model: "StreamedModel", stage: Stages) -> Tensor:
+def _tokens(assignment: Assignment, model: "StreamedModel", ranks: Ranks, stage: Stages) -> Tensor:
+    """Also refuses a text that is too short, and work that cannot fit in memory."""
     from fpqcli.models.streaming.tokens import sampled_tokens, tokens_of_text
 
-    inputs = assignment.inputs
-    widths = {
-        g: layers[0].source.shape[1] for g, layers in _layers_of_groups(assignment, model).items()
-    }
+    inputs, layers = assignment.inputs, _layers_of_groups(assignment, model)
+    _require_room(assignment, model, layers, 0)
+    tokens = torch.empty(0)
     if inputs.text is not None:
         tokens = tokens_of_text(inputs.text, model, inputs.steps, inputs.length)
-    else:
+    elif ranks.rank == 0:
         with stage("sampled", "tokens") as progress:
             shape = inputs.steps or _SAMPLED_SHAPE[0], inputs.length or _SAMPLED_SHAPE[1]
             tokens = sampled_tokens(model, *shape, _SEED, progress)
+    tokens = ranks.exchange(tokens)[0]
+    widths = {group: own[0].source.shape[1] for group, own in layers.items()}
     require_enough_text(inputs, tokens.numpy(), *assignment.tokens_needed(widths))
+    _require_room(assignment, model, layers, int((tokens >= 0).sum()) // ranks.size)
     return tokens
+
+
+def _require_room(
+    assignment: Assignment,
+    model: "StreamedModel",
+    layers: Mapping[ScaleGroup, Sequence["StreamedLinear"]],
+    tokens: int,
+) -> None:
+    """Counts two hidden states for each token, and the fp32 arrays that the largest solve holds."""
+    shapes = [
+        (sum(x.source.shape[0] for x in own), own[0].source.shape[1]) for own in layers.values()
+    ]
+    copies, squares = (
+        (2, 1.5) if assignment.method.needs_moments else (bool(assignment.method.solve), 0)
+    )
+    items = max(copies * rows * cols + squares * cols**2 for rows, cols in shapes)
+    advice = (
+        "Lower --steps or --length." if tokens else "Use a larger machine, or another --method."
+    )
+    needed = int(4 * (items + 2 * tokens * model.hidden_size))
+    require_memory(needed, memory_of(model.context.device), "the calibration", advice)
 
 
 def _fingerprint(assignment: Assignment, tokens: Tensor | None) -> object:

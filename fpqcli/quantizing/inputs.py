@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fpqcli.checkpoints.dumps import Dump
 from fpqcli.errors import FpqError
+from fpqcli.models.text.corpus import Corpus
+from fpqcli.models.text.sequences import ABSENT, Ids, runs_in
 
 #: Text counts as new wherever its last few tokens have not come together before.
 _RUN_TOKENS = 4
@@ -19,7 +18,7 @@ class Inputs:
     dump: Dump | None = None
     #: What `--calibrate` names, and its text. That is None if the model is to write its own.
     origin: str | None = None
-    text: str | None = None
+    text: Corpus | None = None
     #: The most sequences to run, and their length. None is the default.
     steps: int | None = None
     length: int | None = None
@@ -41,7 +40,7 @@ def tokens_for_ranges(hidden_size: int) -> int:
     return min(256, max(32, hidden_size // 2))
 
 
-def require_enough_text(inputs: Inputs, ids: NDArray[np.int64], needed: int, purpose: str) -> None:
+def require_enough_text(inputs: Inputs, ids: Ids, needed: int, purpose: str) -> None:
     """Raises if the tokens are too few, or too repetitive, for the `purpose`."""
     flags = "--steps and --length"
     is_cut = inputs.text is None or (inputs.steps, inputs.length) != (None, None)
@@ -51,11 +50,9 @@ def require_enough_text(inputs: Inputs, ids: NDArray[np.int64], needed: int, pur
         else "Pass a longer text" + f", or raise {flags}" * is_cut
     )
     need = f"{purpose} takes at least {needed:,}"
-    if ids.size < needed:
-        problem = f"--calibrate {inputs.origin} gives only {ids.size:,} tokens, and {need}"
+    if (count := int((ids != ABSENT).sum())) < needed:
+        problem = f"--calibrate {inputs.origin} gives only {count:,} tokens, and {need}"
         raise FpqError(f"{problem}. {advice}: a few thousand tokens are best.")
-    if needed and inputs.text is not None:
-        runs = np.lib.stride_tricks.sliding_window_view(ids.ravel(), _RUN_TOKENS)
-        if 2 * (new := len(np.unique(runs, axis=0))) < needed:
-            problem = f"--calibrate {inputs.origin} repeats about {new:,} tokens, and {need}"
-            raise FpqError(f"{problem}. Pass a longer and more varied text.")
+    if inputs.text is not None and 2 * (new := len(runs_in(ids, _RUN_TOKENS))) < needed:
+        problem = f"--calibrate {inputs.origin} repeats about {new:,} tokens, and {need}"
+        raise FpqError(f"{problem}. Pass a longer and more varied text.")

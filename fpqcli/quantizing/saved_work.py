@@ -49,8 +49,8 @@ class SavedWork:
                 self._keep(int(number), msgspec.json.decode(text, type=BlockRecord))
         self.forget_damaged()
 
-    def save(self, number: int, record: BlockRecord, weights: Mapping[str, Encoded]) -> None:
-        """Saves one block. Its record goes last, so a block that was cut short is done again."""
+    def save_weights(self, record: BlockRecord, weights: Mapping[str, Encoded]) -> None:
+        """Saves some weights of a block, and notes them in its record."""
         with writing(self.root):
             self.folder.mkdir(parents=True, exist_ok=True)
             for name, weight in weights.items():
@@ -60,6 +60,11 @@ class SavedWork:
                 self._file(name).write_bytes(file.getbuffer())
                 record.checksums[name] = _digest(file.getvalue())
                 record.fallbacks |= {name: weight.fallback} if weight.fallback else {}
+
+    def save(self, number: int, record: BlockRecord) -> None:
+        """A block's record goes after its weights, so a block that was cut short is done again."""
+        with writing(self.root):
+            self.folder.mkdir(parents=True, exist_ok=True)
             text = msgspec.json.encode(record)
             for stale in self.folder.glob(f"{number}-*.json"):
                 stale.unlink()

@@ -6,7 +6,7 @@ from pathlib import Path
 from fpqcli.runtime.ranks import ALONE, Ranks
 
 _MARK = "TORCHELASTIC_RUN_ID"
-_DIVIDED = ("stats", "check", "lint")
+_DIVIDED = ("stats", "check", "lint", "eval", "quantize")
 _joined: list[Ranks] = []
 
 

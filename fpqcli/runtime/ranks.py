@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -35,6 +35,13 @@ class Ranks:
         `task` describes all of the work, which must be the same on every rank.
         """
         return ()
+
+    def exchange(self, found: T) -> Sequence[T]:
+        """What every rank found, on every rank."""
+        return [found]
+
+    def add_up(self, values: Any, owner: int) -> None:
+        """Adds every rank's tensor to that of `owner`. The others' are left undefined."""
 
     def fail(self, cause: str) -> str | None:
         """Tells the other ranks of a failure. Returns what this rank should print, if anything."""

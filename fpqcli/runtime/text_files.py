@@ -1,34 +1,34 @@
 """Text that people edit: it may have a byte-order mark, or be UTF-16 as PowerShell writes it."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 from fpqcli.errors import FileError
+
+_PIECE_BYTES = 1 << 20
 
 
 def read_text(path: Path, what: str) -> str:
     """Reads a whole text file. `what` names it in an error, as in "the baseline"."""
+    return "".join(text_pieces(lambda: path.open("rb"), path, what))
+
+
+def text_pieces(opened: Callable[[], BinaryIO], label: object, what: str) -> Iterator[str]:
+    """Reads the text of the stream that `opened` gives, a piece at a time."""
+    line = 1
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8-sig")
+        with opened() as file:
+            data = file.read(_PIECE_BYTES)
+            wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            pieces = chain([data], iter(lambda: file.read(_PIECE_BYTES), b""))
+            for text in codecs.iterdecode(pieces, "utf-16" if wide else "utf-8-sig"):
+                yield text
+                line += text.count("\n")
     except OSError as error:
-        raise FileError(path, f"cannot read {what} ({error.strerror}).") from None
+        raise FileError(label, f"cannot read {what} ({error.strerror}).") from None
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise FileError(path, f"line {line} is not UTF-8. Save the file as UTF-8.") from None
-
-
-def read_texts(paths: Sequence[Path]) -> str:
-    """Joins the files that `--text` names."""
-    return "\n\n".join(map(_read_prose, paths))
-
-
-def _read_prose(path: Path) -> str:
-    text = read_text(path, "the text")
-    if not text.strip():
-        raise FileError(path, "it holds no text.")
-    if text.startswith("version https://git-lfs.github.com/spec/"):
-        raise FileError(path, "it is a Git LFS pointer, not the text. Run `git lfs pull`.")
-    return text.replace("\r\n", "\n")
+        line += error.object.count(b"\n", 0, error.start)
+        raise FileError(label, f"line {line} is not UTF-8. Save the file as UTF-8.") from None

@@ -1,4 +1,4 @@
-"""The ranks of a job that torchrun started. Only small records pass between them, over gloo."""
+"""The ranks of a job that torchrun started. What passes between them goes over gloo."""
 
 import hashlib
 import os
@@ -24,7 +24,7 @@ T = TypeVar("T")
 #: One rank may have far more to do than another. One that dies is noticed at once.
 _PATIENCE = timedelta(days=30)
 _POLL_SECONDS = 0.5
-_FAILURE = "failure"
+_FAILURE, _ENDED = "failure", "another rank ended before its share was done"
 
 
 class TorchRanks(Ranks):
@@ -53,7 +53,7 @@ class TorchRanks(Ranks):
         text = ascii((version("fpqcli"), *task))
         sent = hashlib.sha256(text.encode()).digest(), None if self.rank == 0 else found
         everyone: list[Any] = [None] * self.size
-        with _waiting("another rank ended before its share was done"):
+        with _waiting(_ENDED):
             dist.gather_object(sent, everyone if self.rank == 0 else None)
             if self.rank:
                 raise ShareDoneError(self._shared_status(0))
@@ -65,6 +65,17 @@ class TorchRanks(Ranks):
                     "the same files, flags, configuration and version of fpq."
                 )
         return [theirs for _, theirs in everyone[1:]]
+
+    def exchange(self, found: T) -> Sequence[T]:
+        everyone: list[Any] = [None] * self.size
+        with _waiting(_ENDED):
+            dist.all_gather_object(everyone, found)
+        return everyone
+
+    def add_up(self, values: Any, owner: int) -> None:
+        with _waiting(_ENDED):
+            dist.reduce(on_host := values.cpu(), owner)
+        values.copy_(on_host)
 
     def fail(self, cause: str) -> str | None:
         """The first to fail prints its cause. So does rank 0, if that was on another machine."""

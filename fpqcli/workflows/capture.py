@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from fpqcli.checkpoints.dumps import Dump, open_dump, why_not_a_dump
 from fpqcli.checkpoints.opening import open_checkpoint
+from fpqcli.models.text.corpus import Corpus, open_corpus
 from fpqcli.runtime.devices import Compute, require_gpu
 from fpqcli.runtime.drafts import Destination
 from fpqcli.runtime.progress import Stages, silently
-from fpqcli.runtime.text_files import read_texts
 from fpqcli.workflows.request import Texts
 
 
@@ -18,11 +18,15 @@ from fpqcli.workflows.request import Texts
 class CaptureRequest:
     """The options of `fpq capture`. `folder` is its `--output`."""
 
-    options = "model texts folder steps length max_tokens tensors exclude no_gradients force device"
+    options = (
+        "model texts column folder steps length max_tokens tensors exclude no_gradients force "
+        "device"
+    )
 
     model: str
     texts: Sequence[Path]
     folder: Path
+    column: str | None = None
     steps: int = 16
     length: int = 512
     max_tokens: int = 64
@@ -46,16 +50,16 @@ def run_capture(request: CaptureRequest, stage: Stages = silently) -> Captured:
     compute = Compute(request.device.lower())
     if compute.required_gpu:
         require_gpu(compute.required_gpu)
-    text = read_texts(request.texts)
+    text = open_corpus(request.texts, request.column)
     destination = Destination(request.folder, request.force, why_not_a_dump)
     record = _capture_inputs if request.no_gradients else _capture_with_gradients
-    with destination.claimed(request.texts), destination.staged() as draft:
+    with destination.claimed(text.paths), destination.staged() as draft:
         counts = record(request, text, draft, compute.device, stage)
     return Captured(open_dump(request.folder), *counts)
 
 
 def _capture_with_gradients(
-    request: CaptureRequest, text: str, draft: Path, device: str, stage: Stages
+    request: CaptureRequest, text: Corpus, draft: Path, device: str, stage: Stages
 ) -> tuple[int, int]:
     """Loads the whole model, which the backward pass needs."""
     from fpqcli.models.language_model import Calibration, capture_model
@@ -67,7 +71,7 @@ def _capture_with_gradients(
 
 
 def _capture_inputs(
-    request: CaptureRequest, text: str, draft: Path, device: str, stage: Stages
+    request: CaptureRequest, text: Corpus, draft: Path, device: str, stage: Stages
 ) -> tuple[int, int]:
     """Runs the model a block at a time, as `fpq eval` does."""
     checkpoint = open_checkpoint(request.model)

@@ -11,7 +11,7 @@ from fpqcli.checkpoints.tensors import Checkpoint, model_config
 from fpqcli.checkpoints.writing.model_folder import Companions, find_companions, why_not_replaceable
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
-from fpqcli.quantizing.assignment import assign
+from fpqcli.quantizing.assignment import Assignment, assign
 from fpqcli.quantizing.decoding import OLD_FILES, no_longer_quantized
 from fpqcli.quantizing.loadable import engine_verdicts
 from fpqcli.quantizing.manifest import manifest_of
@@ -30,8 +30,8 @@ class QuantizeRequest(WritingRequest):
     """The options of `fpq quantize`. `folder` is its `--output`."""
 
     options = (
-        "folder path formats method dump calibrate steps length kv_cache weight_only engines "
-        "requantize tensors exclude rules force config device threads"
+        "folder path formats method dump calibrate column steps length kv_cache weight_only "
+        "engines requantize tensors exclude rules force config device threads"
     )
 
     folder: Path
@@ -53,6 +53,10 @@ class QuantizeRequest(WritingRequest):
 def run_quantize(request: QuantizeRequest, stage: Stages = silently) -> CommandReport:
     """Writes the quantized checkpoint, and reports on the layers that it holds."""
     checkpoint, inputs = request.open(request.path), request.inputs
+    ranks, task = request.compute.ranks, (checkpoint.label, request.chosen_method.name)
+    if ranks.rank:
+        request.run_calibration(_assignment(request, checkpoint), None, stage)
+        ranks.gather(None, task)  # This rank ends here, since rank 0 alone writes.
     findings = _about_plan(request)
     companions = _companions(checkpoint, request.folder, findings)
     for name in OLD_FILES if request.requantize else ():
@@ -61,15 +65,15 @@ def run_quantize(request: QuantizeRequest, stage: Stages = silently) -> CommandR
     destination = Destination(request.folder, request.force, objection)
     read = [*checkpoint.inputs, *(inputs.dump.paths if inputs.dump else ())]
     with destination.claimed(read), resumable_folder(destination.target) as saved:
-        assignment = assign(
-            checkpoint,
-            request.selection,
-            request.chosen_method,
-            inputs,
-            weight_only=request.is_weight_only,
-            requantize=request.requantize,
-        )
+        assignment = _assignment(request, checkpoint)
+        if assignment.needs_calibration:
+            foreseen = manifest_of(assignment.foreseen())
+            engine_verdicts(foreseen, request.chosen_engines, [])
+            destination.require_space(
+                needed_bytes(foreseen, companions) + _bytes_to_save(assignment, saved)
+            )
         request.run_calibration(assignment, saved, stage)
+        ranks.gather(None, task)
         manifest = manifest_of(assignment)
         quantizes_inputs = any(group.scheme.activations for group in assignment.groups)
         findings += no_longer_quantized(checkpoint, quantizes_inputs, bool(assignment.cache_scales))
@@ -89,6 +93,20 @@ def run_quantize(request: QuantizeRequest, stage: Stages = silently) -> CommandR
     report.extra |= {"output": str(request.folder), "model_bytes": written}
     report.extra |= {"method": assignment.method.name, "engines": engines}
     return report
+
+
+def _assignment(request: QuantizeRequest, checkpoint: Checkpoint) -> Assignment:
+    how = {"weight_only": request.is_weight_only, "requantize": request.requantize}
+    return assign(checkpoint, request.selection, request.chosen_method, request.inputs, **how)
+
+
+def _bytes_to_save(assignment: Assignment, saved: Path) -> int:
+    """What the codes that a method chooses take on the disk, less what an earlier run saved."""
+    groups = assignment.groups if assignment.method.solve else ()
+    codes = sum(
+        t.numel // g.scheme.format.element.codes_per_byte for g in groups for t in g.tensors
+    )
+    return max(0, codes - sum(file.stat().st_size for file in saved.glob("*/*.npz")))
 
 
 def _about_plan(request: QuantizeRequest) -> list[Finding]:

@@ -1,5 +1,6 @@
 """The options that `fpq eval`, `fpq plan` and `fpq quantize` share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from fpqcli.checkpoints.dumps import open_dump
 from fpqcli.engines import ENGINES
 from fpqcli.errors import FpqError
+from fpqcli.models.text.corpus import Corpus, open_corpus
 from fpqcli.quantizing.assignment import Assignment
 from fpqcli.quantizing.inputs import Inputs
 from fpqcli.quantizing.methods import DEFAULT_METHOD, METHODS
@@ -14,7 +16,6 @@ from fpqcli.quantizing.methods.method import Method
 from fpqcli.runtime.devices import require_gpu
 from fpqcli.runtime.paths import expanded
 from fpqcli.runtime.progress import Stages
-from fpqcli.runtime.text_files import read_texts
 from fpqcli.settings.parsing import each_of, one_of
 from fpqcli.workflows.request import Request, Texts
 
@@ -29,6 +30,7 @@ class WritingRequest(Request):
     engines: Texts = ()
     #: A file of text, or "self".
     calibrate: str | None = None
+    column: str | None = None
     kv_cache: str | None = None
 
     @cached_property
@@ -75,8 +77,7 @@ class WritingRequest(Request):
         dump, text = None if self.dump is None else open_dump(self.dump), None
         self.protect(dump.paths if dump else ())
         if self.calibrate not in (None, "self"):
-            self.protect([path := expanded(self.calibrate or "")])
-            text = read_texts([path])
+            text = self.open_text([self.calibrate])
         steps, length = self.calibration_shape
         return Inputs(
             dump=dump,
@@ -87,11 +88,16 @@ class WritingRequest(Request):
             kv_cache=self.kv_cache is not None,
         )
 
-    def run_calibration(self, assignment: Assignment, folder: Path, stage: Stages) -> None:
+    def open_text(self, locations: Sequence[object]) -> Corpus:
+        """Opens the files of `--text` or `--calibrate`, which no output may replace."""
+        self.protect(expanded(str(location)) for location in locations)
+        return open_corpus(locations, self.column)
+
+    def run_calibration(self, assignment: Assignment, folder: Path | None, stage: Stages) -> None:
         """Calibrates an assignment if it needs that. Only then is torch imported."""
         if assignment.needs_calibration:
             if self.compute.required_gpu:
                 require_gpu(self.compute.required_gpu)
             from fpqcli.quantizing.calibration import calibrate
 
-            calibrate(assignment, folder, self.compute.device, stage)
+            calibrate(assignment, folder, self.compute, stage)

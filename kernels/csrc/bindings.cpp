@@ -127,6 +127,13 @@ void dequantize(const Plan& plan, Address values, Address codes, Address scales,
   Driver{*plan.kernels, threads}.dequantize(plan.at(values, codes, scales, amax));
 }
 
+void compensate(const Plan& plan, Address values, Address codes, Address scales, Address amax,
+                Address spread, int threads) {
+  const Unlocked unlocked(plan.job);
+  const Job job = plan.at(values, codes, scales, amax);
+  Driver{*plan.kernels, threads}.compensate(job, pointer<float>(spread));
+}
+
 // A null `amax` stands for the matrix's own, here and in the next four functions.
 Measured measure(const Plan& plan, Address values, Address amax, const NoiseFields& noise,
                  int threads) {
@@ -248,6 +255,7 @@ NB_MODULE(_native, m) {
       .def("find_amax", find_amax)
       .def("quantize", quantize)
       .def("dequantize", dequantize)
+      .def("compensate", compensate)
       .def("quantize_both", quantize_both)
       .def("fake_quantize", fake_quantize)
       .def("measure", measure)

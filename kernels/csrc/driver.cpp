@@ -217,6 +217,13 @@ void Driver::dequantize(const Job& job) const {
             [&](i64 i, void* scratch) { kernels.dequantize(job, cut[i], scratch); });
 }
 
+void Driver::compensate(const Job& job, const float* spread) const {
+  constexpr i64 step = 4096;
+  run_tasks(ceil_div(job.rows, step), threads, [&](i64 i, void*) {
+    kernels.compensate(job, {i * step, 0, std::min(step, job.rows - i * step), job.cols}, spread);
+  });
+}
+
 Measured Driver::measure(const Job& given) const {
   const PreparedJob prepared(*this, given, given.amax != nullptr, true);
   const Cut cut(given, given.format.block_cols == 0);

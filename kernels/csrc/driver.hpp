@@ -38,6 +38,7 @@ struct Driver {
   void quantize_both(const Job& rowwise, const Job& columnwise, bool rowwise_given,
                      bool columnwise_given) const;
   void dequantize(const Job& job) const;
+  void compensate(const Job& job, const float* spread) const;
   // In these two, a null job.amax stands for the matrix's own.
   void fake_quantize(const Job& job) const;
   Measured measure(const Job& job) const;

@@ -169,6 +169,7 @@ struct Kernels {
   ValueSums (*describe)(const char* data, i64 count, DType);
   void (*sum_lines)(const LinePiece&);
   void (*tabulate_scales)(const Job&, float* table);
+  void (*compensate)(const Job&, Rect, const float* spread);
 };
 
 // Functions in shared headers have internal linkage: otherwise the linker could hand an AVX-512

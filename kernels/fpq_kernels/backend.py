@@ -84,6 +84,16 @@ class Backend(Protocol[M]):
         `weights` holds the result of `column_weights`, on x's device.
         """
 
+    def compensate(
+        self, columns: "Tensor", geometry: Geometry, out: Results, spread: "Tensor"
+    ) -> None:
+        """Rounds one block of each row under the scales and the amax of `out`, as GPTQ does.
+
+        `columns` is the block's transpose in fp32, and `out` gets a code for each of its values.
+        Column k first has `spread[j, k]` times the error of each earlier column j taken off, and is
+        then replaced by its own error. All the tensors are contiguous.
+        """
+
     def quantize_both(self, x: "Tensor", targets: Sequence[Target[Geometry]], seed: Seed) -> None:
         """Fills a rowwise and then a columnwise target, as two calls of `quantize` would."""
 

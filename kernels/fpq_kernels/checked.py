@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fpq_kernels import api, measuring, searching
+from fpq_kernels import api, compensating, measuring, searching
 from fpq_kernels.arguments import checked_call, implied_shape
 from fpq_kernels.backend import BackendError, Results, select_backend
 from fpq_kernels.elements import dtype_name
@@ -42,6 +42,16 @@ def search_quantize(x: Tensor, fmt: Format, amax: float | None, weights: Tensor 
     is_weighted = weights is not None and with_search(fmt).search
     require_checked("searching" if is_weighted else "quantizing", with_search(fmt), x)
     return searching.search_quantize(x, fmt.name, amax=amax, weights=weights)
+
+
+def round_panel(
+    columns: Tensor, fmt: Format, amax: float, spread: Tensor, importance: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`compensating.round_panel`."""
+    if runs_triton(columns, None):
+        rows = shape_like((columns.shape[1], columns.shape[1]))[1]
+        require_no(_panel_problems(fmt, rows, columns.device), columns.device)
+    return compensating.round_panel(columns, fmt, amax, spread, importance)
 
 
 def dequantize(data: Tensor, scale_inv: Tensor, amax: float | Tensor, fmt: Format) -> Tensor:
@@ -92,3 +102,18 @@ def _problems(
     check = SelfCheck(kernels, str(device), select_backend(None), [shape], is_transposed)
     with torch.device("cpu"):  # A training job may have made a GPU torch's default device.
         return list(getattr(check, job)(fmt, columnwise, dtype))
+
+
+@cache
+def _panel_problems(fmt: Format, rows: int, device: torch.device) -> list[str]:
+    """One block is enough, and has no matrix product, whose rounding differs between devices."""
+    random, size = torch.Generator().manual_seed(0), fmt.block_cols
+    x, spread = (torch.randn(size, n, generator=random, device="cpu") for n in (rows, size))
+    found, expected = (
+        compensating.round_panel(
+            x.to(where, copy=True), fmt, 9.0, spread.to(where) / 4, x[:, 0].to(where) ** 2, backend
+        )
+        for where, backend in ((device, "triton"), (torch.device("cpu"), "reference"))
+    )
+    is_same = all(torch.equal(a.cpu(), b) for a, b in zip(found, expected, strict=True))
+    return [] if is_same else [f"GPTQ's rounding in {fmt} differs from the CPU's"]

@@ -1,5 +1,6 @@
 """Two gloo ranks on loopback."""
 
+import json
 import os
 import shutil
 import socket
@@ -8,11 +9,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from fpqcli.measuring.gpu import choice
 from fpqcli.runtime import devices
 from fpqcli.runtime.ranks import Ranks, shares
 from support.cli import SAMPLES, fpq, in_subprocess, saved
+from support.models import saved_architecture, write_text
 from support.tensors import gaussian
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -31,7 +34,7 @@ def free_port():
 def torchrun(*args):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    command = [*launcher, "-m", "fpqcli", *map(str, args)]
+    command = [*launcher, "-m", "--", "fpqcli", *map(str, args)]
     return subprocess.run(command, env=os.environ | LOOPBACK, timeout=200, **PIPED)
 
 
@@ -154,3 +157,36 @@ def test_each_rank_takes_its_own_gpu(monkeypatch, device, expected):
         ranks.size, ranks.local_rank = 3, n
         chosen.append(choice._device_for(devices.Compute(device, ranks=ranks), []))
     assert chosen == expected
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", pytest.param("llama", marks=pytest.mark.exhaustive)])
+def test_two_ranks_calibrate_and_evaluate_as_one_does(kind):
+    saved_architecture(kind)
+    write_text("text.txt", 3000)
+    flags = "--format", "nvfp4", "--method", "gptq", "--calibrate", "text.txt", "--kv-cache", "fp8"
+    done = torchrun("quantize", "model", *flags, "-o", "two")
+    assert done.returncode == 0, done.stderr
+    fpq("quantize", "model", *flags, "-o", "one")
+    ours, theirs = (load_file(f"{name}/model.safetensors") for name in ("one", "two"))
+    for name in (name for name in ours if name.endswith(("input_global_scale", "k_scale"))):
+        assert float(theirs[name]) == pytest.approx(float(ours[name]), rel=1e-2)
+
+    run = "--reference", "model", "--text", "text.txt", "--steps", 5, "--json"
+    done = torchrun("eval", "two", *run, "--max", "kl_mean=0")
+    assert done.returncode == 1, done.stderr
+    shared = json.loads(done.stdout)
+    alone, other = (json.loads(fpq("eval", name, *run).stdout) for name in ("two", "one"))
+    for key in ("kl_mean", "kl_stderr", "perplexity", "tokens"):
+        assert shared["models"][0][key] == pytest.approx(alone["models"][0][key], rel=0.02)
+    assert len(shared["layers"]) == len(alone["layers"])
+    assert alone["models"][0]["kl_mean"] == pytest.approx(other["models"][0]["kl_mean"], rel=0.15)
+
+
+@pytest.mark.exhaustive
+def test_a_rank_with_no_sequence_still_helps():
+    saved_architecture("llama")
+    write_text("text.txt", 3000)
+    flags = "--format", "nvfp4", "--method", "gptq", "--calibrate", "text.txt", "--steps", 1
+    done = torchrun("eval", "model", *flags, "--text", "text.txt", "--json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["models"][0]["tokens"] == 48

@@ -34,13 +34,12 @@ def capture_inputs(
     steps: dict[Pass, list[DumpStep]] = {}
 
     def record(layer: StreamedLinear, x: Tensor, lengths: Sequence[int]) -> None:
+        length = Pass.current().tokens.shape[1]
         weight = Weight(torch.empty(layer.source.shape, device="meta"))
         input_first = layer.source.is_transposed and layer.source.tensor.view.parts == 1
         for step, rows in zip(steps[Pass.current()], torch.split(x, list(lengths)), strict=True):
             if len(rows) and takes(layer.name):
-                step.add(
-                    Seen(layer.name, rows, weight, input_first, len(rows) / tokens.shape[1]), False
-                )
+                step.add(Seen(layer.name, rows, weight, input_first, len(rows) / length), False)
 
     model.context.observer = record
     for first in range(0, len(tokens), _SEQUENCES_AT_ONCE):

@@ -1,6 +1,7 @@
 """Runs an original and its variants over the same tokens, and compares them at every position."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,8 +11,11 @@ from torch import Tensor
 
 from fpq_kernels.internal import Floats
 from fpqcli.errors import FileError
+from fpqcli.models.job import memory_of
 from fpqcli.models.streaming.lockstep import Pass, batches_of, by_block, running
 from fpqcli.models.streaming.model import StreamedModel
+from fpqcli.models.text.sequences import ABSENT
+from fpqcli.runtime.memory import require_memory
 from fpqcli.runtime.progress import Progress
 
 #: Bounds on the hidden states that wait between blocks, and on the logits that exist at once.
@@ -22,7 +26,10 @@ _FLOOR_TOKENS = 512
 
 @dataclass
 class TokenFigures:
-    """One model's figures. Each array is [sequences, length], for the token after a position."""
+    """One model's figures. Each array is [sequences, length], for the token after a position.
+
+    Past the end of a shorter sequence, `kl` and `loss` are NaN.
+    """
 
     kl: Floats
     #: The negative log-likelihood of the text's next token. It is NaN at the last position.
@@ -30,33 +37,53 @@ class TokenFigures:
     top: NDArray[np.int64]
     #: By block, the sums of squares of the original's hidden state and of this one's error.
     drift: dict[int, Floats] = field(default_factory=dict)
+    #: For each linear layer, its `counts`.
+    counts: list[Counter[str]] = field(default_factory=list)
 
     @classmethod
     def empty(cls, shape: Sequence[int]) -> "TokenFigures":
         """An outcome with no position filled in."""
         return cls(np.full(shape, np.nan), np.full(shape, np.nan), np.zeros(shape, np.int64))
 
+    @classmethod
+    def joined(cls, parts: Sequence["TokenFigures"]) -> "TokenFigures":
+        """The figures of consecutive sets of sequences."""
+        kl, loss, top = (np.concatenate([vars(p)[k] for p in parts]) for k in ("kl", "loss", "top"))
+        drift = {
+            n: np.sum([p.drift[n] for p in parts if p.drift], 0) for p in parts for n in p.drift
+        }
+        counts = [sum(own, Counter[str]()) for own in zip(*(p.counts for p in parts), strict=True)]
+        return cls(kl, loss, top, drift, counts)
+
 
 def compare(
     models: Sequence[StreamedModel],
-    other_precision: StreamedModel,
+    other_precision: StreamedModel | None,
     tokens: Tensor,
     progress: Progress,
+    after_wave: Callable[[Sequence[Pass]], None] = lambda _: None,
 ) -> tuple[list[TokenFigures], float]:
-    """Compares every model with the first. Also returns the KL between its two precisions."""
+    """Compares every model with the first. Also returns the KL between its two precisions.
+
+    `after_wave` is given the first model's finished passes, some sequences at a time.
+    """
     original, (count, length) = models[0], tokens.shape
-    width = original.module.get_input_embeddings().embedding_dim * original.context.dtype.itemsize
-    scale = 1 if original.context.device == "cpu" else 8
+    device, itemsize = original.context.device, original.context.dtype.itemsize
     # A paused pass holds its embeddings as well as its hidden state.
-    wave = max(1, scale * _HIDDEN_BYTES // (2 * width * length * len(models)))
-    few = min(count, wave, -(-_FLOOR_TOKENS // length))
+    held = 2 * original.hidden_size * itemsize * length * len(models)
+    needed = held + 3 * original.widest * length * itemsize
+    require_memory(needed, memory_of(device), f"a sequence of {length:,} tokens", "Lower --length.")
+    wave = max(1, (1 if device == "cpu" else 8) * _HIDDEN_BYTES // held)
+    few = min(count, wave, -(-_FLOOR_TOKENS // length)) if other_precision else 0
     outcomes = [TokenFigures.empty(tokens.shape) for _ in (*models, other_precision)]
     total = (count * len(models) + few) * (len(original.blocks) + 1)
-    with torch.inference_mode():
-        for first in range(0, count, wave):
-            batches = batches_of(tokens[first : first + wave], original)
-            passes = [[Pass(model, batch) for batch in batches] for model in models]
-            extra = [[Pass(other_precision, tokens[:few])]] * (first == 0)
+    for first in range(0, count, wave):
+        batches = batches_of(tokens[first : first + wave], original)
+        passes = [[Pass(model, batch) for batch in batches] for model in models]
+        extra = []
+        if other_precision and not first:
+            extra = [[Pass(other_precision, batch) for batch in batches_of(tokens[:few], original)]]
+        with torch.inference_mode():
             for number, sweep in by_block([*passes, *extra]):
                 if sweep in passes[1:]:
                     drift = outcomes[passes.index(list(sweep))].drift
@@ -72,10 +99,21 @@ def compare(
                 here = [sweep[n] for sweep in places if n < len(sweep)]
                 _compare_logits(here, outcomes, first + n)
                 progress(len(here), total)
-            original.context.cache.clear()
-    for model in models:
-        model.require_cache_reached()
-    return outcomes[:-1], float(outcomes[-1].kl[:few].mean())
+        original.context.cache.clear()
+        del passes[1:], places, extra
+        after_wave(passes[0])
+    for model, outcome in zip(models, outcomes, strict=False):
+        outcome.counts = [layer.counts for layer in model.linears]
+        if count:
+            model.require_cache_reached()
+    floor = outcomes[-1].kl[:few][(tokens[:few] != ABSENT).numpy()]
+    return outcomes[:-1], float(floor.mean()) if few else 0.0
+
+
+def logit_spans(model: StreamedModel, length: int) -> list[slice]:
+    """Cuts a sequence into runs of positions whose logits take a bounded memory."""
+    step = max(1, _LOGIT_ITEMS // model.text_config.vocab_size)
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 def _drift(original: Pass, variant: Pass) -> Floats:
@@ -90,8 +128,7 @@ def _compare_logits(
     """Fills in one sequence. Each place is a pass, and the sequence's index within it."""
     first, index = places[0]
     tokens, model = first.tokens[index], first.model
-    step = max(1, _LOGIT_ITEMS // model.text_config.vocab_size)
-    for span in (slice(start, start + step) for start in range(0, len(tokens), step)):
+    for span in logit_spans(model, len(tokens)):
         following, exact = tokens[1:][span, None], None
         for (each, sweep), outcome in zip(places, outcomes, strict=False):
             with running(each.model):
@@ -103,7 +140,7 @@ def _compare_logits(
             elif log_p.shape != exact[0].shape:
                 raise FileError(each.model.label, "its vocabulary is not of its original's size.")
             losses = -log_p[: len(following)].gather(1, following)[:, 0]
-            outcome.loss[sequence, :-1][span] = losses.cpu().numpy()
+            outcome.loss[sequence, : len(tokens) - 1][span] = losses.cpu().numpy()
             outcome.top[sequence, span] = log_p.argmax(-1).cpu().numpy()
             gap = log_p.clamp_(min=-1e30).neg_().add_(exact[1]).mul_(exact[0]).sum(-1)
             outcome.kl[sequence, span] = gap.clamp_(min=0).cpu().numpy()

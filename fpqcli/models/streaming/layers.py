@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fpq_kernels.checked import fake_quantize, measure
 from fpq_kernels.internal import parse_format
-from fpqcli.models.experts import ExpertsModule
+from fpqcli.models.experts import ExpertsModule, Route
 from fpqcli.models.sources import Source
 from fpqcli.models.streaming.variants import Scheme
 
@@ -48,6 +48,8 @@ class Context:
     #: How many sequences the current call has.
     sequences: int = 1
     observer: Observer | None = None
+    #: Called with each stack of experts that runs, its input, and the rows that each expert gets.
+    on_experts: Callable[["Routing"], None] | None = None
     #: The latest input that was quantized, its scheme, and the results. q, k and v share one.
     latest: tuple[Tensor, object, Tensor, Counter[str]] | None = None
 
@@ -134,6 +136,24 @@ def _quantized(
     return (values[0] if len(values) == 1 else torch.cat(values)).view(x.shape).to(x.dtype), counts
 
 
+class Routing(NamedTuple):
+    """One call of a stack of experts."""
+
+    stack: ExpertsModule
+    experts: Sequence[dict[str, StreamedLinear]]
+    x: Tensor
+    routes: list[Route]
+
+    def activations(self, number: int, routed: Tensor, lengths: Sequence[int]) -> Tensor:
+        """The inputs of an expert's second matrix, given those of its first."""
+        layers = self.experts[number]
+        width = sum(layers[role].source.shape[0] for role in layers if role != "down_proj")
+        hidden = routed.new_empty(len(routed), width)
+        for role, channels in self.stack.projections(width):
+            hidden[:, channels] = layers[role](routed, lengths)
+        return self.stack.activate(hidden)
+
+
 def run_experts(
     stack: ExpertsModule,
     experts: Sequence[dict[str, StreamedLinear]],
@@ -144,17 +164,15 @@ def run_experts(
     """Takes the place of a stack's `forward`. Only the experts that get a token are read."""
     x, context = hidden_states.reshape(-1, hidden_states.shape[-1]), experts[0]["down_proj"].context
     tokens = len(x) // len(experts) if stack.is_dense else len(x)
+    routing = Routing(stack, experts, x, stack.routes(x, [*args, *kwargs.values()], len(experts)))
+    if context.on_experts:
+        context.on_experts(routing)
     y = torch.zeros_like(x)
-    for number, rows, shares in stack.routes(x, [*args, *kwargs.values()], len(experts)):
-        layers, routed = experts[number], x[rows]
+    for number, rows, shares in routing.routes:
         owners = rows % tokens // (tokens // context.sequences)
         lengths = torch.bincount(owners, minlength=context.sequences).tolist()
-        width = sum(layers[role].source.shape[0] for role in layers if role != "down_proj")
-        hidden = routed.new_empty(len(routed), width)
-        for role, channels in stack.projections(width):
-            hidden[:, channels] = layers[role](routed, lengths)
-        found = layers["down_proj"](stack.activate(hidden), lengths)
-        y[rows] += (found if shares is None else found * shares).to(y.dtype)
+        found = experts[number]["down_proj"](routing.activations(number, x[rows], lengths), lengths)
+        y.index_add_(0, rows, (found if shares is None else found * shares).to(y.dtype))
     return y.view(hidden_states.shape)
 
 

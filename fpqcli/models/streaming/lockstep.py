@@ -15,8 +15,9 @@ from torch import Tensor
 
 from fpq_kernels.internal import BackendError
 from fpqcli.errors import FileError, FpqError
-from fpqcli.models.job import first_line
+from fpqcli.models.job import first_line, require_not_out_of_memory
 from fpqcli.models.streaming.model import StreamedModel
+from fpqcli.models.text.sequences import ABSENT
 
 
 class Pass(greenlet):
@@ -88,11 +89,8 @@ def running(model: StreamedModel) -> Iterator[None]:
         yield
     except (FpqError, BackendError, MemoryError):
         raise
-    except torch.OutOfMemoryError:
-        raise FpqError(
-            f"{model.context.device} ran out of memory. Lower --length, or use --device cpu."
-        ) from None
     except Exception as error:
+        require_not_out_of_memory(error, model.context.device)
         problem = (
             f"fpq cannot run {type(model.module).__name__} a block at a time ({first_line(error)})"
         )
@@ -131,7 +129,9 @@ def _pausing(passes: Sequence[Pass]) -> Iterator[None]:
 
 
 def batches_of(tokens: Tensor, model: StreamedModel) -> list[Tensor]:
-    """Cuts sequences into batches whose widest activation takes a bounded memory."""
-    widest = max(max(layer.source.shape) for layer in model.linears if layer.block is not None)
+    """Cuts sequences into batches of one length, whose widest activation takes a bounded memory."""
     items = 1 << (24 if model.context.device == "cpu" else 28)
-    return list(torch.split(tokens, max(1, min(items // widest, items >> 13) // tokens.shape[1])))
+    most = min(items // model.widest, items >> 13)
+    lengths, counts = torch.unique_consecutive((tokens != ABSENT).sum(1), return_counts=True)
+    alike = zip(torch.split(tokens, counts.tolist()), lengths.tolist(), strict=True)
+    return [b for rows, n in alike for b in torch.split(rows[:, :n], max(1, most // n))]

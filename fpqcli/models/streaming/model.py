@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from fpqcli.models.job import chosen_device
 from fpqcli.models.linear_layers import is_conv1d
 from fpqcli.models.sources import Source, whole_tensor
 from fpqcli.models.streaming import layers
+from fpqcli.models.streaming.attention import attend_in_bands
 from fpqcli.models.streaming.kv_cache import Change, KvTap, tap_attention, through_fp8
 from fpqcli.models.streaming.layers import Context, StreamedLinear, WeightCache
 from fpqcli.models.streaming.placement import Placement
@@ -41,6 +42,7 @@ class StreamedModel:
         self.module = build_skeleton(variant.config, self.label, dtype, device)
         self.decoder, self.blocks = decoder_and_blocks(self.module, self.label)
         self.text_config = self.module.config.get_text_config()
+        attend_in_bands(self.module)
         self.linears: list[StreamedLinear] = []
         #: By the name of each attention module.
         self.kv_taps: dict[str, KvTap] = {}
@@ -57,6 +59,17 @@ class StreamedModel:
         self._load(None)
         if variant.kv_scales is not None:
             self.tap_kv_cache(self._through_cache)
+
+    @cached_property
+    def widest(self) -> int:
+        """The most inputs or outputs that a layer of a block has."""
+        return max(max(layer.source.shape) for layer in self.linears if layer.block is not None)
+
+    @property
+    def hidden_size(self) -> int:
+        """The width of what passes from block to block."""
+        width: int = self.module.get_input_embeddings().embedding_dim
+        return width
 
     @contextmanager
     def loaded(self, *blocks: int) -> Iterator[None]:

@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from fpqcli.errors import FileError, FpqError
-from fpqcli.models.language_model import loading, quietly, sequences, transformers
+from fpqcli.models.language_model import loading, quietly, transformers
 from fpqcli.models.streaming.lockstep import running
 from fpqcli.models.streaming.model import StreamedModel
+from fpqcli.models.text.corpus import Corpus
+from fpqcli.models.text.sequences import ABSENT, TEXT_SHAPE, sequences
 from fpqcli.runtime.paths import expanded
 from fpqcli.runtime.progress import Progress
 
 #: Sampling reads the whole model for each position, so it takes many short sequences.
-TEXT_SHAPE, SAMPLE_SHAPE = (16, 512), (32, 128)
+SAMPLE_SHAPE = 32, 128
 _SAMPLING_CACHE_BYTES = 1 << 30
 
 
@@ -40,13 +42,13 @@ def decoder_of(location: str) -> Callable[[Sequence[int]], str]:
 
 
 def tokens_of_text(
-    text: str, model: StreamedModel, steps: int | None, length: int | None
+    text: Corpus, model: StreamedModel, steps: int | None, length: int | None
 ) -> Tensor:
-    """Sequences that are spread evenly over a text."""
-    count, length = steps or TEXT_SHAPE[0], _within_limit(model, length or TEXT_SHAPE[1])
-    return _checked(
-        sequences(tokenizer_of(model.label), text, count, length), model, "its tokenizer"
-    )
+    """The sequences of a corpus, which end in ABSENT where they are shorter than the longest."""
+    length = _within_limit(model, length or TEXT_SHAPE[1])
+    tokens = torch.from_numpy(sequences(tokenizer_of(model.label), text, steps, length))
+    _checked(tokens[tokens != ABSENT], model, "its tokenizer")
+    return tokens
 
 
 def tokens_of_file(

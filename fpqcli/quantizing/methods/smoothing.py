@@ -19,8 +19,7 @@ _MOST = 16.0
 def smooth(norm: TensorInfo, weight: Tensor, inputs: InputMoments) -> bytes:
     """Changes `weight` and `inputs` in place, and returns the bytes of the norm's new weight."""
     old = whole_tensor(norm).to(weight.device, getattr(torch, norm.dtype))
-    assert inputs.upper is not None
-    new, factors = _smoothed_norm(old, weight, inputs.upper.diagonal())
+    new, factors = _smoothed_norm(old, weight, inputs.diagonal())
     inputs.divide(factors)
     weight.mul_(factors)
     return new.view(torch.uint8).cpu().numpy().tobytes()
@@ -32,7 +31,7 @@ def _smoothed_norm(norm: Tensor, weight: Tensor, input_squares: Tensor) -> tuple
     `weight` is that of all the layers that the norm feeds, and `input_squares` has a sum for each
     of its columns.
     """
-    logs = _STRENGTH / 2 * (input_squares.log() - weight.square().sum(0).log())
+    logs = _STRENGTH / 2 * (input_squares.log() - 2 * torch.linalg.vector_norm(weight, dim=0).log())
     # A channel that is all zeros on either side is left as it is.
     is_live = logs.isfinite()
     wanted = torch.where(is_live, logs - logs[is_live].mean(), 0.0).exp().clamp(1 / _MOST, _MOST)

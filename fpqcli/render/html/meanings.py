@@ -10,7 +10,7 @@ MEANINGS = {
     "gain": "How large the decoded values are beside the original ones. Below 1, they shrink",
     "underflow_pct": "The share of values that were not zero, and decode to zero",
     "flushed_pct": "The share of blocks that held data, and decode to all zeros",
-    "channel_ratio": "The RMS of the hottest channel, over the others', with all tokens of one size",
+    "channel_ratio": "The hottest channel's RMS over the others', with all tokens of one size",
     "token_ratio": "The RMS of the loudest token, over that of the median token",
     "lost_tokens_pct": "The share of tokens whose product has more error than half its energy",
     "rms": "The root of the mean square of the values",

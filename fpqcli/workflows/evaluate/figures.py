@@ -29,19 +29,15 @@ def model_row(model: StreamedModel, outcome: TokenFigures, original: TokenFigure
     is_weight_only = not any(layer.scheme.input_format for layer in model.linears)
     row: Row = {"variant": model.variant.name, "weight_only": is_weight_only}
     row |= dict.fromkeys(metric.name for metric in QUALITY)
-    row |= {"bits_per_element": _bits(model.linears), "tokens": outcome.kl.size}
+    is_token = ~np.isnan(original.kl)
+    row |= {"bits_per_element": _bits(model.linears), "tokens": int(is_token.sum())}
     row["reference_perplexity"] = _perplexity(original)
-    if np.isfinite(outcome.kl).all() and not any(
-        linear.counts["nonfinite"] for linear in model.linears
-    ):
-        kl = outcome.kl
-        row |= {
-            "kl_mean": float(kl.mean()),
-            "kl_stderr": error_bar(kl),
-            "kl_median": float(np.median(kl)),
-        }
-        row |= {"kl_p99": float(np.percentile(kl, 99)), "kl_max": float(kl.max())}
-        row["top1_agreement_pct"] = 100 * float((outcome.top == original.top).mean())
+    kl = outcome.kl[is_token]
+    if np.isfinite(kl).all() and not any(counts["nonfinite"] for counts in outcome.counts):
+        row |= {"kl_mean": float(kl.mean()), "kl_stderr": error_bar(outcome.kl)}
+        row |= {"kl_median": float(np.median(kl)), "kl_p99": float(np.percentile(kl, 99))}
+        row["kl_max"] = float(kl.max())
+        row["top1_agreement_pct"] = 100 * float((outcome.top == original.top)[is_token].mean())
         row["perplexity"] = _perplexity(outcome)
         row["perplexity_ratio"] = row["perplexity"] / row["reference_perplexity"]
     return row
@@ -55,10 +51,11 @@ def layer_rows(model: StreamedModel, outcome: TokenFigures) -> Iterator[Row]:
         sqnr_db = 10 * math.log10(signal / noise) if 0 < noise < math.inf and signal > 0 else None
         place = {"block": block, "name": names[model.blocks[block]], "kind": "block"}
         yield {"variant": model.variant.name, **place, **blank, "sqnr_db": sqnr_db}
-    for layer in (layer for layer in model.linears if layer.counts["inputs"]):
+    for layer, counts in zip(model.linears, outcome.counts, strict=True):
+        if not counts["inputs"]:
+            continue
         shares = {
-            f"input_{k}_pct": 100 * layer.counts[k] / layer.counts["inputs"]
-            for k in ("overflow", "underflow")
+            f"input_{k}_pct": 100 * counts[k] / counts["inputs"] for k in ("overflow", "underflow")
         }
         place = {"block": layer.block, "name": layer.name, "kind": "linear"}
         yield {"variant": model.variant.name, **place, **blank, **shares}
@@ -92,7 +89,7 @@ def comparisons(outcomes: Mapping[str, TokenFigures]) -> Iterator[Row]:
     """Compares each two variants sequence by sequence, which cancels what the text gives both."""
     for a, b in combinations(outcomes, 2):
         gaps = outcomes[a].kl - outcomes[b].kl
-        mean, stderr = float(gaps.mean()), error_bar(gaps)
+        mean, stderr = float(np.nanmean(gaps)), error_bar(gaps)
         is_clear = stderr is not None and abs(mean) > _NORMAL * stderr
         yield {"a": a, "b": b, "kl_difference": mean, "stderr": stderr, "distinguishable": is_clear}
 
@@ -142,20 +139,22 @@ def error_bar(values: Floats) -> float | None:
 
     Positions of one sequence are not independent, so each sequence is one sample. A few sequences
     can agree by chance, so their variance is taken as no less than that of their quarters or of the
-    positions. Those floors are worth about one more degree of freedom in Student's t.
+    positions. Those floors are worth about one more degree of freedom in Student's t. NaN is
+    past the end of a sequence, and longer sequences count for more.
     """
     if (count := len(values)) < 2:
         return None
-    quarters = np.array([part.mean(1) for part in np.array_split(values, 4, 1) if part.size])
-    variance = max(
-        samples.var(ddof=1) / samples.size for samples in (values.mean(1), quarters, values)
-    )
+    rows = [row[~np.isnan(row)] for row in values - np.nanmean(values)]
+    quarters = [part for row in rows for part in np.array_split(row, 4) if part.size]
+    sums = [row.sum() for row in rows], [part.sum() for part in quarters], np.concatenate(rows)
+    variance = max(np.square(each).sum() * len(each) / (len(each) - 1) for each in sums)
+    variance /= len(sums[2]) ** 2
     student = _STUDENT[count - 1] if count <= len(_STUDENT) else _NORMAL + 2.7 / count
     return math.sqrt(variance) * student / _NORMAL
 
 
 def _perplexity(outcome: TokenFigures) -> float:
-    return math.exp(min(700.0, float(outcome.loss[:, :-1].mean())))
+    return math.exp(min(700.0, float(np.nanmean(outcome.loss))))
 
 
 def _bits(linears: Sequence[StreamedLinear]) -> float:

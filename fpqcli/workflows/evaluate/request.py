@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 from fpqcli.errors import FpqError
+from fpqcli.models.text.corpus import Corpus
 from fpqcli.results.metrics import QUALITY
 from fpqcli.runtime.devices import require_gpu
-from fpqcli.runtime.text_files import read_texts
 from fpqcli.settings.parsing import limit_flags, one_of, parse_limits
 from fpqcli.settings.rules import LimitKey
 from fpqcli.workflows.evaluate.gate import DEFAULT_TOLERANCE_PCT, QualityGate, load_quality_baseline
@@ -24,8 +24,8 @@ class EvalRequest(WritingRequest):
     """The options of `fpq eval`."""
 
     options = (
-        "path texts tokens steps length formats rules tensors exclude weight_only reference dump "
-        "method calibrate kv_cache min max baseline tolerance_pct update_baseline dtype seed "
+        "path texts column tokens steps length formats rules tensors exclude weight_only reference "
+        "dump method calibrate kv_cache min max baseline tolerance_pct update_baseline dtype seed "
         "stored_scale_layout output config device"
     )
     suffixes = VERDICT_SUFFIXES
@@ -51,7 +51,7 @@ class EvalRequest(WritingRequest):
         return _DTYPES.get(name, name)
 
     @cached_property
-    def text(self) -> str | None:
+    def text(self) -> Corpus | None:
         """The text to run, if any was given."""
         for flag, value, least in (("--steps", self.steps, 1), ("--length", self.length, 2)):
             if value is not None and value < least:
@@ -60,8 +60,8 @@ class EvalRequest(WritingRequest):
             raise FpqError("pass --text or --tokens, not both.")
         if self.compute.required_gpu:
             require_gpu(self.compute.required_gpu)
-        self.protect([*self.texts, *filter(None, [self.tokens])])
-        return read_texts(self.texts) if self.texts else None
+        self.protect(filter(None, [self.tokens]))
+        return self.open_text(self.texts) if self.texts else None
 
     @cached_property
     def gate(self) -> QualityGate:

@@ -1,6 +1,5 @@
 """The part of `fpq eval` that needs torch: it builds the variants, runs them and reports."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,9 +9,10 @@ from typing import Any
 from fpqcli.checkpoints.tensors import Checkpoint, model_config
 from fpqcli.findings import Finding
 from fpqcli.models.streaming import tokens as token_sources
-from fpqcli.models.streaming.comparing import compare
+from fpqcli.models.streaming.comparing import TokenFigures, compare
 from fpqcli.models.streaming.model import StreamedModel, streamed_models
 from fpqcli.models.streaming.variants import Variant
+from fpqcli.models.text.sequences import digest_of
 from fpqcli.quantizing.assignment import assign
 from fpqcli.results.report import CommandReport
 from fpqcli.runtime.progress import Stages
@@ -41,14 +41,17 @@ def evaluation(
     reference, twin, *variants = streamed_models(wanted, request.compute.device)
     selections = selections_of(request.selection, stored is not None)
     tokens, source = _tokens(request, reference, stage)
-    digest = hashlib.sha256(
-        str(list(tokens.shape)).encode() + tokens.numpy().astype("<i8").tobytes()
-    ).hexdigest()
+    digest, ranks = digest_of(tokens.numpy()), request.compute.ranks
     request.gate.require_fit([*(model.variant.name for model in variants), *selections], digest)
     with ExitStack() as scratch:
         variants += _simulated(request, reference, selections, stage, scratch, findings)
         with stage("ran", "blocks") as progress:
-            (exact, *outcomes), floor = compare([reference, *variants], twin, tokens, progress)
+            own = tokens.tensor_split(ranks.size)[ranks.rank]
+            found, floor = compare(
+                [reference, *variants], None if ranks.rank else twin, own, progress
+            )
+    parts = zip(found, *ranks.gather(found, [digest, len(variants)]), strict=True)
+    exact, *outcomes = map(TokenFigures.joined, parts)
 
     rows = [
         figures.model_row(model, outcome, exact)
@@ -100,7 +103,9 @@ def _tokens(request: EvalRequest, model: StreamedModel, stage: Stages) -> tuple[
     if request.tokens is not None:
         return token_sources.tokens_of_file(request.tokens, model, *sizes), "tokens"
     with stage("sampled", "tokens") as progress:
-        return token_sources.sampled_tokens(model, *sizes, request.seed, progress), "sampled"
+        ranks, sample = request.compute.ranks, token_sources.sampled_tokens
+        own = None if ranks.rank else sample(model, *sizes, request.seed, progress)
+        return ranks.exchange(own)[0], "sampled"
 
 
 def _simulated(

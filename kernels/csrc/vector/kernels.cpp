@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with its own FPQ_ISA, FPQ_LANES and target flags.
 #include "amax.hpp"
 #include "channels.hpp"
+#include "compensate.hpp"
 #include "dequantize.hpp"
 #include "describe.hpp"
 #include "fake_quantize.hpp"
@@ -13,6 +14,7 @@ namespace fpq::FPQ_ISA {
 
 extern const Kernels kernels;
 const Kernels kernels = {dense_amax, amax,          quantize, dequantize, fake_quantize,
-                         measure,    measure_lines, describe, sum_lines,  tabulate_scales};
+                         measure,    measure_lines, describe, sum_lines,  tabulate_scales,
+                         compensate};
 
 }  // namespace fpq::FPQ_ISA

@@ -98,6 +98,9 @@ class Plan:
     def fake_quantize(
         self, values: int, out: int, out_strides: _Pair, amax: int, noise: _Noise, threads: int, /
     ) -> None: ...
+    def compensate(
+        self, values: int, codes: int, scales: int, amax: int, spread: int, threads: int, /
+    ) -> None: ...
     def dequantize(
         self, values: int, codes: int, scales: int, amax: int, threads: int, /
     ) -> None: ...

@@ -65,6 +65,14 @@ class CpuBackend(ArrayKernels, ComposedCalls):
         data, scales, amax = map(_address, out)
         plan.quantize(_address(x), data, scales, amax, amax_given, NO_NOISE, self.threads)
 
+    def compensate(
+        self, columns: "Tensor", geometry: Geometry, out: Results, spread: "Tensor"
+    ) -> None:
+        addresses = map(_address, (columns, *out, spread))
+        values, codes, scales, amax, factors = addresses
+        plan = self._plan_for(columns.T, geometry)
+        plan.compensate(values, codes, scales, amax, factors, self.threads)
+
     def quantize_both(self, x: "Tensor", targets: Sequence[Target[Geometry]], seed: Seed) -> None:
         if not x.numel():
             super().quantize_both(x, targets, seed)

@@ -86,6 +86,14 @@ class TritonBackend(ReferenceBackend):
         launch = cached(plans.quantize_weighted, device, geometry, memory_of(x, out[0]), arch)
         return launch(address(x), address(weights), Buffers(data, scales, amax, amax))
 
+    def compensate(self, columns: Tensor, geometry: Geometry, out: Results, spread: Tensor) -> None:
+        arch = _architecture_for(columns, geometry.format)
+        if arch is None:
+            return super().compensate(columns, geometry, out, spread)
+        codes, scales, amax = map(address, out)
+        launch = cached(plans.compensate, columns.get_device(), geometry, arch)
+        return launch(address(columns), address(spread), Buffers(codes, scales, amax, 0))
+
     def quantize_both(self, x: Tensor, targets: Sequence[Target[Geometry]], seed: Seed) -> None:
         arch = _architecture_for(x, *(target.geometry.format for target in targets))
         if arch is None or not x.numel():

@@ -149,6 +149,29 @@ def quantize_weighted(
 
 
 @triton.jit
+def compensate(
+    x: tl.tensor, weights: tl.tensor, buffers: Buffers, rows: tl.int64, S: tl.constexpr
+) -> None:
+    """As `Backend.compensate`, whose `spread` is `weights`. Each thread takes a row."""
+    E: tl.constexpr = S.element
+    row = tl.program_id(0).to(tl.int64) * S.threads + tl.arange(0, S.threads)
+    inside = row < rows
+    stored = tl.load(buffers.scales + row, inside, other=0).to(tl.int32)
+    scale = scales.multiplier(stored, buffers.amax, None, S)
+    inverse = tl.minimum(tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale), scales.FLOAT32_MAX)
+    inverse = tl.where(scale > 0, inverse, 0.0)
+    for k in range(S.block_cols):
+        value = tl.load(x + k * rows + row, inside, other=0)
+        for j in range(k):
+            error = tl.load(x + j * rows + row, inside, other=0)
+            value -= tl.load(weights + j * S.block_cols + k) * error
+        element = casts.round_to(value * inverse, E)
+        code = casts.code_of(tl.abs(element), E) | tl.where(element < 0, 1 << E.bits - 1, 0)
+        tl.store(x + k * rows + row, value - element * scale, inside)
+        tl.store(buffers.data + k * rows + row, code.to(tl.uint8), inside)
+
+
+@triton.jit
 def load_quantized(
     buffers: tl.tuple, layout: tl.tuple, place: tl.tuple, S: tl.constexpr
 ) -> tl.tuple:

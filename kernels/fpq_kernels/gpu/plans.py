@@ -64,6 +64,11 @@ def quantize_weighted(geometry: Geometry, memory: Memory, arch: int) -> Job:
     return Job(codec.quantize_weighted, spec, tiling.count_tiles(spec, matrix), arguments)
 
 
+def compensate(geometry: Geometry, arch: int) -> Job:
+    spec, rows = Spec(arch, format=geometry.format), geometry.matrix[0]
+    return Job(codec.compensate, spec, ceil_div(rows, spec.threads), (rows,))
+
+
 def dequantize(geometry: Geometry, memory: Memory, arch: int, stored: Stored | None = None) -> Job:
     if stored is None:
         geometry, memory = tiling.refolded(geometry, memory)

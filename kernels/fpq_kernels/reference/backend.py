@@ -7,13 +7,14 @@ from torch import Tensor
 
 from fpq_kernels.backend import Results
 from fpq_kernels.composed import ComposedCalls
-from fpq_kernels.elements import dtype_name
+from fpq_kernels.elements import FLOAT32_MAX, dtype_name
 from fpq_kernels.formats import Format
 from fpq_kernels.geometry import Geometry, swap_if
 from fpq_kernels.host import HostMatrix
 from fpq_kernels.recipe import Recipe, Seed
 from fpq_kernels.reference import casts, codec, layouts, survey
 from fpq_kernels.reference.blocking import for_each_row, tile_height
+from fpq_kernels.reference.fp32 import divide
 from fpq_kernels.reference.metrics import Comparison, finite, simulated, value_sums
 from fpq_kernels.reference.scales import decode_scales
 from fpq_kernels.reference.stored import Decoding, plain
@@ -48,6 +49,16 @@ class ReferenceBackend(ComposedCalls):
         self, x: Tensor, geometry: Geometry, out: Results, amax_given: bool, weights: Tensor
     ) -> None:
         self._quantize(x, geometry, out, amax_given, 0, weights)
+
+    def compensate(self, columns: Tensor, geometry: Geometry, out: Results, spread: Tensor) -> None:
+        fmt, (codes, scales, amax) = geometry.format, out
+        scale = decode_scales(fmt, _raw(scales).flatten(), amax if fmt.has_tensor_scale else None)
+        inverse = torch.where(scale > 0, divide(1.0, scale).clamp(max=FLOAT32_MAX), 0.0)
+        for k, column in enumerate(columns):
+            element = casts.round_to(fmt.element, column * inverse) + 0.0
+            codes[k] = casts.encode(fmt.element, element)
+            column -= element * scale
+            columns[k + 1 :] -= spread[k, k + 1 :, None] * column
 
     def _quantize(
         self,

@@ -39,6 +39,7 @@ def test_a_rehearsal_of_the_report_judges_every_target(tmp_path):
     assert script("gpu_report").main(["--rehearse", "--output", str(output)]) == 0
     text = output.read_text()
     assert "no GPU was used" in text
+    assert text.count("The figures differ by 0.00%") == 3
     assert text.index("agree with the reference") < text.index("\ncopy")
     summary = text[: text.index("## Tests")]
     for target in (

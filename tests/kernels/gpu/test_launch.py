@@ -149,8 +149,8 @@ class Dithering(Format):
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        ("mxfp4", {"stochastic": True}),
-        ("mxfp8", {"rht": True}),
+        ("fp8", {"stochastic": True}),
+        ("mxfp4:search", {"rht": True}),
         ("mxfp8", {"block_cols": 64}),
         ("mxfp8", {"rule": "best"}),
         ("fp8", {"element": E2M1}),

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fpqcli.models import sources
-from fpqcli.models.streaming import comparing
+from fpqcli.models.streaming import attention, comparing
 from support.cli import error, fpq
 from support.models import language_model, save_language_model, write_text
 from support.quality import evaluated, figures, log_probabilities
@@ -79,6 +79,8 @@ def test_a_changed_model_has_the_figures_that_transformers_gives(kind, ids, monk
     monkeypatch.setattr(sources, "_BAND_ITEMS", 64)
     monkeypatch.setattr(comparing, "_LOGIT_ITEMS", 64 * 10)
     monkeypatch.setattr(comparing, "_HIDDEN_BYTES", 80_000)
+    monkeypatch.setattr(attention, "_LONGEST_WHOLE", 8)
+    monkeypatch.setattr(attention, "_BAND_ITEMS", 1)
     torch.manual_seed(0)
     other = copy.deepcopy(model := built(kind))
     for parameter in other.parameters():

@@ -1,6 +1,9 @@
 """`--calibrate`, `--method gptq` and `--kv-cache`."""
 
+import shutil
+import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -11,12 +14,14 @@ from safetensors.torch import load_file, save_file
 import fpqcli
 from fpq_kernels import fake_quantize
 from fpq_kernels.internal import parse_format
-from fpqcli.models import moments
+from fpqcli.models import job, moments
+from fpqcli.models.moments import InputMoments
+from fpqcli.models.streaming.observing import Observation
 from fpqcli.models.streaming.rounding import from_bytes
 from fpqcli.quantizing.methods.gptq import METHOD, gptq
 from fpqcli.quantizing.saved_work import SavedWork
 from support.cli import codes, error, fpq, report
-from support.models import language_model, save_language_model, write_text
+from support.models import language_model, save_language_model, saved_architecture, write_text
 from support.quality import evaluated
 from support.tensors import gaussian
 
@@ -35,6 +40,10 @@ def saved_model(kind="llama", tokens=768, **settings):
     save_language_model(model := language_model(kind, **settings), "m")
     np.save("ids.npy", np.random.default_rng(0).integers(0, 64, (8, 48)))
     return model.float(), write_text("text.txt", tokens).view(-1, min(48, tokens))
+
+
+def moments_of(matrix):
+    return InputMoments(True, panels=[matrix[n : n + 256, n:] for n in range(0, len(matrix), 256)])
 
 
 def textbook_gptq(weight, second_moments, scales, grid, order):
@@ -66,7 +75,7 @@ def test_the_solver_is_the_textbooks_and_beats_rounding_to_nearest(name):
         * torch.rand(160, generator=torch.Generator().manual_seed(0))
     )
     amax, size = float(weight.abs().max()), fmt.block_cols
-    data, scale_bytes, *_ = gptq(weight, x.T @ x, fmt, amax)
+    data, scale_bytes, *_ = gptq(weight, moments_of(x.T @ x), fmt, amax)
     found, scale_bytes = (
         from_bytes(fmt, data, scale_bytes, amax, "cpu").double(),
         torch.tensor(scale_bytes),
@@ -217,3 +226,59 @@ def test_inputs_may_come_from_a_dump_or_from_the_model_itself(inputs):
 def test_bad_calibration_names_its_cause(flags, message):
     saved_model()
     assert message in error("quantize", "m", "--format", "nvfp4", *flags, "--output", "q")
+
+
+def test_only_one_experts_moments_exist_at_a_time(monkeypatch):
+    saved_architecture("qwen3_moe", num_experts=16)
+    write_text("text.txt", 800)
+    alive, counts, add = weakref.WeakValueDictionary(), [], InputMoments.add
+
+    def counting(self, x):
+        alive[id(self)] = self
+        counts.append(len(alive))
+        add(self, x)
+
+    monkeypatch.setattr(InputMoments, "add", counting)
+    fpq(
+        "quantize",
+        "model",
+        "--format",
+        "nvfp4",
+        "--method",
+        "gptq",
+        "--calibrate",
+        "text.txt",
+        "-o",
+        "q",
+    )
+    assert (len(counts) > 40, max(counts) <= 4) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("lack", "message"),
+    [("memory", "needs at least"), ("disk", "its disk has"), ("engine", "leave out that --engine")],
+)
+def test_what_cannot_succeed_is_refused_before_any_block_runs(lack, message, monkeypatch):
+    saved_architecture("qwen3_moe")
+    write_text("text.txt", 800)
+    monkeypatch.setattr(Observation, "blocks", pytest.fail)
+    if lack == "memory":
+        monkeypatch.setattr(job, "memory_limit", lambda: 10**5)
+    elif lack == "disk":
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**5))
+    flags = (
+        ["--format", "mxfp8", "--weight-only", "--engine", "trtllm"]
+        if lack == "engine"
+        else ["--format", "nvfp4"]
+    )
+    assert message in error(
+        "quantize", "model", *flags, "--method", "gptq", "--calibrate", "text.txt", "-o", "q"
+    )
+
+
+def test_running_out_of_memory_is_not_blamed_on_the_architecture(monkeypatch):
+    saved_architecture("llama")
+    write_text("text.txt", 800)
+    monkeypatch.setattr(InputMoments, "add", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    flags = "--format", "nvfp4", "--method", "gptq", "--calibrate", "text.txt"
+    assert "ran out of memory" in error("quantize", "model", *flags, "-o", "q")

@@ -17,6 +17,7 @@ from triton.runtime.cache import get_cache_manager
 
 from fpq_kernels import arguments, checked
 from fpq_kernels.gpu import backend, launch, quantizing, queue
+from fpq_kernels.gpu.parameters import Noise
 from gpu.executor.machine import WARP, Machine
 from gpu.executor.program import PtxError, parse
 
@@ -66,6 +67,9 @@ class Driver:
             self.launches.append(record)
             pairs = [p for p in zip(kinds, flattened(given), strict=True) if p[0] != "constexpr"]
             values = [_SCALARS.get(kind, np.uint64)(value) for kind, value in pairs]
+            seeds = [
+                a.seed for a in given if isinstance(a, Noise)
+            ]  # An address, typed as a number.
             Machine(
                 _parse(self.edit(ptx)),
                 [
@@ -73,7 +77,7 @@ class Driver:
                     np.uint64(0),
                     np.uint64(0),
                 ],  # Triton adds two pointers to scratch memory.
-                self.buffers(at for kind, at in pairs if kind[0] == "*"),
+                self.buffers([*(at for kind, at in pairs if kind[0] == "*"), *seeds]),
                 grid=x,
                 programs=self.schedule(x),
                 threads=metadata.num_warps * WARP,
