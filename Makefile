@@ -108,7 +108,7 @@ endef
 .venv/.vllm: .venv/.tools tests/engines/vllm-requirements.txt
 ifeq ($(shell uname),Linux)
 	$(call borrowing_environment,$(VLLM),tests/engines/vllm-requirements.txt)
-	$(VLLM)/bin/python -m pip install --quiet --no-compile --no-deps vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11
+	$(VLLM)/bin/python -m pip install --quiet --no-compile --no-deps vllm==0.36.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11
 endif
 	@touch $@
 

@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from fpqcli.api import (
         Report,
         check,
+        compare_recipes,
         diff,
+        emulate,
         evaluate,
         inspect,
         lint,
@@ -24,16 +26,19 @@ if TYPE_CHECKING:
     from fpqcli.lightning import LightningWatch as LightningWatch
     from fpqcli.models import capture
     from fpqcli.results.verdict import Failure
+    from fpqcli.settings.recipes import Recipe
     from fpqcli.trainer import WatchCallback as WatchCallback
 
 __all__ = ["Failure", "Finding", "FpqError", "Report", "capture", "check", "inspect", "lint"]
 __all__ += ["diff", "evaluate", "plan", "quantize", "size", "stats", "watch"]
+__all__ += ["Recipe", "compare_recipes", "emulate"]
 
 _MODULES = {
     **dict.fromkeys(__all__, "api"),
     "Failure": "results.verdict",
     "Finding": "findings",
     "FpqError": "errors",
+    "Recipe": "settings.recipes",
     "capture": "models",
     # These need other packages, so `import *` leaves them out.
     "WatchCallback": "trainer",

@@ -1,8 +1,9 @@
 """The commands as Python functions. Each builds the command's request and runs its workflow."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fpq_kernels.internal import BackendError
@@ -17,6 +18,7 @@ from fpqcli.results.report import SCHEMA_VERSION, CommandReport
 from fpqcli.results.verdict import Failure
 from fpqcli.runtime.packages import NEEDS_TORCH, lacks_torch
 from fpqcli.runtime.paths import expanded
+from fpqcli.settings.recipes import Recipe
 from fpqcli.workflows.check.workflow import CheckRequest, run_check
 from fpqcli.workflows.diff.workflow import DiffRequest, run_diff
 from fpqcli.workflows.evaluate.request import EvalRequest
@@ -26,12 +28,14 @@ from fpqcli.workflows.inspect import run_inspect
 from fpqcli.workflows.lint.workflow import LintRequest, run_lint
 from fpqcli.workflows.plan.workflow import PlanRequest, run_plan
 from fpqcli.workflows.quantize import QuantizeRequest, run_quantize
+from fpqcli.workflows.recipes.request import CompareRequest, EmulateRequest
 from fpqcli.workflows.request import Request
 from fpqcli.workflows.size.workflow import SizeRequest, run_size
 from fpqcli.workflows.stats import StatsRequest, run_stats
 from fpqcli.workflows.watch.request import WatchRequest
 
 if TYPE_CHECKING:
+    from fpqcli.models.emulating.emulation import Emulation
     from fpqcli.models.watching.watcher import Watcher
 
 StrPath = str | os.PathLike[str]
@@ -58,6 +62,16 @@ class Report:
     def models(self) -> list[dict[str, Any]]:
         """The rows of `evaluate`, one for each variant. Other functions have none."""
         return list(self.document.get("models", ()))
+
+    @property
+    def recipes(self) -> list[dict[str, Any]]:
+        """The rows of `compare_recipes`, one for each recipe."""
+        return list(self.document.get("recipes", ()))
+
+    @property
+    def layers(self) -> list[dict[str, Any]]:
+        """The rows of `evaluate` or `compare_recipes` for each layer."""
+        return list(self.document.get("layers", ()))
 
     def __bool__(self) -> bool:
         return self.passed
@@ -139,6 +153,33 @@ def watch(model: Any, path: StrPath, *, optimizer: Any = None, **options: Any) -
 
     request = request_from(WatchRequest, "watch", dict(options, path=path))
     return make_watcher(request, model, optimizer)
+
+
+@with_keywords(EmulateRequest)
+def emulate(model: Any, format: str | Recipe | None = None, **options: Any) -> "Emulation":
+    """Makes a model's linear layers multiply quantized operands inside a `with` block.
+
+    `format` is a format, a `Recipe` or the name of one. docs/emulate.md describes the keywords.
+    """
+    from fpqcli.workflows.recipes.workflow import make_emulation  # It imports torch.
+
+    if format is not None:
+        options["formats"] = format
+    return make_emulation(request_from(EmulateRequest, "emulate", options), model)
+
+
+@with_keywords(CompareRequest)
+def compare_recipes(
+    model: Any, loss_of: Callable[[Any], Any], batches: Iterable[Any], **options: Any
+) -> Report:
+    """Runs each batch exactly and under each of `formats`, and compares losses and gradients.
+
+    `loss_of(batch)` returns a scalar. No weight, gradient or random state is changed.
+    """
+    from fpqcli.workflows.recipes.workflow import run_comparison  # It imports torch.
+
+    workflow = partial(run_comparison, model=model, loss_of=loss_of, batches=batches)
+    return _run("compare_recipes", workflow, CompareRequest, options)
 
 
 def _run(

@@ -3,6 +3,7 @@
 from fpqcli.commands.options import Flag
 from fpqcli.commands.running import Display, command, run_and_show
 from fpqcli.render.terminal.evaluate import show_eval
+from fpqcli.render.terminal.recipes import show_recipes
 from fpqcli.workflows.evaluate.request import EvalRequest
 from fpqcli.workflows.evaluate.workflow import run_eval
 
@@ -14,6 +15,7 @@ from fpqcli.workflows.evaluate.workflow import run_eval
     tokens=Flag("--tokens", "FILE", "Or token ids, [sequences, length], in a .npy file."),
     weight_only=Flag("--weight-only", None, "Leave the inputs in high precision."),
     reference=Flag("--reference", "ORIGINAL", "Run MODEL as it is stored, against this."),
+    train=Flag("--train", None, "Compare training recipes. Default: mxfp8,nvfp4:train."),
     min=Flag("--min", "KEY=VALUE", "Fail a variant below this. Repeatable."),
     max=Flag("--max", "KEY=VALUE", "Fail a variant above this, as in kl_mean=0.1. Repeatable."),
     baseline=Flag("--baseline", "FILE", "Fail a variant that is gone, or worse than it was."),
@@ -24,4 +26,4 @@ from fpqcli.workflows.evaluate.workflow import run_eval
 )
 def eval(request: EvalRequest, display: Display) -> None:
     """Run a language model and its quantized variants, and say how much worse they are."""
-    run_and_show(run_eval, request, show_eval, display)
+    run_and_show(run_eval, request, show_recipes if request.train else show_eval, display)

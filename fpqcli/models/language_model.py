@@ -61,13 +61,8 @@ def capture_model(
         batches = sequences(load(transformers.AutoTokenizer), wanted.text, wanted.steps, length)
         is_narrow = getattr(config, "dtype", None) in (torch.bfloat16, torch.float16)
         dtype = torch.bfloat16 if is_narrow and _has_fast_bfloat16(device) else torch.float32
-        model, info = load(transformers.AutoModelForCausalLM, dtype=dtype, output_loading_info=True)
-    if missing := sorted(info["missing_keys"]):
-        problem = f"it has no weight for {missing[0]}, which would be random"
-        raise FileError(location, f"{problem}. Pass a whole causal language model.")
+    model = whole_model(location, dtype)
     # Gradients are wanted for the layers' outputs only, which spares the weights' memory and time.
-    model.eval().requires_grad_(False)
-    model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"  # or GPT-2 warns
     model.enable_input_require_grads()
     # The head's gradient is as wide as the vocabulary, and the head is seldom quantized.
     named = any("head" in pattern or is_head(pattern) for pattern in wanted.include)
@@ -88,6 +83,17 @@ def capture_model(
         advice = "Try a lower --length, and check that the tokenizer is this model's."
         raise FileError(location, f"cannot run it ({_reason(error)}). {advice}") from error
     return batches.shape[0], batches.shape[1]
+
+
+def whole_model(location: str, dtype: torch.dtype) -> Any:
+    """Loads all of a causal language model, with dropout off and no gradient for any weight."""
+    with loading(location) as load:
+        model, info = load(transformers.AutoModelForCausalLM, dtype=dtype, output_loading_info=True)
+    if missing := sorted(info["missing_keys"]):
+        problem = f"it has no weight for {missing[0]}, which would be random"
+        raise FileError(location, f"{problem}. Pass a whole causal language model.")
+    model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"  # or GPT-2 warns
+    return model.eval().requires_grad_(False)
 
 
 def _has_fast_bfloat16(device: str) -> bool:

@@ -1,8 +1,10 @@
-"""What the terminal and Markdown views of `fpq eval` share."""
+"""What the views of `fpq eval` share."""
 
+import shlex
 from collections.abc import Sequence
 
-from fpqcli.render.text import number
+from fpqcli.render.text import counted, number
+from fpqcli.results.metrics import TRAINING
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
 
@@ -32,3 +34,29 @@ def noise_text(report: CommandReport) -> str:
     return (
         f"The original's perplexity is {perplexity:,.2f}. In bf16 its own KL is {number(floor, 2)}."
     )
+
+
+def sequences_text(report: CommandReport) -> str:
+    """What was run, such as "16 sequences of 512 tokens, sampled"."""
+    text = report.extra["text"]
+    sampled = ", sampled" * (text["source"] == "sampled")
+    return f"{counted(text['sequences'], 'sequence')} of {text['length']:,} tokens{sampled}"
+
+
+def recipe_table(rows: Sequence[Row]) -> list[list[str]]:
+    """The headings, and then a line of text for each recipe."""
+    lines = [[row["recipe"], *(recipe_figure(m.name, row) for m in TRAINING)] for row in rows]
+    return [["recipe", *(metric.heading for metric in TRAINING)], *lines]
+
+
+def recipe_figure(key: str, row: Row) -> str:
+    """One figure of a recipe, or of a layer under it."""
+    if (value := row[key]) is not None and key.endswith(("cosine", "gain")):
+        return f"{value:.3f}"
+    return number(value, 2 if key == "loss_gap_stderr" else 3)
+
+
+def rule_lines(rules: Sequence[Row]) -> list[str]:
+    """Rules as flags that can be pasted into a shell."""
+    flags = [f"  --rule {shlex.quote('{match}={format}'.format(**rule))}" for rule in rules]
+    return [f"{flag} \\" for flag in flags[:-1]] + flags[-1:]

@@ -19,7 +19,7 @@ def verdict_text(report: CommandReport) -> str:
             if recipes
             else "PASSED: they are the same."
         )
-    noun = "variant" if report.command == "eval" else "tensor"
+    noun = row_noun(report)
     if not errors:
         unlimited = any(finding.code == "no-limits" for finding in report.findings)
         return f"PASSED: {counted(len(names), noun)}.{' NaN and Inf only.' * unlimited}"
@@ -44,6 +44,20 @@ def show_verdict(screen: Screen, report: CommandReport) -> None:
     screen.paragraph(not_checked_text(report), indent="  ")
     screen.paragraph(baseline_advice(report))
     screen.line(verdict_text(report), "bold green" if report.verdict.passed else "bold red")
+
+
+def show_failures(screen: Screen, report: CommandReport) -> None:
+    """Ends the screen of `fpq eval` with every failure and the verdict, if it has one."""
+    if report.verdict:
+        screen.line()
+        for failure in report.failures:
+            screen.paragraph(str(failure), "red", "  ")
+        show_verdict(screen, report)
+
+
+def row_noun(report: CommandReport) -> str:
+    """What each of a report's rows is about."""
+    return {"models": "variant", "recipes": "recipe"}.get(report.rows_key, "tensor")
 
 
 def verdict_height(screen: Screen, report: CommandReport) -> int:

@@ -113,6 +113,40 @@ QUALITY = (
     Metric("tokens", "tokens", "count", "Positions that were run"),
 )
 
+#: These are of a recipe, or of one layer under it. The gradients are of linear layers' weights.
+TRAINING = (
+    Metric("loss_gap", "loss gap", "value", "The emulated loss less the exact one", "lower"),
+    Metric("loss_gap_stderr", "+-", "value", "Its standard error, with each batch as one sample"),
+    Metric(
+        "grad_cosine",
+        "cosine",
+        "value",
+        "How closely one batch's gradient points the way of the exact one",
+        "higher",
+    ),
+    Metric(
+        "grad_gain",
+        "gain",
+        "value",
+        "That gradient's length along the exact one, over the exact length",
+    ),
+    Metric(
+        "summed_cosine",
+        "sum cosine",
+        "value",
+        "The cosine of the sum over the batches, in which noise averages out",
+        "higher",
+    ),
+    Metric("summed_gain", "sum gain", "value", "The gain of that sum"),
+    Metric(
+        "noise_ratio",
+        "noise",
+        "value",
+        "The variance that quantization adds to the gradient, over that between batches",
+        "lower",
+    ),
+)
+
 GROUPS = {"Values": VALUES, "Scales": SCALES, "Error": ERRORS, "Output": OUTPUTS, "Size": SIZES}
 METRICS = {metric.name: metric for group in GROUPS.values() for metric in group}
 NEEDS_ORIGINAL = frozenset(metric.name for metric in ERRORS)

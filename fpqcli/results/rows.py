@@ -29,7 +29,8 @@ def key_of(row: Row) -> RowKey:
 
 def tensor_name(row: Row) -> str:
     """A row's name. In the log of a training run that is a layer's, so its role is added."""
-    return ".".join(filter(None, (row.get("name", row.get("variant")), row.get("role"))))
+    name = row.get("name", row.get("variant", row.get("recipe")))
+    return ".".join(filter(None, (name, row.get("role"))))
 
 
 def identity(tensor: TensorInfo, dtype: str, fmt: str, columnwise: bool, origin: str) -> Row:

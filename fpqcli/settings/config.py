@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,11 +10,12 @@ from typing import Annotated, Any
 from msgspec import Meta, ValidationError, convert
 
 from fpq_kernels.internal import suggest
-from fpqcli.errors import FileError
+from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
 from fpqcli.runtime.paths import expanded
 from fpqcli.runtime.text_files import read_text
 from fpqcli.settings.parsing import parse_formats, parse_limits, parse_orientations
+from fpqcli.settings.recipes import PRODUCTS, Recipe, cookbook
 from fpqcli.settings.rules import Rule
 
 VERSION = 1
@@ -31,6 +32,7 @@ _KEYS: _Keys = {
     "method": (str, 'a name such as "gptq"'),
     "weight_only": _BOOL,
     "lint": (dict, "written as a [lint] table"),
+    "recipe": (dict[str, dict[str, Any]], "written as a [recipe.NAME] table"),
     "rule": (list[dict[str, Any]], "written as a [[rule]] table, with double brackets"),
 }
 _LINT_KEYS: _Keys = {"ignore": _NAMES, "engine": _NAMES, "dump": _PATH}
@@ -38,6 +40,10 @@ _LINT_KEYS["tp"] = Annotated[int, Meta(ge=1)], "a whole number that is 1 or more
 _RULE_KEYS: _Keys = {"match": (str, "one pattern"), "format": _NAMES, "skip": _BOOL}
 _RULE_KEYS["orientation"] = str, "rowwise, columnwise or both"
 _RULE_KEYS |= dict.fromkeys(("min", "max"), (dict, "a table, such as { sqnr_db = 20.0 }"))
+_RECIPE_KEYS: _Keys = dict.fromkeys(
+    PRODUCTS, (list[str], 'two formats, as in ["nvfp4", "nvfp4:2d"]')
+)
+_RECIPE_KEYS["base"] = str, "a format or a recipe in quotes"
 _MISSPELT = ("fpq", "fpqcli", "fpq-cli", "fpq_cli")
 
 
@@ -62,6 +68,7 @@ class Config:
     tolerance_db: float | None = None
     lint: LintConfig = LintConfig()
     rules: tuple[Rule, ...] = ()
+    recipes: tuple[Recipe, ...] = ()
     findings: tuple[Finding, ...] = ()
     method: str | None = None
     weight_only: bool | None = None
@@ -136,12 +143,20 @@ def _parse(path: Path, table: dict[str, Any]) -> Config:
         for key in keys.keys() & {"checkpoint", "reference", "baseline", "dump"}:
             if not keys[key].startswith("hf://"):
                 keys[key] = str(path.parent / expanded(keys[key]))
-    rules = (_rule(rule, f"{path}, rule {n}") for n, rule in enumerate(table.get("rule", ()), 1))
+    for name, keys in (tables := table.get("recipe", {})).items():
+        _check(keys, _RECIPE_KEYS, f"{path}, [recipe.{name}]")
+    try:
+        cookbook(recipes := tuple(Recipe(name, **keys) for name, keys in tables.items()))
+    except FpqError as error:
+        raise FileError(path, str(error)) from None
+    numbered = enumerate(table.get("rule", ()), 1)
+    rules = (_rule(rule, f"{path}, rule {n}", tables) for n, rule in numbered)
     return Config(
         path,
-        **{key: table[key] for key in table.keys() - {"version", "lint", "rule"}},
+        **{key: table[key] for key in table.keys() - {"version", "lint", "recipe", "rule"}},
         lint=LintConfig(**lint | {key: _names(lint, key) for key in ("ignore", "engine")}),
         rules=tuple(rules),
+        recipes=recipes,
     )
 
 
@@ -149,17 +164,17 @@ def _names(table: dict[str, Any], key: str) -> tuple[str, ...]:
     return (names,) if isinstance(names := table.get(key, ()), str) else tuple(names)
 
 
-def _rule(table: dict[str, Any], where: str) -> Rule:
+def _rule(table: dict[str, Any], where: str, recipes: Collection[str]) -> Rule:
     _check(table, _RULE_KEYS, where)
     if "match" not in table:
         raise FileError(where, 'it needs one pattern, such as match = "*.mlp.*".')
     limits = [(side, k, v) for side in ("min", "max") for k, v in table.get(side, {}).items()]
     return Rule(
         table["match"],
-        parse_formats(_names(table, "format"), where),
+        parse_formats(_names(table, "format"), where, recipes),
         parse_orientations(table["orientation"], where) if "orientation" in table else None,
         table.get("skip"),
-        parse_limits(limits, where),
+        parse_limits(limits, where, names=recipes),
         f"{where}:",
     )
 

@@ -38,6 +38,11 @@ class LimitKey(NamedTuple):
     def __str__(self) -> str:
         return f"{self.side} {self.metric}{'@' * bool(self.format)}{self.format}"
 
+    def covers(self, name: str) -> bool:
+        """Whether it is on a row of this format. A variant's method follows a plus sign."""
+        fmt = name.partition("+")[0]
+        return self.format in ("", name, fmt, fmt.partition(":")[0])
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -56,7 +61,7 @@ class Rule:
         """The limits on a row of this format: for each side of a metric, the first that applies."""
         found: dict[tuple[str, str], LimitKey] = {}
         for key in self.limits:
-            if key.format in ("", fmt, fmt.partition(":")[0]):
+            if key.covers(fmt):
                 found.setdefault(key[:2], key)
         return {key: self.limits[key] for key in found.values()}
 

@@ -11,6 +11,7 @@ import msgspec
 
 from fpqcli.errors import FpqError
 from fpqcli.runtime.paths import with_expanded_paths
+from fpqcli.settings.recipes import Recipe
 from fpqcli.workflows.request import Request
 
 Q = TypeVar("Q", bound=Request)
@@ -23,8 +24,10 @@ _PRINTED = ("device", "dtype", "size", "time")
 
 def request_from(kind: type[Q], function: str, keywords: Mapping[str, Any], **given: Any) -> Q:
     """Converts the user's `keywords`, where None is the default. `given` needs no converting."""
-    known = _keyword_fields(kind)
+    known, recipes = _keyword_fields(kind), list[Recipe]()
     for key, value in keywords.items():
+        if key in ("formats", "rules") and (value := _named(value, recipes)) and recipes:
+            given["recipes"] = recipes
         if key not in known:
             raise TypeError(f"{function}() got an unexpected keyword argument {key!r}")
         try:
@@ -54,6 +57,16 @@ def _keyword_fields(kind: type[Request]) -> dict[str, Field[Any]]:
     """Two fields have other names than their flags."""
     by_name, flags = {f.name: f for f in fields(kind)}, {"folder": "output", "texts": "text"}
     return {flags.get(name, name): by_name[name] for name in kind.options.split()}
+
+
+def _named(value: Any, found: list[Recipe]) -> Any:
+    """Puts each recipe's name in its place, and adds the recipe to `found`."""
+    if isinstance(value, Recipe):
+        found.append(value)
+        return value.name
+    if isinstance(value, Mapping):
+        return {key: _named(item, found) for key, item in value.items()}
+    return [_named(item, found) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _converted(field: Field[Any], value: Any) -> Any:

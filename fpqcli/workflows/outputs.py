@@ -15,7 +15,7 @@ from fpqcli.settings.plan_file import is_plan
 _OUTPUT = re.compile(
     rb'\{\s*"schema_version": *[0-9]+,\s*"command":|name,(shape|status|format),'
     rb'|<!doctype html>.*<title>fpq |## fpq |<\?xml [^>]*>\s*<testsuites [^>]*name="fpq '
-    rb'|variant,weight_only,|step,name,|.{8}\{"__metadata__": ?\{"schema_version"',
+    rb'|variant,weight_only,|recipe,loss_gap,|step,name,|.{8}\{"__metadata__": ?\{"schema_version"',
     re.DOTALL,
 )
 _BASELINE = re.compile(rb'"baseline"\s*:\s*\[')

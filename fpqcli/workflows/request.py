@@ -19,6 +19,7 @@ from fpqcli.runtime.devices import Compute
 from fpqcli.runtime.process import long_lived
 from fpqcli.settings.config import Config, load_config
 from fpqcli.settings.parsing import one_of, parse_formats, parse_orientations, parse_rule
+from fpqcli.settings.recipes import Formats, Recipe, cookbook
 from fpqcli.settings.rules import LimitKey, Rule, Selection
 from fpqcli.workflows.outputs import check_outputs, require_outside_model, require_replaceable
 
@@ -51,6 +52,8 @@ class Request:
     exclude: Texts = ()
     formats: Texts = ()
     rules: Texts = ()
+    #: The recipes that a Python caller gave as objects. `formats` and `rules` have their names.
+    recipes: Sequence[Recipe] = ()
     orientation: str | None = None
     stored_scale_layout: str | None = None
     sort: str | None = None
@@ -80,12 +83,23 @@ class Request:
         return load_config(self.config)
 
     @cached_property
+    def cookbook(self) -> dict[str, Formats]:
+        """The recipes that have names of their own. The caller's go before the configuration's."""
+        given = {recipe.name.lower() for recipe in self.recipes}
+        configured = (r for r in self.configuration.recipes if r.name.lower() not in given)
+        return cookbook([*self.recipes, *configured])
+
+    @cached_property
     def selection(self) -> Selection:
         """The tensors to work on and their settings, from the flags and the configuration."""
-        formats, way = parse_formats(self.formats, "--format"), self.orientation
+        formats, way = parse_formats(self.formats, "--format", self.cookbook), self.orientation
         orientations = None if way is None else parse_orientations(way, "--orientation")
         flags = Rule(formats=formats, orientations=orientations, limits=self.limits())
-        rules = [*map(parse_rule, self.rules), flags, *self.configuration.rules]
+        rules = [
+            *(parse_rule(r, self.cookbook) for r in self.rules),
+            flags,
+            *self.configuration.rules,
+        ]
         return Selection(rules, self.tensors, self.exclude, self.configuration.findings)
 
     @cached_property

@@ -1,6 +1,8 @@
 """Jobs in the real frameworks, each of which asserts what `fpqcli.watch` logged."""
 
 import json
+import math
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -28,7 +30,7 @@ def steps_of(folder):
 def example(framework):
     getattr(on_cpu, framework, lambda: None)()
     sys.argv[1:] = ["log"]
-    runpy.run_path(str(ROOT / "examples" / f"watch_{framework}.py"))
+    return runpy.run_path(str(ROOT / "examples" / f"watch_{framework}.py"))
 
 
 def megatron_model(dtype=torch.bfloat16, **parallel):
@@ -143,6 +145,57 @@ def torchtitan_experts():
     assert_layer_is(
         watcher.rows, "2.w2", *(t.detach().float() for t in (hidden, w2, gradient[32:]))
     )
+
+
+def emulating(framework):
+    """An example's model has the same loss under a recipe for the backward pass alone."""
+    if framework == "megatron":
+        model, _ = megatron_model(tensor_model_parallel_size=dist_size())
+        ids, mask = torch.randint(128, (2, 32)), torch.ones(1, 1, 32, 32, dtype=torch.bool).triu(1)
+
+        def loss_of(ids):
+            return model(ids, torch.arange(32).expand(2, 32), mask, labels=ids).mean()
+
+        model.eval()
+    else:
+        found = example(framework)
+        model, ids, positions = found["model"], found["tokens"], found["positions"]
+
+        def loss_of(ids):
+            logits = model(ids[:, :-1], positions=positions, attention_masks=found["masks"])
+            return torch.nn.functional.cross_entropy(logits.float().mT, ids[:, 1:])
+
+    backward = fpqcli.Recipe("backward", base="mxfp8", fprop=("bfloat16", "bfloat16"))
+    exact, wide, narrow = fpqcli.compare_recipes(
+        model, loss_of, [ids], formats=[backward, "mxfp8", "nvfp4:train"]
+    ).recipes
+    assert exact["loss"] == pytest.approx(float(loss_of(ids)), rel=2e-3)
+    assert exact["loss_gap"] == 0
+    assert 1 > exact["grad_cosine"] > wide["grad_cosine"] > 0.95
+    assert wide["grad_cosine"] > narrow["grad_cosine"] > 0.5
+
+    def weight_gradients():
+        getattr(model, "zero_grad_buffer", model.zero_grad)()
+        loss_of(ids).backward()
+        matrices = (p for p in model.parameters() if p.dim() > 1)
+        return [getattr(p, "main_grad", p.grad).flatten().float().clone() for p in matrices]
+
+    own = weight_gradients()
+    with fpqcli.emulate(model, backward):
+        for ours, theirs in zip(weight_gradients(), own, strict=True):
+            assert (ours - theirs).norm() <= 0.15 * theirs.norm()
+
+
+def lm_eval_scores():
+    sys.argv[1:] = ["HuggingFaceTB/SmolLM2-135M-Instruct"]
+    scores = runpy.run_path(str(ROOT / "examples/emulate_lm_eval.py"))["scores"]
+    exact, wide, narrow = (math.log(found["perplexity"]) for found in scores.values())
+    assert scores["bfloat16"]["acc"] > 0.5
+    assert 0 < abs(wide - exact) < abs(narrow - exact) < 2
+
+
+def dist_size():
+    return int(os.environ["WORLD_SIZE"])
 
 
 def deepspeed_steps():

@@ -64,3 +64,12 @@ def test_each_example_logs_every_expert_under_its_own_number(framework, ranks, e
 )
 def test_a_job_logs_what_it_should(job, ranks):
     run(ranks, job)
+
+
+@pytest.mark.parametrize(("framework", "ranks"), [("megatron", 2), ("torchtitan", 0)])
+def test_emulation_keeps_a_frameworks_own_loss_and_gradients(framework, ranks):
+    run(ranks, "emulating", framework)
+
+
+def test_the_example_gets_task_scores_from_lm_eval():
+    run(0, "lm_eval_scores")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_config
+from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo
 from fpqcli.engines.roles import is_tower
 from fpqcli.errors import FileError
 from fpqcli.models.experts import ExpertsModule
@@ -211,6 +211,4 @@ def streamed_models(variants: Sequence[tuple[Variant, str]], device: str) -> lis
 
 def plain_model(checkpoint: Checkpoint, device: str) -> StreamedModel:
     """A checkpoint's model in fp32, with any quantized weight decoded and no input quantized."""
-    return streamed_models(
-        [(Variant("original", checkpoint, model_config(checkpoint)), "float32")], device
-    )[0]
+    return streamed_models([(Variant.plain(checkpoint), "float32")], device)[0]

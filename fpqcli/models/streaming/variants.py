@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fpq_kernels.internal import Format
-from fpqcli.checkpoints.tensors import Checkpoint
+from fpqcli.checkpoints.tensors import Checkpoint, model_config
 from fpqcli.models.sources import Source
 
 
@@ -44,3 +44,8 @@ class Variant:
     scheme_of: Callable[[Source], Scheme] = lambda _: PLAIN
     #: If its KV cache is FP8: by the number of a block, the scales of keys and of values.
     kv_scales: Mapping[int, tuple[ArrayLike, ArrayLike]] | None = None
+
+    @classmethod
+    def plain(cls, checkpoint: Checkpoint) -> "Variant":
+        """A checkpoint with any quantized weight decoded, and no input quantized."""
+        return cls("original", checkpoint, model_config(checkpoint))

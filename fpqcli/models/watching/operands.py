@@ -1,19 +1,28 @@
 """Measures one operand of a layer: a plain matrix, or a tensor that the job has quantized."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fpq_kernels.internal import ErrorSums, Recipe, Scan, Sums, ValueSums, dtype_name
+from fpq_kernels.internal import (
+    ErrorSums,
+    Format,
+    Recipe,
+    Scan,
+    Sums,
+    ValueSums,
+    dtype_name,
+    parse_format,
+)
 from fpq_kernels.live import DeviceWork, copies_of, decoded, stored_parts
 from fpqcli.measuring.figures import Figures
 from fpqcli.measuring.format_sizes import format_size
 from fpqcli.models.local_tensors import is_quantized
-from fpqcli.models.watching.recipes import recipe_for
 from fpqcli.models.watching.samples import SampledLines, lines_of
+from fpqcli.settings.recipes import Formats, operand_format
 
 _MEASURABLE = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -44,6 +53,8 @@ class Operand:
 
     #: The values in high precision, if there are any.
     matrix: Tensor | None
+    #: The format of each recipe and orientation that quantizes it.
+    formats: dict[tuple[str, bool], Format]
     readings: list[Reading] = field(default_factory=list)
     #: For each reading: the amax of its tensor scale, or the scan of a stored copy.
     sources: list[Any] = field(default_factory=list)
@@ -58,29 +69,30 @@ class Operand:
         assert self.matrix is not None
         return work.scan_for_blocks(self.matrix, self.readings[place].recipe)
 
-    def sample(self, formats: tuple[str, ...], columnwise: bool) -> SampledLines:
+    def sample(self, formats: Iterable[str], columnwise: bool) -> SampledLines:
         """Copies the lines that a product is measured on."""
         if self.matrix is None:
             return SampledLines(None, {}, False)
-        places = {fmt: self._place(fmt, columnwise) for fmt in formats}
-        tile = max(1, *(self.readings[n].recipe.format.block_rows for n in places.values()))
+        places = {fmt: n for fmt in formats if (n := self._place(fmt, columnwise)) is not None}
+        tile = max([1, *(self.readings[n].recipe.format.block_rows for n in places.values())])
+        lines = lines_of(self.matrix, columnwise, tile)
         quantizers = {
             fmt: lines_of(decoded(self.sources[n]), columnwise, tile)
             if self.readings[n].origin == "stored"
             else (self.readings[n].recipe, self.sources[n])
             for fmt, n in places.items()
         }
-        lines = lines_of(self.matrix, columnwise, tile)
         return SampledLines(lines, quantizers, lines.numel() == self.matrix.numel())
 
-    def _place(self, fmt: str, columnwise: bool) -> int:
+    def _place(self, fmt: str, columnwise: bool) -> int | None:
         """A stored copy stands for every format of its family, in either orientation if need be."""
+        wanted = self.formats.get((fmt, columnwise))
         fitting = [
             (reading.recipe.columnwise != columnwise, n)
             for n, reading in enumerate(self.readings)
-            if reading.format == fmt or (reading.origin == "stored" and _is_like(fmt, reading))
+            if wanted and (reading.format == fmt or _is_stored_as(wanted, reading))
         ]
-        return min(fitting)[1]
+        return min(fitting)[1] if fitting else None
 
 
 def measure_operand(
@@ -88,11 +100,17 @@ def measure_operand(
     x: Any,
     original: Tensor | None,
     role: str,
-    formats: tuple[str, ...],
+    recipes: Mapping[str, Formats],
     seed: int,
 ) -> Operand:
     """Measures x in both orientations. `original` is what a quantized x was made from, if known."""
-    operand = Operand(original if is_quantized(x) else _measurable(x))
+    formats = {
+        (name, way): parse_format(spelling)
+        for name, recipe in recipes.items()
+        for way in (False, True)
+        if (spelling := operand_format(recipe, role, way))
+    }
+    operand = Operand(original if is_quantized(x) else _measurable(x), formats)
     for copy in copies_of(x) or () if is_quantized(x) else ():
         (part,) = stored_parts(copy, original)
         scan, recipe = part
@@ -102,9 +120,12 @@ def measure_operand(
             Reading(copy.format.name, recipe, _known(values), _known(sums), *about)
         )
         operand.sources.append(part)
-    simulated = [fmt for fmt in formats if not any(_is_like(fmt, r) for r in operand.readings)]
-    if (matrix := operand.matrix) is not None and simulated:
-        cases = [(f, recipe_for(f, role, way, seed)) for f in simulated for way in (False, True)]
+    cases = [
+        (name, Recipe(fmt, way, seed))
+        for (name, way), fmt in formats.items()
+        if not any(_is_stored_as(fmt, reading) for reading in operand.readings)
+    ]
+    if (matrix := operand.matrix) is not None and cases:
         found = work.measure(matrix, [recipe for _, recipe in cases])
         about = (matrix.shape[0], matrix.shape[1]), dtype_name(matrix.dtype), "simulated"
         for (fmt, recipe), pending in zip(cases, found.sums, strict=True):
@@ -114,8 +135,8 @@ def measure_operand(
     return operand
 
 
-def _is_like(fmt: str, stored: Reading) -> bool:
-    return fmt.partition(":")[0] == stored.recipe.format.family
+def _is_stored_as(fmt: Format, reading: Reading) -> bool:
+    return reading.origin == "stored" and fmt.family == reading.recipe.format.family
 
 
 def _measurable(x: Tensor) -> Tensor:

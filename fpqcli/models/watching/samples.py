@@ -5,7 +5,7 @@ error partly cancels, so a sample of tokens would give it too low an SQNR.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,13 +28,15 @@ class SampledLines(NamedTuple):
 
     #: None for a quantized tensor with no original.
     exact: Tensor | None
-    #: For each format: the lines as they are stored, or else a recipe and the whole tensor's amax.
+    #: For each format that quantizes them: the stored lines, or a recipe and the tensor's amax.
     quantizers: Mapping[str, Tensor | tuple[Recipe, Tensor | float | None]]
     is_whole: bool
 
     def quantized(self, fmt: str, exact: Tensor) -> Tensor:
         """The lines in a format, given them in fp32."""
-        if isinstance(how := self.quantizers[fmt], Tensor):
+        if (how := self.quantizers.get(fmt)) is None:
+            return exact
+        if isinstance(how, Tensor):
             return how.nan_to_num(0.0, 0.0, 0.0)
         recipe, amax = how
         return fake_quantize(exact, recipe.format, amax, recipe.seed)
@@ -50,7 +52,7 @@ def lines_of(x: Tensor, columnwise: bool, tile: int) -> Tensor:
     return x.index_select(int(columnwise), index).movedim(int(columnwise), 0).contiguous()
 
 
-def product_sums(a: SampledLines, b: SampledLines, formats: tuple[str, ...]) -> Tensor:
+def product_sums(a: SampledLines, b: SampledLines, formats: Iterable[str]) -> Tensor:
     """Compares the product of the quantized lines with the exact one, y, whose error is e.
 
     It gives the sum of y^2 and the number of y's rows that are not zero. Then come the sums of e^2,

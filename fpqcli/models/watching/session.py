@@ -32,6 +32,7 @@ from fpqcli.models.watching.step import UNREADABLE, Settings, WatchedStep
 from fpqcli.models.watching.token_gathering import TokenGatherer
 from fpqcli.models.watching.weights import nonfinite_weight, versions_of
 from fpqcli.results.rows import Row
+from fpqcli.settings.recipes import Formats
 
 #: Watched steps that may wait for their backward pass at once. Each holds its samples.
 _MAX_WAITING = 16
@@ -56,8 +57,8 @@ class Watch:
     stages: Sequence[nn.Module]
     folder: Path
     layers: Layers
-    #: The formats of each layer.
-    formats: dict[str, tuple[str, ...]]
+    #: The recipes of each layer, by their names.
+    formats: Mapping[str, Mapping[str, Formats]]
     limits: Limits
     every: int
     start_step: int

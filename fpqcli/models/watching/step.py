@@ -1,7 +1,7 @@
 """One watched step: it measures each tensor as a hook sees it, and gives the rows at the end."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,6 +23,7 @@ from fpqcli.models.watching.operands import Operand, Reading, measure_operand
 from fpqcli.models.watching.rows import outlier_keys, product_row, tensor_row
 from fpqcli.models.watching.samples import SampledLines, outlier_figures, product_sums
 from fpqcli.results.rows import Row, grouped
+from fpqcli.settings.recipes import Formats
 
 T = TypeVar("T")
 
@@ -42,7 +43,8 @@ _MOST_ATTEMPTS = 10
 class Settings(NamedTuple):
     """What every step of one watch has in common."""
 
-    formats_of: Callable[[str], tuple[str, ...]]
+    #: The recipes of a layer, by their names.
+    formats_of: Callable[[str], Mapping[str, Formats]]
     #: Finds the high-precision copy of a quantized weight, if the job keeps one.
     master_of: Callable[[Any], Tensor | None]
     are_weights_finite: Callable[[], bool]
@@ -62,7 +64,7 @@ class _Product(NamedTuple):
 class _Layer:
     """What a step knows of one layer. Each reading and product comes with the call it is from."""
 
-    formats: tuple[str, ...]
+    formats: Mapping[str, Formats]
     #: Its first output and input channel on this rank.
     origin: tuple[int, int]
     #: The weight's rows and its columns.
@@ -205,7 +207,7 @@ class WatchedStep:
         )
         return max(calls, default=None)
 
-    def _input(self, name: str, x: Any, formats: tuple[str, ...]) -> Operand:
+    def _input(self, name: str, x: Any, formats: Mapping[str, Formats]) -> Operand:
         """A compiled kernel may overwrite a tensor unseen, so only known siblings share one."""
         key, (parent, _, role) = None, name.rpartition(".")
         if not (is_quantized(x) or x.is_inference()):

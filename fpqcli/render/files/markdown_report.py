@@ -7,9 +7,15 @@ from typing import TextIO
 
 from fpqcli.measuring.report import StatsReport
 from fpqcli.render.notes import finding_groups, group_text, skipped_summary
-from fpqcli.render.quality import noise_text, quality_table
+from fpqcli.render.quality import noise_text, quality_table, recipe_table
 from fpqcli.render.text import case_label, heading, metric_text, printable, wrapped
-from fpqcli.render.verdicts import baseline_advice, gate_metrics, not_checked_text, verdict_text
+from fpqcli.render.verdicts import (
+    baseline_advice,
+    gate_metrics,
+    not_checked_text,
+    row_noun,
+    verdict_text,
+)
 from fpqcli.results.report import CommandReport
 from fpqcli.results.verdict import Failure
 
@@ -37,7 +43,7 @@ def _sections(report: CommandReport) -> Iterator[list[str]]:
     figured = [failure for failure in report.failures if failure.metric]
     if shown := figured[:_MAX_FAILURES]:
         headings = [
-            "Variant" if report.command == "eval" else "Tensor",
+            row_noun(report).capitalize(),
             "Format",
             "Metric",
             "Baseline",
@@ -63,9 +69,10 @@ def _sections(report: CommandReport) -> Iterator[list[str]]:
         rows = ([_cell(case_label(r)), *(metric_text(k, r) for k in keys)] for r in report.totals)
         yield _table(["Total", "tensors", *map(heading, usual)], rows, 1)
     if report.command == "eval":
-        headings, *lines = quality_table(report.rows)
+        is_training = report.rows_key == "recipes"
+        headings, *lines = (recipe_table if is_training else quality_table)(report.rows)
         yield _table(headings, ([_cell(name), *figures] for name, *figures in lines), 1)
-        yield [noise_text(report)]
+        yield [] if is_training else [noise_text(report)]
     if report.skipped:
         yield [skipped_summary(report.skipped)]
 

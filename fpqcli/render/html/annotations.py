@@ -4,6 +4,7 @@ from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.render.html.columns import CHANGE, NOT_COMPARED
 from fpqcli.render.html.differences import STATUSES
 from fpqcli.render.html.quality import layer_rows
+from fpqcli.render.html.recipes import recipe_layers
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, tensor_name
 
@@ -11,7 +12,7 @@ from fpqcli.results.rows import Row, tensor_name
 def annotated_rows(report: CommandReport) -> list[Row]:
     """Returns the report's rows. One that gains or changes a key is a copy."""
     if report.command == "eval":  # Its own rows are variants, which have sections of their own.
-        return layer_rows(report)
+        return (layer_rows if report.rows_key == "models" else recipe_layers)(report)
     rows = list(map(_with_change, report.rows))
     if report.command == "lint":
         unchecked = {finding.name for finding in report.findings if finding.code == "unchecked"}

@@ -39,6 +39,11 @@ _HEADINGS = {
 #: The figures in order of interest.
 _TELLING = (
     CHANGE,
+    "share_pct",
+    "loss_gap",
+    "grad_cosine",
+    "summed_cosine",
+    "noise_ratio",
     "damage",
     "sensitivity",
     "output_sqnr_db",

@@ -91,10 +91,10 @@ def _settings(report: CommandReport, request: Request) -> Iterator[Fact]:
         how = f"a tensor may fall by {gate.tolerance_db:g} dB"
         yield _baseline(gate.baseline_path, how, gate.updating)
     if isinstance(request, EvalRequest):
-        patterns = request.gate
-        yield from (("Limit", limit) for limit in _limits([Rule(limits=patterns.limits)]))
+        quality = request.gate
+        yield from (("Limit", limit) for limit in _limits([Rule(limits=quality.limits)]))
         yield _baseline(
-            patterns.path, f"KL may rise by {patterns.tolerance_pct:g}%", patterns.updating
+            quality.path, f"KL may rise by {quality.tolerance_pct:g}%", quality.updating
         )
 
 

@@ -9,6 +9,7 @@ from fpqcli.measuring.report import StatsReport
 from fpqcli.render.html.annotations import annotated_rows
 from fpqcli.render.html.columns import Column, columns_of, compact, leading, telling
 from fpqcli.render.html.differences import DIFF_COLUMNS
+from fpqcli.render.html.recipes import RECIPE_COLUMNS
 from fpqcli.render.text import case_label
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, grouped
@@ -28,7 +29,8 @@ class Listing:
 
     def __init__(self, report: CommandReport) -> None:
         self.rows = annotated_rows(report)
-        self.columns = columns_of(self.rows, DIFF_COLUMNS if report.command == "diff" else None)
+        special = {"diff": DIFF_COLUMNS, "eval": RECIPE_COLUMNS}.get(report.command)
+        self.columns = columns_of(self.rows, special)
         wanted = report.wanted if isinstance(report, StatsReport) else None
         asked = [*wanted.metrics, *wanted.also, wanted.sort or ""] if wanted else []
         asked += getattr(report, "metrics", ())

@@ -10,6 +10,7 @@ from fpqcli.render.html.findings import findings_of, skipped_of
 from fpqcli.render.html.layers import LayerCharts
 from fpqcli.render.html.listing import Listing
 from fpqcli.render.html.quality import quality_of
+from fpqcli.render.html.recipes import recipes_of
 from fpqcli.render.html.sizes import sizes_of
 from fpqcli.render.html.summary import cards_of, compares_formats, heading_of, totals_of
 from fpqcli.render.html.tradeoff import tradeoff_of
@@ -35,6 +36,7 @@ def page_of(report: CommandReport, request: Request, progress: TextIO | None) ->
         "context": context_of(report, request),
         "cases": list(dict.fromkeys([*listing.by_case, *variants])),
         "quality": quality,
+        "recipes": recipes_of(report),
         "cards": cards_of(report, listing),
         "totals": totals_of(report, listing),
         "projections": layers.projections,

@@ -1,7 +1,9 @@
 """The parts of the page that only `fpq eval` has."""
 
 from fpqcli.render.html.columns import column, compact
+from fpqcli.render.quality import sequences_text
 from fpqcli.render.text import counted, number, printable
+from fpqcli.render.verdicts import row_noun
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row, grouped
 
@@ -50,9 +52,10 @@ def _what_is_quantized(row: Row) -> str:
 
 def run_facts(report: CommandReport) -> list[str]:
     """Returns what was run, for the line under the page's heading."""
-    text = report.extra["text"]
-    sequences = f"{counted(text['sequences'], 'sequence')} of {text['length']:,} tokens"
-    return [counted(len(report.rows), "variant"), sequences, f"{report.extra['dtype']} arithmetic"]
+    rows = counted(len(report.rows), row_noun(report))
+    if "text" not in report.extra:
+        return [rows, f"batches: {report.rows[0]['batches']:,}"]
+    return [rows, sequences_text(report), f"{report.extra['dtype']} arithmetic"]
 
 
 def layer_rows(report: CommandReport) -> list[Row]:
@@ -67,7 +70,7 @@ def layer_rows(report: CommandReport) -> list[Row]:
 
 def quality_of(report: CommandReport) -> Row | None:
     """Returns each variant's quality, its drift by block, and its worst layers and tokens."""
-    if report.command != "eval":
+    if report.rows_key != "models":
         return None
     layers, tokens = (
         grouped(report.extra[key], lambda row: row["variant"]) for key in ("layers", "worst_tokens")

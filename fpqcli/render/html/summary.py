@@ -7,8 +7,9 @@ from fpqcli.render.html.context import title_of
 from fpqcli.render.html.differences import diff_cards
 from fpqcli.render.html.listing import Listing, failed
 from fpqcli.render.html.quality import run_facts, variant_cards
+from fpqcli.render.html.recipes import recipe_cards
 from fpqcli.render.text import OVERALL, case_label, counted, large_count, printable
-from fpqcli.render.verdicts import not_checked_text, verdict_text
+from fpqcli.render.verdicts import not_checked_text, row_noun, verdict_text
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
 
@@ -87,7 +88,8 @@ def cards_of(report: CommandReport, listing: Listing) -> list[Row]:
     if report.command == "diff":
         return diff_cards(report)
     if report.command == "eval":
-        return variant_cards(report) if len(report.rows) <= _MAX_CARDS else []
+        cards = variant_cards if report.rows_key == "models" else recipe_cards
+        return cards(report) if len(report.rows) <= _MAX_CARDS else []
     if "run" in report.extra:  # A log's totals are by role, and what changed matters more.
         return []
     rows = total_rows(report)
@@ -116,4 +118,4 @@ def _card(total: Row, listing: Listing, noun: str) -> Row:
 
 
 def _noun(report: CommandReport) -> str:
-    return {"plan": "layer", "eval": "variant"}.get(report.command, "tensor")
+    return "layer" if report.command == "plan" else row_noun(report)

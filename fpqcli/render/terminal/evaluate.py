@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from fpqcli.render.quality import noise_text, quality_table
+from fpqcli.render.quality import noise_text, quality_table, sequences_text
 from fpqcli.render.screen import Screen
-from fpqcli.render.text import counted, elided, number, printable
-from fpqcli.render.verdicts import show_verdict
+from fpqcli.render.text import elided, number, printable
+from fpqcli.render.verdicts import show_failures
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
 
@@ -14,12 +14,7 @@ _SHOWN_BLOCKS, _SHOWN_TOKENS = 7, 3
 
 def show_eval(screen: Screen, report: CommandReport, everything: bool, reserved: int) -> None:
     """Shows each variant's quality, and then where the damage arises in the worst one."""
-    text = report.extra["text"]
-    sampled = ", sampled" * (text["source"] == "sampled")
-    screen.title(
-        report.source,
-        f"{counted(text['sequences'], 'sequence')} of {text['length']:,} tokens{sampled}",
-    )
+    screen.title(report.source, sequences_text(report))
     screen.line()
     headings, *lines = quality_table(report.rows)
     screen.table([headings], lines)
@@ -33,11 +28,7 @@ def show_eval(screen: Screen, report: CommandReport, everything: bool, reserved:
         )
         _show_inputs(screen, name, [row for row in layers if row["kind"] == "linear"], everything)
         _show_tokens(screen, name, tokens[: None if everything else _SHOWN_TOKENS])
-    if report.verdict:
-        screen.line()
-        for failure in report.failures:
-            screen.paragraph(str(failure), "red", "  ")
-        show_verdict(screen, report)
+    show_failures(screen, report)
 
 
 def _show_drift(screen: Screen, report: CommandReport, everything: bool) -> None:

@@ -7,13 +7,14 @@ from typing import Annotated, TypedDict
 
 from msgspec import Meta
 
-from fpqcli.errors import FileError, FpqError
+from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 from fpqcli.judging.baseline_file import read_rows, replacing_rows
+from fpqcli.judging.model_limits import broken_limits, require_limits_apply
 from fpqcli.results.report import CommandReport
 from fpqcli.results.rows import Row
-from fpqcli.results.verdict import Failure, is_within, past_limit_text
-from fpqcli.settings.rules import LimitKey, Rule
+from fpqcli.results.verdict import Failure
+from fpqcli.settings.rules import LimitKey
 
 DEFAULT_TOLERANCE_PCT = 5.0
 #: A KL divergence this small is the rounding of fp32, which differs between machines.
@@ -44,10 +45,7 @@ class QualityGate:
 
     def require_fit(self, variants: Sequence[str], digest: str) -> None:
         """Raises, before any model runs, if a limit or the baseline could not be applied."""
-        for key in self.limits:
-            if not any(key.format in ("", name, name.partition(":")[0]) for name in variants):
-                problem = f"the limit {key} applies to none of the variants"
-                raise FpqError(f"{problem}, which are {', '.join(variants)}.")
+        require_limits_apply(self.limits, variants)
         for row in () if self.updating else self.baseline.values():
             if row["tokens_sha256"] != digest:
                 problem = f"it was made on other tokens ({row['tokens']:,} of them)"
@@ -66,7 +64,9 @@ def apply_gate(report: CommandReport, gate: QualityGate, not_checked: Sequence[s
     fatal = ("input-range",) if is_gate else ()
     faults = [f for f in report.findings if f.severity == "error" or f.code in fatal]
     failures = [Failure(code=f.code, name=f.name, message=f.message) for f in faults]
-    failures += [failure for row in report.rows for failure in _broken_limits(row, gate)]
+    failures += [
+        failure for row in report.rows for failure in broken_limits(row, gate.limits, "kl_mean")
+    ]
     if gate.path and not gate.updating:
         failures += _drift(report, gate)
     elif gate.path:
@@ -86,20 +86,6 @@ def apply_gate(report: CommandReport, gate: QualityGate, not_checked: Sequence[s
 
 def _key(row: Row) -> tuple[str, bool]:
     return row["variant"], row["weight_only"]
-
-
-def _broken_limits(row: Row, gate: QualityGate) -> Iterator[Failure]:
-    name = row["variant"]
-    for (side, metric, _), bound in Rule(limits=gate.limits).limits_for(name).items():
-        if (value := row[metric]) is None and row["kl_mean"] is not None:
-            raise FpqError(
-                f"{name} has no {metric}, so its limit cannot be checked. Run more sequences."
-            )
-        if value is not None and not is_within(side, value, bound):
-            message = f"{metric} {past_limit_text(side, value, bound)}."
-            yield Failure(
-                code="limit", name=name, metric=metric, limit=bound, value=value, message=message
-            )
 
 
 def _drift(report: CommandReport, gate: QualityGate) -> Iterator[Failure]:

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from fpqcli.errors import FpqError
 from fpqcli.models.text.corpus import Corpus
-from fpqcli.results.metrics import QUALITY
+from fpqcli.results.metrics import QUALITY, TRAINING
 from fpqcli.runtime.devices import require_gpu
 from fpqcli.settings.parsing import limit_flags, one_of, parse_limits
-from fpqcli.settings.rules import LimitKey
 from fpqcli.workflows.evaluate.gate import DEFAULT_TOLERANCE_PCT, QualityGate, load_quality_baseline
 from fpqcli.workflows.request import VERDICT_SUFFIXES, Texts
 from fpqcli.workflows.writing_request import WritingRequest
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_NOT_FOR_TRAINING = ("reference", "dump", "method", "calibrate", "kv_cache", "baseline")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,8 @@ class EvalRequest(WritingRequest):
 
     options = (
         "path texts column tokens steps length formats rules tensors exclude weight_only reference "
-        "dump method calibrate kv_cache min max baseline tolerance_pct update_baseline dtype seed "
+        "train dump method calibrate kv_cache min max baseline tolerance_pct update_baseline "
+        "dtype seed "
         "stored_scale_layout output config device"
     )
     suffixes = VERDICT_SUFFIXES
@@ -36,6 +37,7 @@ class EvalRequest(WritingRequest):
     length: int | None = None
     seed: int = 0
     reference: str | None = None
+    train: bool = False
     dtype: str = "float32"
     min: Texts = ()
     max: Texts = ()
@@ -43,6 +45,14 @@ class EvalRequest(WritingRequest):
     tolerance_pct: float | None = None
     update_baseline: bool = False
     device: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name in _NOT_FOR_TRAINING if self.train else ():
+            if getattr(self, name):
+                raise FpqError(
+                    f"--{name.replace('_', '-')} cannot go with --train, which compares recipes."
+                )
+        super().__post_init__()
 
     @cached_property
     def arithmetic(self) -> str:
@@ -66,8 +76,8 @@ class EvalRequest(WritingRequest):
     @cached_property
     def gate(self) -> QualityGate:
         """The limits and the baseline. Those of the configuration are for `check`."""
-        names = [metric.name for metric in QUALITY]
-        limits: dict[LimitKey, float] = parse_limits(limit_flags(self.min, self.max), metrics=names)
+        metrics = [metric.name for metric in (TRAINING if self.train else QUALITY)]
+        limits = parse_limits(limit_flags(self.min, self.max), metrics=metrics, names=self.cookbook)
         if self.baseline == "":
             raise FpqError("--baseline is empty. Is a shell variable unset?")
         if self.baseline is None:

@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-from fpqcli.checkpoints.tensors import Checkpoint, model_config
+from fpqcli.checkpoints.tensors import Checkpoint
 from fpqcli.findings import Finding
 from fpqcli.models.streaming import tokens as token_sources
 from fpqcli.models.streaming.comparing import TokenFigures, compare
 from fpqcli.models.streaming.model import StreamedModel, streamed_models
 from fpqcli.models.streaming.variants import Variant
-from fpqcli.models.text.sequences import digest_of
 from fpqcli.quantizing.assignment import assign
 from fpqcli.results.report import CommandReport
 from fpqcli.runtime.progress import Stages
@@ -21,8 +19,7 @@ from fpqcli.workflows.evaluate import figures
 from fpqcli.workflows.evaluate.request import EvalRequest
 from fpqcli.workflows.evaluate.simulated import Simulation, selections_of
 from fpqcli.workflows.evaluate.stored import stored_variant
-
-_SAMPLED = "no text was given, so it was sampled from the original model. Pass yours with --text."
+from fpqcli.workflows.evaluate.text import chosen_tokens
 
 
 def evaluation(
@@ -30,7 +27,7 @@ def evaluation(
 ) -> CommandReport:
     """Everything that can be refused is, before the first block runs."""
     findings = [*original.findings, *(stored.findings if stored else ())]
-    plain = Variant("original", original, model_config(original))
+    plain = Variant.plain(original)
     # The noise floor is the original in bf16 against itself in fp32.
     other = "bfloat16" if request.arithmetic == "float32" else "float32"
     wanted = [(plain, request.arithmetic), (plain, other)]
@@ -40,8 +37,8 @@ def evaluation(
         )
     reference, twin, *variants = streamed_models(wanted, request.compute.device)
     selections = selections_of(request.selection, stored is not None)
-    tokens, source = _tokens(request, reference, stage)
-    digest, ranks = digest_of(tokens.numpy()), request.compute.ranks
+    tokens, text = chosen_tokens(request, reference, request.steps, stage, findings)
+    digest, ranks = text["sha256"], request.compute.ranks
     request.gate.require_fit([*(model.variant.name for model in variants), *selections], digest)
     with ExitStack() as scratch:
         variants += _simulated(request, reference, selections, stage, scratch, findings)
@@ -72,13 +69,6 @@ def evaluation(
         for r in figures.worst_tokens(n, outcome, exact, tokens.numpy(), decode)
     ]
     findings += figures.findings_of(rows, layers, pairs)
-    findings += [Finding("sampled-text", "info", None, _SAMPLED)] * (source == "sampled")
-    text = {
-        "source": source,
-        "sequences": tokens.shape[0],
-        "length": tokens.shape[1],
-        "sha256": digest,
-    }
     return CommandReport(
         command="eval",
         source=(stored or original).label,
@@ -94,18 +84,6 @@ def evaluation(
         | {"layers": layers, "worst_tokens": worst},
         inputs=[original, *filter(None, [stored])],
     )
-
-
-def _tokens(request: EvalRequest, model: StreamedModel, stage: Stages) -> tuple[Any, str]:
-    sizes = request.steps, request.length
-    if request.text is not None:
-        return token_sources.tokens_of_text(request.text, model, *sizes), "text"
-    if request.tokens is not None:
-        return token_sources.tokens_of_file(request.tokens, model, *sizes), "tokens"
-    with stage("sampled", "tokens") as progress:
-        ranks, sample = request.compute.ranks, token_sources.sampled_tokens
-        own = None if ranks.rank else sample(model, *sizes, request.seed, progress)
-        return ranks.exchange(own)[0], "sampled"
 
 
 def _simulated(

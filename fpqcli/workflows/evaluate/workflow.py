@@ -12,6 +12,10 @@ from fpqcli.workflows.evaluate.request import EvalRequest
 def run_eval(request: EvalRequest, stage: Stages = silently) -> CommandReport:
     """A model with a reference is run as it is stored. Formats are simulated on the original."""
     checkpoint = request.open(request.path, request.stored_scale_layout)
+    if request.train:
+        from fpqcli.workflows.evaluate.training import training_report  # It imports torch.
+
+        return training_report(request, checkpoint, stage)
     is_quantized = any(
         tensor.copies or tensor.kind == "unsupported" for tensor in checkpoint.tensors
     )

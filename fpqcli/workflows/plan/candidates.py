@@ -20,6 +20,7 @@ from fpqcli.measuring.output_error.sums import OutputSums
 from fpqcli.quantizing.layers import LinearLayers, weight_range
 from fpqcli.quantizing.methods.method import Method
 from fpqcli.results.rows import Row, identity, size_keys
+from fpqcli.settings.parsing import scaled_format
 from fpqcli.workflows.plan.engine_limits import EngineLimits
 
 DEFAULT_CANDIDATES = ("nvfp4", "mxfp8")
@@ -85,7 +86,7 @@ class Candidates:
         return [
             name
             for name in shared
-            if name in BITS or not any(w % (parse_format(name).block_cols or 1) for w in widths)
+            if name in BITS or not any(w % (scaled_format(name).block_cols or 1) for w in widths)
         ]
 
     def size(self, tensor: TensorInfo, name: str) -> Size:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from fpq_kernels.internal import parse_format
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.checkpoints.stored import Size
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, View, view_of
@@ -25,7 +24,7 @@ from fpqcli.results.rows import (
     sorted_rows,
 )
 from fpqcli.runtime.progress import Stages, silently
-from fpqcli.settings.parsing import one_of
+from fpqcli.settings.parsing import one_of, scaled_format
 from fpqcli.settings.rules import DEFAULT_FORMATS, Rule, Selection
 from fpqcli.workflows.request import CHOOSING, Request, Texts
 from fpqcli.workflows.size.parallelism import (
@@ -187,7 +186,7 @@ def _copies(tensor: TensorInfo, settings: Rule) -> Iterator[tuple[Storage, bool,
     for name in settings.formats or DEFAULT_FORMATS:
         # A plain dtype needs no second copy: a GEMM reads it either way.
         for columnwise in orientations[: 1 if name in BITS else 2]:
-            yield name if name in BITS else parse_format(name), columnwise, None
+            yield name if name in BITS else scaled_format(name), columnwise, None
 
 
 def _row(

@@ -31,7 +31,7 @@ class WatchRequest(Request):
     layers: Any = None
 
     def limits(self) -> dict[LimitKey, float]:
-        return parse_limits(limit_flags(self.min, self.max))
+        return parse_limits(limit_flags(self.min, self.max), names=self.cookbook)
 
     @cached_property
     def checked_limits(self) -> Limits:

@@ -17,6 +17,7 @@ from fpqcli.models.watching.session import Watch
 from fpqcli.models.watching.step_ends import stepping_optimizer
 from fpqcli.models.watching.watcher import Watcher
 from fpqcli.settings.globs import GlobIndex
+from fpqcli.settings.recipes import Formats, formats_of
 from fpqcli.settings.rules import DEFAULT_FORMATS
 from fpqcli.workflows.watch.request import WatchRequest
 
@@ -29,11 +30,12 @@ def make_watcher(
         raise FpqError("watch needs the path of a folder for its log.")
     selection = request.selection
     layers = find_layers(model, request.include, request.exclude, request.layers)
-    formats: dict[str, tuple[str, ...]] = {}
+    formats: dict[str, dict[str, Formats]] = {}
     for layer in layers.names:
         settings = selection.settings_of_any(layer, member_name(layer, "weight"))
         # A plain dtype leaves a layer in high precision.
-        scaled = tuple(name for name in settings.formats or DEFAULT_FORMATS if name not in BITS)
+        names = (name for name in settings.formats or DEFAULT_FORMATS if name not in BITS)
+        scaled = {name: formats_of(name, request.cookbook) for name in names}
         formats |= {layer: scaled} if scaled and not settings.skip else {}
     if not formats:
         raise FpqError("the rules leave no layer with a format to watch.")

@@ -6,6 +6,7 @@ import torch
 from fpqcli.models.local_tensors import Weight
 from fpqcli.models.taps import Seen
 from fpqcli.models.watching.step import Settings, WatchedStep
+from fpqcli.settings.recipes import formats_of
 from gpu.chips import on
 from gpu.watching import counting_waits
 from support.tensors import gaussian
@@ -17,7 +18,15 @@ def test_a_step_waits_once_and_gives_the_figures_of_the_cpu(device, fmt):
     def rows(device, backend):
         x, w, g = (gaussian(64, 128, seed=n).to(device, torch.bfloat16) for n in range(3))
         step = WatchedStep(
-            0, Settings(lambda _: (fmt,), lambda _: None, bool, None, pytest.fail, backend)
+            0,
+            Settings(
+                lambda _: {fmt: formats_of(fmt, {})},
+                lambda _: None,
+                bool,
+                None,
+                pytest.fail,
+                backend,
+            ),
         )
         with counting_waits() as waits:
             for name in "ab":

@@ -8,6 +8,7 @@ import { findingsSection } from "./findings.js";
 import { changesSection } from "./changes.js";
 import { driftSection, qualitySection } from "./quality.js";
 import { damageSection } from "./damage.js";
+import { recipesSection } from "./recipes.js";
 import { tradeoffSection } from "./tradeoff.js";
 import { trendsSection } from "./trends.js";
 import { mapSection } from "./layer_map.js";
@@ -23,6 +24,7 @@ const sections = [
   ["Summary", summarySection(report.changes && changesSection())],
   ["Trends", report.trends && trendsSection()],
   ["Findings", findingsSection()],
+  ["Recipes", report.recipes && recipesSection()],
   ["Quality", report.quality && qualitySection()],
   ["Drift", report.quality && driftSection()],
   ["Damage", report.quality && damageSection()],

@@ -1,0 +1,1 @@
+"""Makes the linear layers of a live model multiply quantized operands, and compares recipes."""

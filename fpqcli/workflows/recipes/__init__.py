@@ -1,0 +1,1 @@
+"""Emulates recipes and compares them, for `emulate`, `compare_recipes` and `fpq eval --train`."""
