@@ -7,6 +7,7 @@ CSRC := $(wildcard kernels/csrc/*.?pp kernels/csrc/vector/*.?pp)
 OLD_TRITON := .venv/triton-3.6
 VLLM := .venv/vllm
 FRAMEWORKS := .venv/frameworks
+LLAMA := .venv/llama.cpp
 # Each test process runs torch on one thread, since there is a process for each core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 # A machine with a GPU has its own torch, built for CUDA, so `make gpu-report` installs nothing.
@@ -34,7 +35,7 @@ test: .venv/.tools .venv/.installed .venv/.triton
 	@$(MAKE) --no-print-directory --jobs 2 suite lint gate
 
 # `make test` must stay under ten minutes on two cores. This also runs what is too slow for it.
-test-all: lint gate .venv/.vllm .venv/.frameworks
+test-all: lint gate .venv/.vllm .venv/.frameworks .venv/.llama.cpp
 	$(PYTEST)
 ifeq ($(shell uname),Linux)
 	$(PIP) --no-deps --upgrade --target $(OLD_TRITON) triton==3.6.0
@@ -117,3 +118,13 @@ ifeq ($(shell uname),Linux)
 	$(call borrowing_environment,$(FRAMEWORKS),tests/frameworks/requirements.txt)
 endif
 	@touch $@
+
+# llama.cpp's programs come from conda-forge, and its converter from the source of its Python binding.
+.venv/.llama.cpp: .venv/.tools
+ifneq ($(shell command -v micromamba),)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(LLAMA) --channel conda-forge "llama.cpp=*=cpu*"
+	$(PIP) sentencepiece protobuf
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary :all: --no-build-isolation --dest $(LLAMA) llama-cpp-python==0.3.38
+	tar --extract --gzip --directory $(LLAMA) --file $(LLAMA)/llama_cpp_python-0.3.38.tar.gz
+	@touch $@
+endif

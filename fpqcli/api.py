@@ -1,7 +1,7 @@
 """The commands as Python functions. Each builds the command's request and runs its workflow."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -136,8 +136,13 @@ def quantize(path: StrPath | None = None, *, output: StrPath, **options: Any) ->
 
 
 @with_keywords(EvalRequest)
-def evaluate(path: StrPath | None = None, **options: Any) -> Report:
-    """Says how much worse a language model's quantized variants are, as `fpq eval` does."""
+def evaluate(path: StrPath | Sequence[StrPath] | None = None, **options: Any) -> Report:
+    """Says how much worse a language model's quantized variants are, as `fpq eval` does.
+
+    `path` may be a list of several checkpoints of one original.
+    """
+    if isinstance(path, list | tuple) and path:
+        path, *options["others"] = path
     return _run("evaluate", run_eval, EvalRequest, dict(options, path=path))
 
 

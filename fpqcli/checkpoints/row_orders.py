@@ -13,6 +13,36 @@ STACK_NAMES = (
     ("experts.gate_up_proj", "experts.down_proj"),
     ("input_linear.weight", "output_linear.weight"),
 )
+#: The GGUF architectures whose heads llama.cpp's converter interleaves, and some that it leaves.
+_INTERLEAVED_HEADS: tuple[str, ...] = (
+    "llama",
+    "arcee",
+    "arctic",
+    "baichuan",
+    "deci",
+    "deepseek",
+    "granite",
+)
+_INTERLEAVED_HEADS += (
+    "granitemoe",
+    "internlm2",
+    "minicpm",
+    "mistral3",
+    "olmo",
+    "smollm3",
+    "xverse",
+)
+_PLAIN_HEADS: tuple[str, ...] = (
+    "gemma",
+    "gemma2",
+    "gemma3",
+    "gpt-oss",
+    "llama4",
+    "olmo2",
+    "olmoe",
+    "phi3",
+)
+_PLAIN_HEADS += ("qwen2vl", "qwen3vl", "qwen3vlmoe", "qwen3next", "starcoder2")
 
 
 def stacks_are_input_first(gate_up: Sequence[int], down: Sequence[int]) -> bool | None:
@@ -50,6 +80,6 @@ def gguf_row_orders(
     if type(heads) is not int or heads < 1 or rows % (2 * heads):
         return [None]
     order = np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
-    if family := plain_gguf_family(kind):
-        return [order if family.gguf_interleaves_heads else None]
-    return [None, order]
+    if kind in _INTERLEAVED_HEADS:
+        return [order]
+    return [None] if kind in _PLAIN_HEADS or plain_gguf_family(kind) else [None, order]

@@ -18,7 +18,7 @@ _WEIGHT = re.compile(
     r"|\.qscale_weight|(?<=proj)_scale(s|_inv)?)$"
 )
 _KV = re.compile(
-    r"(?:(?<=attn)\.attn)?\.(?:[kv]_proj\.)?(k|v|kv)_scale$|\.([kv])_proj\.output_scale$"
+    r"(?:(?<=attn)\.attn)?\.(?:[kv]_proj\.)?(k|v|kv)_(?:global_)?scale$|\.([kv])_proj\.output_scale$"
 )
 #: Norms and gates have parameters with these names too.
 _MAYBE_WEIGHT = re.compile(r"\.(scales?|global_scale)$")

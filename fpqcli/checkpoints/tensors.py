@@ -115,16 +115,15 @@ def planes_of(array: Array, view: View) -> Callable[[int], Plane]:
 
 @dataclass(frozen=True, slots=True)
 class Rescaling:
-    """A change that the exporter made to a weight before quantizing it.
-
-    It can be undone only if `factors` or `norm` is set.
-    """
+    """A change that the exporter says it made to a weight before quantizing it."""
 
     what: str
-    #: Multiplying the decoded columns by these undoes the change.
+    #: Whether it only multiplied rows and columns, which the layer's neighbours make up for.
+    is_by_channel: bool = False
+    #: The layer multiplies its inputs by these as it runs.
     factors: Array | None = None
-    #: The name of a norm that absorbed the factors. They are its weight over the original's.
-    norm: str | None = None
+    #: It multiplies runs of its inputs and of its outputs by these matrices as it runs.
+    rotations: tuple[Loader | None, Loader | None] = (None, None)
 
 
 @dataclass(slots=True, eq=False)
@@ -148,6 +147,8 @@ class TensorInfo:
     fault: Literal["missing-scale", "scale-shape", None] = None
     #: The arrays that hold it in the file. The codes of a quantized tensor come first.
     arrays: tuple[Array, ...] = ()
+    #: The bytes of an unsupported tensor that is of one of ggml's other types, such as Q4_K.
+    ggml_blocks: Array | None = None
     producer: str | None = None
     rescaling: Rescaling | None = None
     #: The layer's input scale, if the file stores it inside the weight, as torchao does.

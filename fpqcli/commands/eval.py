@@ -11,6 +11,12 @@ from fpqcli.workflows.evaluate.workflow import run_eval
 @command(
     EvalRequest,
     path=Flag("", "MODEL", "A language model's folder, or hf://org/model. It may be quantized."),
+    others=Flag("", "[MORE]...", "Further checkpoints of the same original, for one table."),
+    method=Flag("--method", "METHODS", "nearest, search or gptq. Several are compared."),
+    kv_cache=Flag("--kv-cache", "FORMAT", "Quantize the KV cache too: fp8 or nvfp4."),
+    explain=Flag("--explain", None, "Split the KL among the layers, weights, inputs and cache."),
+    server=Flag("--server", "URL", "Compare a running engine with the checkpoint that it serves."),
+    served_model=Flag("--served-model", "NAME", "The model's name there, if it serves several."),
     texts=Flag("--text", "FILE", "The text to run. Repeatable. Default: sampled from the model."),
     tokens=Flag("--tokens", "FILE", "Or token ids, [sequences, length], in a .npy file."),
     weight_only=Flag("--weight-only", None, "Leave the inputs in high precision."),

@@ -67,9 +67,13 @@ SHARED = {
     "steps": Flag("--steps", "N", "The most sequences to run. Default: 16.", min=1),
     "length": Flag("--length", "N", "Tokens in a sequence. Default: 512.", min=2),
     "kv_cache": Flag("--kv-cache", "FORMAT", "fp8: calibrate scales for the KV cache."),
-    "engines": Flag("--engine", "NAME", "transformers, vllm, sglang or trtllm. Repeatable."),
+    "engines": Flag(
+        "--engine", "NAME", "transformers, vllm, sglang, trtllm or llama.cpp. Repeatable."
+    ),
     "method": Flag(
-        "--method", "METHOD", "How scales and codes are chosen, such as search or gptq."
+        "--method",
+        "METHOD",
+        "nearest, search or gptq. Default: gptq with --calibrate, else search.",
     ),
     "weight_only": Flag("--weight-only", None, "Leave the dump's inputs in high precision."),
     "requantize": Flag("--requantize", None, _REQUANTIZE),

@@ -8,7 +8,7 @@ from fpqcli.workflows.quantize import QuantizeRequest, run_quantize
 
 @command(
     QuantizeRequest,
-    formats=Flag("--format", "FORMAT", "nvfp4, mxfp8 or mxfp4. Or a plan, with --config."),
+    formats=Flag("--format", "FORMAT", "nvfp4, mxfp8, mxfp4, fp8, fp8:row or fp8:128x128."),
     requantize=Flag("--requantize", None, "Start from a quantized checkpoint's decoded values."),
 )
 def quantize(request: QuantizeRequest, display: Display) -> None:

@@ -64,6 +64,8 @@ class Declaration:
     has_kv_scales: bool = False
     #: The format of that cache, such as "fp8" or "nvfp4". It is empty if it is not quantized.
     kv_cache: str = ""
+    #: That cache's settings, where they are compressed-tensors'.
+    kv_scheme: Table = field(default_factory=dict)
     #: Whether FP8 layers that it does not cover are loaded by another configuration.
     beside_fp8: bool = False
     #: What it says that makes engines refuse the model or run it wrongly, as ends of sentences.
@@ -110,7 +112,7 @@ def _compressed_tensors(source: str, settings: Table) -> Declaration:
     found = Declaration(source, "compressed-tensors", [], None, _list(settings, "ignore"), "ignore")
     cache = table(settings.get("kv_cache_scheme"))
     found.packed, found.has_kv_scales = True, bool(cache) and cache.get("dynamic") is not True
-    found.kv_cache = input_formats.of_compressed_tensors(cache)
+    found.kv_cache, found.kv_scheme = input_formats.of_compressed_tensors(cache), cache
     found.status = str(settings.get("quantization_status", found.status))
     found.transforms, by_expression = table(settings.get("transform_config")), []
     found.faults += ["an integer KV cache"] * (cache.get("type") == "int")

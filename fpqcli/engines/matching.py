@@ -76,10 +76,6 @@ class Matcher:
         if engine == "sglang" and declared.method == "compressed-tensors" and fused:
             # Most of its models do not say what their fused layers are made of.
             names = fused
-        if engine == "vllm" and (root := self.fusions.family.vllm_root) and module.startswith(root):
-            # It renames plain targets along with the modules, but not regular expressions.
-            yield from (scheme for targets, scheme in declared.named if module in targets.texts)
-            names = [f"model.{module.removeprefix(root)}"]
         for name in names:
             yield from (scheme for targets, scheme in declared.named if targets.matching(name))
         if "Embedding" in declared.by_class and is_embedding(module):

@@ -30,7 +30,10 @@ def family_of(*model_types: str) -> Family:
         if any(fnmatchcase(kind, pattern) for pattern in row.model_types.split())
     ]
     names = [field.name for field in fields(Family)]
-    return Family(**{n: fact for row in matching[::-1] for n in names if (fact := getattr(row, n))})
+    facts = {n: fact for row in matching[::-1] for n in names if (fact := getattr(row, n))}
+    for name in ("loaded_by", "refused_by"):
+        facts[name] = tuple(engine for row in matching for engine in getattr(row, name))
+    return Family(**facts)
 
 
 def plain_gguf_family(architecture: object) -> Family | None:

@@ -1,7 +1,7 @@
 """The record of what is particular to a family of models."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Fusion(NamedTuple):
@@ -49,9 +49,12 @@ class Family:
     #: Whether one norm feeds q, k and v, another feeds gate and up, and each multiplies by its
     #: weight itself and not by one plus it. A smoothing factor can then be folded into them.
     has_plain_norms: bool = False
+    #: What the norms of its blocks add to their weight before they multiply by it.
+    norm_offset: float = 0.0
     #: Whether its attention normalizes keys or values by a norm that has no weight.
     has_weightless_kv_norm: bool = False
-    #: Whether vLLM can load its routers quantized. SGLang never can.
+    #: Whether vLLM builds its routers as it does any linear layer, so that they are quantized
+    #: unless they are excluded. SGLang never quantizes them.
     may_quantize_routers: bool = False
     #: Whether engines can load the input projection of its draft layer quantized.
     may_quantize_draft_input: bool = False
@@ -59,9 +62,15 @@ class Family:
     plain_towers: tuple[str, ...] = ()
     #: The values of `quant_method` under which they build all of its towers so.
     plain_towers_under: tuple[str, ...] = ()
-    #: The prefix of its modules that vLLM replaces with `model.`.
-    vllm_root: str = ""
+    #: Whether vLLM and SGLang load its quantized experts from stacks, and not only one by one.
+    loads_quantized_stacks: bool = False
+    #: When SGLang runs its shared expert as one more of the routed ones, whatever its format.
+    fuses_shared_expert: Literal["", "if both are quantized", "always"] = ""
+    #: Whether SGLang's loader passes over its experts' `weight_packed` in MXFP4.
+    skips_mxfp4_experts: bool = False
+    #: The engines that are known to load its exports, and those that are known not to. After a
+    #: colon, "fp4" or "fp8" limits one to the formats whose codes have that width.
+    loaded_by: tuple[str, ...] = ()
+    refused_by: tuple[str, ...] = ()
     #: Its names in GGUF's `general.architecture`, if llama.cpp's converter changes no value.
     plain_gguf: tuple[str, ...] = ()
-    #: Whether that converter interleaves the two halves of each head of q and k.
-    gguf_interleaves_heads: bool = False

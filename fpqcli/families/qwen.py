@@ -7,6 +7,8 @@ FAMILIES = [
     Family("qwen2_moe*", stacks=Stacks(), plain_gguf=("qwen2moe",)),
     Family("qwen3_moe*", stacks=Stacks(), may_quantize_routers=True, plain_gguf=("qwen3moe",)),
     Family("qwen3_next* qwen3_5_moe*", stacks=Stacks()),
+    Family("qwen3_next* qwen3_5* qwen4*", norm_offset=1.0),
+    Family("qwen2_moe* qwen3_moe* qwen3_next*", skips_mxfp4_experts=True),
     Family(
         "qwen3_vl_moe*", stacks=Stacks(input_first=True, needs_stacks=True, is_never_restacked=True)
     ),

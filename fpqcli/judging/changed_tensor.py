@@ -10,8 +10,8 @@ from fpq_kernels.internal import patches
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.names import NameIndex
 from fpqcli.checkpoints.pairing import Original, Reference
-from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, planes_of
-from fpqcli.engines.roles import DERIVED, is_head
+from fpqcli.checkpoints.tensors import TensorInfo, planes_of
+from fpqcli.engines.roles import DERIVED, is_head, module_of
 from fpqcli.families import plain_gguf_family
 from fpqcli.findings import Finding
 from fpqcli.judging.bad_reference import bad_reference
@@ -21,6 +21,7 @@ _WINDOW_ITEMS = 1 << 20
 _PADDED = "with fewer rows"
 #: What a cast to bf16 or fp16 may change a value by: in proportion, and near zero.
 _CAST_RELATIVE, _CAST_ABSOLUTE = 2.0**-8, 2.0**-24
+_FOLD_RELATIVE = 2.0**-4
 #: Training after quantization moves a row by less than this share of its energy.
 _TRAINED = 0.01
 
@@ -30,7 +31,7 @@ class PlainTensors:
 
     def __init__(self, reference: Reference) -> None:
         self.reference, checkpoint = reference, reference.checkpoint
-        self.smoothed, self.rescaled = _rescaled(checkpoint)
+        self.rescaled = _rescaled(reference)
         kind, sides = (
             checkpoint.metadata.get("general.architecture"),
             (checkpoint, reference.reference),
@@ -47,7 +48,7 @@ class PlainTensors:
         return tensor not in self.rescaled and bool(self._originals(tensor))
 
     def changes(self, tensor: TensorInfo) -> Iterator[Finding]:
-        """Reports a tensor that differs by more than a cast or a recorded smoothing explains."""
+        """Reports a tensor that differs by more than a cast or a smoothing explains."""
         if tensor.kind == "plain" and tensor.dtype not in HIGH_PRECISION:
             yield from self._changed_integers(tensor)
         if not (originals := self._originals(tensor)):
@@ -55,8 +56,12 @@ class PlainTensors:
         is_derived = self.is_converted and (tensor.is_vector or tensor.view.matrix[1] < 16)
         # They add the 1 that Gemma's norms add at run time.
         offsets = (0.0, 1.0) if is_derived else (0.0,)
+        exported = [(self.reference.as_exported(tensor, o), o) for o in originals]
+        # A fold rounds twice, and its factors are worked out from other rounded values.
         worst, row, changed = min(
-            _worst(tensor, o, offset) for o in originals for offset in offsets
+            _worst(tensor, o, offset, _CAST_RELATIVE if o is plain else _FOLD_RELATIVE)
+            for o, plain in exported
+            for offset in offsets
         )
         if np.isnan(worst):
             yield bad_reference(tensor, "holds NaN or Inf")
@@ -65,7 +70,9 @@ class PlainTensors:
                 "it is all zeros, or holds NaN or Inf, and its original does not. Export it again."
             )
             yield Finding("changed-tensor", "error", tensor.name, message)
-        elif changed and tensor not in self.smoothed and tensor not in self.rescaled:
+        elif changed and not (
+            self.reference.folds.is_smoothed_norm(tensor) or tensor in self.rescaled
+        ):
             where = "" if tensor.is_vector else f" Row {row:,} differs most."
             message = (
                 f"it is not quantized, yet {changed:,} of its {tensor.numel:,} values differ from "
@@ -124,20 +131,32 @@ def _is_plain_float(tensor: TensorInfo) -> bool:
     return tensor.kind == "plain" and tensor.dtype in HIGH_PRECISION and tensor.numel > 0
 
 
-def _rescaled(checkpoint: Checkpoint) -> tuple[set[TensorInfo], set[TensorInfo]]:
-    """The plain tensors into which the exporter may have folded a smoothing that it records.
+def misfit_folds(reference: Reference, tensors: Sequence[TensorInfo]) -> Iterator[Finding]:
+    """Reports a smoothing that the next layer undoes in most channels, but not in all."""
+    for tensor in tensors:
+        if misfit := reference.folds.misfit(tensor):
+            message = (
+                f"it was smoothed, but {misfit[0].name} does not make up for that in "
+                f"{len(misfit[1]):,} of its "
+                f"inputs, such as {misfit[1][0]:,}. Export it again."
+            )
+            yield Finding("changed-tensor", "error", tensor.name, message)
 
-    The first set has the norms that it names, which are checked with the weights that they feed.
-    """
-    rescalings = [tensor.rescaling for tensor in checkpoint.tensors if tensor.rescaling]
-    changes, norms = {change.what for change in rescalings}, {change.norm for change in rescalings}
-    plain = [tensor for tensor in checkpoint.tensors if tensor.values and changes]
-    named = {tensor for tensor in plain if tensor.name in norms}
-    if None not in norms:
-        return named, set()
-    # A rotation passes through everything. A factor reaches norms, biases and routers.
-    tables = {t for t in plain if "embed" in t.name or is_head(t.name)}
-    return named, set(plain) - named - (set() if "a rotation" in changes else tables)
+
+def _rescaled(reference: Reference) -> set[TensorInfo]:
+    """The plain tensors that the exporter may have changed in a way that fpq cannot follow."""
+    tensors = reference.checkpoint.tensors
+    changes = {t: t.rescaling for t in tensors if t.rescaling}
+    lost = {change.what for tensor, change in changes.items() if reference.is_lost(tensor)}
+    plain = {tensor for tensor in tensors if tensor.values and changes}
+    if "a rotation" in lost:  # It passes through everything.
+        return plain
+    rotated = {f"{module_of(t.name)}.bias" for t, change in changes.items() if change.rotations[1]}
+    # A factor reaches norms, biases and routers.
+    unknown = (t for t in plain if lost and reference.folds.of(t) is None)
+    return {t for t in plain if t.name in rotated} | {
+        t for t in unknown if not ("embed" in t.name or is_head(t.name))
+    }
 
 
 def _has_sound_values(tensor: TensorInfo) -> bool:
@@ -150,7 +169,9 @@ def _has_sound_values(tensor: TensorInfo) -> bool:
     return has_any
 
 
-def _worst(tensor: TensorInfo, original: Original, offset: float) -> tuple[float, int, int]:
+def _worst(
+    tensor: TensorInfo, original: Original, offset: float, relative: float
+) -> tuple[float, int, int]:
     """The largest relative error of a row, that row, and how many values differ in all."""
     assert tensor.values is not None
     planes, (parts, matrix) = planes_of(tensor.values, tensor.view), tensor.view
@@ -170,7 +191,7 @@ def _worst(tensor: TensorInfo, original: Original, offset: float) -> tuple[float
                 error = np.nan_to_num(
                     np.where(np.isfinite(x), y - x, 0), nan=np.inf, posinf=np.inf, neginf=np.inf
                 )
-                error[abs(error) <= _CAST_RELATIVE * abs(x) + _CAST_ABSOLUTE] = 0
+                error[abs(error) <= relative * abs(x) + _CAST_ABSOLUTE] = 0
                 shares = np.nan_to_num((error * error).sum(1) / (x * x).sum(1), nan=0)
             changed += int(np.count_nonzero(error))
             first = part * matrix[0] + window[0].start

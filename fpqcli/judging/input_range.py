@@ -62,7 +62,7 @@ def against_norms(scales: Scales, modules: Modules) -> Iterator[Finding]:
     """Reports input scales that are too narrow or too wide for the norm before their layer."""
     ratios, sizes = {}, dict[str, float]()
     for tensor in (tensor for tensor in modules.quantized if tensor in scales):
-        is_fed = not tensor.rescaling or tensor.rescaling.norm
+        is_fed = not (change := tensor.rescaling) or (change.is_by_channel and not change.factors)
         if is_fed and (norm := _norm_before(tensor, modules)) and norm.values:
             if norm.name not in sizes:
                 # Gemma's norms, and some others, multiply by one plus their weight.

@@ -18,7 +18,7 @@ from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 from fpqcli.judging.bad_global_scale import bad_scale
 from fpqcli.judging.changed_setting import changed_settings, has_settings
-from fpqcli.judging.changed_tensor import PlainTensors
+from fpqcli.judging.changed_tensor import PlainTensors, misfit_folds
 from fpqcli.judging.changed_tokenizer import changed_tokenizer
 from fpqcli.judging.input_range import against_norms
 from fpqcli.judging.inverted_global_scale import inverted_input_scales
@@ -62,6 +62,7 @@ def review_model(
     else:
         review.add(missing_tensors(reference, selection, must_be_whole))
         review.add(_values(reference, [t for t in taken if t not in compared]))
+        review.findings += misfit_folds(reference, taken)
         review.add(settings_review(checkpoint, reference.reference, selection))
     review.leave_out([t.name for t in taken if t.kind == "unsupported"], "which fpq cannot read")
     if count := len(checkpoint.tensors) - len(taken):

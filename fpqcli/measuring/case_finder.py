@@ -162,17 +162,22 @@ class _CaseFinder:
         orientations = settings.orientations or (tensor.copies[0].columnwise,)
         copies = [c for c in tensor.copies if c.columnwise in orientations] or [tensor.copies[0]]
         cases = [Case(tensor, c.format, c.columnwise, "stored", c, c) for c in copies]
-        original, factors = own_values(tensor), None
+        original, is_lost = own_values(tensor), tensor.rescaling is not None
+        exported, factors = original, None
         if original is None and self.reference and (paired := self.paired(cases[0])):
             assert isinstance(paired.basis, Original)
-            original, factors = paired.basis, self.reference.column_factors(tensor)
-        if original and tensor.rescaling and factors is None:
+            original, is_lost = paired.basis, self.reference.is_lost(tensor)
+            exported, factors = (
+                self.reference.as_exported(tensor, original),
+                self.reference.column_factors(tensor),
+            )
+        if original and tensor.rescaling and is_lost:
             message = (
                 f"{tensor.rescaling.what} was folded into it and is lost, so its error is unknown."
             )
             self.warn("transform-lost", tensor, message)
-        elif original:
-            cases = [replace(case, basis=original, column_factors=factors) for case in cases]
+        elif exported:
+            cases = [replace(case, basis=exported, column_factors=factors) for case in cases]
 
         have = {(case.format.name, case.columnwise) for case in cases}
         # Without a format, an orientation that is not stored is simulated in the stored format.
@@ -205,7 +210,9 @@ class _CaseFinder:
         assert self.reference is not None
         tensor = case.tensor
         if len(originals := self.reference.originals(tensor)) > 1:
-            self.result.arrangements[tensor] = originals
+            self.result.arrangements[tensor] = [
+                self.reference.as_exported(tensor, o) for o in originals
+            ]
         candidates = [replace(case, basis=found) for found in originals]
         if not candidates:
             self.warn("unpaired", tensor, f"{self.reference.why_unpaired(tensor)}.")

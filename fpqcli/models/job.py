@@ -50,3 +50,11 @@ def require_not_out_of_memory(error: BaseException, device: str) -> None:
         ) from None
     if isinstance(error, RuntimeError) and re.search("can't allocate memory|bad_alloc", str(error)):
         raise FpqError("the machine ran out of memory. Lower --length or --steps.") from None
+
+
+def has_fast_bfloat16(device: str) -> bool:
+    """Without it fp32 is many times faster. fp16 is no choice: gradients underflow in it."""
+    if device == "cpu":
+        return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    with torch.cuda.device(device):
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))

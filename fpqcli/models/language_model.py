@@ -12,12 +12,12 @@ import torch
 
 from fpqcli.engines.roles import is_head
 from fpqcli.errors import FileError, FpqError
-from fpqcli.models.job import chosen_device
+from fpqcli.models.job import chosen_device, has_fast_bfloat16
 from fpqcli.models.linear_layers import find_layers
 from fpqcli.models.recorder import recording
 from fpqcli.models.steps import Sampling
 from fpqcli.models.text.corpus import Corpus
-from fpqcli.models.text.sequences import ABSENT, sequences
+from fpqcli.models.text.sequences import ABSENT, Ids, sequences
 from fpqcli.runtime.paths import expanded
 
 try:
@@ -60,7 +60,7 @@ def capture_model(
         length = min(wanted.length, limit or wanted.length)
         batches = sequences(load(transformers.AutoTokenizer), wanted.text, wanted.steps, length)
         is_narrow = getattr(config, "dtype", None) in (torch.bfloat16, torch.float16)
-        dtype = torch.bfloat16 if is_narrow and _has_fast_bfloat16(device) else torch.float32
+        dtype = torch.bfloat16 if is_narrow and has_fast_bfloat16(device) else torch.float32
     model = whole_model(location, dtype)
     # Gradients are wanted for the layers' outputs only, which spares the weights' memory and time.
     model.enable_input_require_grads()
@@ -73,8 +73,7 @@ def capture_model(
         model.to(device)
         with recording(model, folder, layers, sampling):
             for row in batches:
-                tokens = torch.from_numpy(row[row != ABSENT]).to(device)
-                model(input_ids=tokens[None], labels=tokens[None], use_cache=False).loss.backward()
+                next_token_loss(model, row).backward()
                 progress(1, len(batches))
     except torch.OutOfMemoryError:
         advice = "Lower --length, use --device cpu, or use fpqcli.capture on a sharded model."
@@ -83,6 +82,12 @@ def capture_model(
         advice = "Try a lower --length, and check that the tokenizer is this model's."
         raise FileError(location, f"cannot run it ({_reason(error)}). {advice}") from error
     return batches.shape[0], batches.shape[1]
+
+
+def next_token_loss(model: Any, row: Ids) -> Any:
+    """The mean loss on one sequence."""
+    tokens = torch.from_numpy(row[row != ABSENT])[None].to(model.device)
+    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
 def whole_model(location: str, dtype: torch.dtype) -> Any:
@@ -94,14 +99,6 @@ def whole_model(location: str, dtype: torch.dtype) -> Any:
         raise FileError(location, f"{problem}. Pass a whole causal language model.")
     model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"  # or GPT-2 warns
     return model.eval().requires_grad_(False)
-
-
-def _has_fast_bfloat16(device: str) -> bool:
-    """Without it fp32 is many times faster. fp16 is no choice: gradients underflow in it."""
-    if device == "cpu":
-        return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
-    with torch.cuda.device(device):
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
 
 
 @contextmanager

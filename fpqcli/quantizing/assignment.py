@@ -23,7 +23,7 @@ from fpqcli.quantizing.decoding import decoded_checkpoint
 from fpqcli.quantizing.encoded import CacheScales, Provider
 from fpqcli.quantizing.inputs import Inputs, tokens_for_ranges
 from fpqcli.quantizing.layers import REQUANTIZE_ADVICE, LinearLayers, find_layers
-from fpqcli.quantizing.methods import DEFAULT_METHOD
+from fpqcli.quantizing.methods import NEAREST, methods_for
 from fpqcli.quantizing.methods.method import Method
 from fpqcli.quantizing.stacks import restacked
 from fpqcli.quantizing.targets.target import Arrays, Target, WrittenScheme
@@ -43,6 +43,7 @@ class ScaleGroup:
     #: The format as the rules name it.
     named: Format
     target: Target
+    method: Method
     #: The range that the inputs are scaled for, if the scheme quantizes them.
     input_amax: float = 0.0
 
@@ -58,11 +59,12 @@ class Assignment:
     #: The checkpoint as it was opened, before any decoding.
     source: Checkpoint
     layers: LinearLayers
+    #: Some groups may round to nearest instead.
     method: Method
     inputs: Inputs
     #: Whether the inputs stay in high precision even if their ranges are known.
     weight_only: bool
-    #: It is empty if the checkpoint is only to be decoded.
+    #: It is empty if the checkpoint is only to be decoded, or to have its KV cache simulated.
     groups: list[ScaleGroup] = field(default_factory=list)
     #: What the dump holds about each weight that it knows.
     recordings: dict[TensorInfo, Recording] = field(default_factory=dict)
@@ -77,7 +79,9 @@ class Assignment:
     @property
     def needs_calibration(self) -> bool:
         """Whether the model must be run on text, or a solver on a dump's tokens."""
-        return bool(self.groups) and (self.inputs.origin is not None or self.method.needs_moments)
+        if self.inputs.origin is not None:
+            return bool(self.groups) or self.inputs.kv_cache
+        return bool(self.groups) and self.method.needs_moments
 
     def foreseen(self) -> "Assignment":
         """A copy with the schemes that a calibration will give, to refuse things before it."""
@@ -92,10 +96,10 @@ class Assignment:
         """The checkpoint with each smoothed norm in place of its original."""
         return replace(checkpoint, tensors=[self.norms.get(t.name, t) for t in checkpoint.tensors])
 
-    def column_importance(self, tensor: TensorInfo, fmt: Format) -> Floats | None:
+    def column_importance(self, tensor: TensorInfo, group: ScaleGroup) -> Floats | None:
         """The mean square of each of a weight's inputs, if its scale search is to go by them."""
         recording = self.recordings.get(tensor)
-        is_weighted = self.method.weighs_columns and fmt.search
+        is_weighted = group.method.weighs_columns and group.scheme.format.search
         return recording.mean_squares() if recording and is_weighted else None
 
     def set_input_ranges(self, amaxes: Mapping[TensorInfo, float]) -> None:
@@ -119,12 +123,14 @@ class Assignment:
             or (self.method.weighs_columns and any(f.search for f in formats)),
         }
         hidden_size = text_config(self.source.archive).get("hidden_size")
-        usual = tokens_for_ranges(hidden_size if type(hidden_size) is int else min(widths.values()))
+        usual = tokens_for_ranges(
+            hidden_size if type(hidden_size) is int else min(widths.values(), default=0)
+        )
         counts = {purpose: usual for purpose, is_needed in needs.items() if is_needed}
         # A dump keeps few of its tokens, so there a wide layer falls back to the search instead.
         if (
             not self.inputs.dump
-            and (most := self.method.least_tokens(max(widths.values()))) > usual
+            and (most := self.method.least_tokens(max(widths.values(), default=0))) > usual
         ):
             counts[f"the method {self.method.name}"] = most
         return max(
@@ -137,7 +143,7 @@ class Assignment:
 def assign(
     source: Checkpoint,
     selection: Selection,
-    method: Method = DEFAULT_METHOD,
+    method: Method = NEAREST,
     inputs: Inputs | None = None,
     *,
     weight_only: bool = False,
@@ -162,9 +168,17 @@ def assign(
     is_decoded = requantize and any(tensor.copies for tensor in source.tensors)
     checkpoint = decoded_checkpoint(source, selection) if is_decoded else source
     _require_plain(checkpoint)
-    if is_decoded and all(name in HIGH_PRECISION for name in named):
-        layers = LinearLayers.none_of(restacked(checkpoint), selection)
-        return Assignment(source, layers, method, inputs, True)
+    # No rule after the plain flags can give a format, if they give one.
+    last = next(
+        (n for n, r in enumerate(selection.rules) if r.formats and not r.source),
+        len(selection.rules),
+    )
+    is_plain = all(
+        name in HIGH_PRECISION for r in selection.rules[: last + 1] for name in r.formats or ()
+    )
+    if (is_decoded or simulated) and is_plain:
+        layers = LinearLayers.none_of(checkpoint if simulated else restacked(checkpoint), selection)
+        return Assignment(source, layers, NEAREST, inputs, True)
 
     layers = find_layers(checkpoint, selection)
     weight_only |= not layers.target.holds_activations
@@ -179,19 +193,20 @@ def assign(
         partial(_obstacle, format_of, transposed | conv1d_weights(checkpoint.tensors), simulated)
     )
     layers.require_any(label)
-    for unit in layers.units:
-        fmt = format_of(unit)
-        assert fmt is not None
-        scheme = WrittenScheme(method.format_for(fmt), False)
+    formats = [fmt for unit in layers.units if (fmt := format_of(unit))]
+    methods = methods_for(method, set(formats))
+    result.method = method if method in methods.values() else NEAREST
+    for unit, fmt in zip(layers.units, formats, strict=True):
+        scheme = WrittenScheme(methods[fmt].format_for(fmt), False)
         for tensors in layers.fusions.scale_sets(unit):
-            result.groups.append(ScaleGroup(tensors, scheme, fmt, layers.target))
+            result.groups.append(ScaleGroup(tensors, scheme, fmt, layers.target, methods[fmt]))
     if inputs.dump:
         _use_dump(result, inputs.dump)
     return result
 
 
 def _use_dump(assignment: Assignment, dump: Dump) -> None:
-    recordings, method = assignment.recordings, assignment.method
+    recordings = assignment.recordings
     seen = {g: recordings[g.tensors[0]] for g in assignment.groups if g.tensors[0] in recordings}
     # A row of any other kind of model may be a whole example, which says more than a token does.
     if seen and "hidden_size" in text_config(assignment.source.archive):
@@ -200,8 +215,13 @@ def _use_dump(assignment: Assignment, dump: Dump) -> None:
             problem = f"it saw only {tokens:,} tokens, and {purpose} takes at least {needed:,}"
             raise FileError(dump.label, f"{problem}. Capture it again on a longer text.")
     assignment.set_input_ranges({tensor: r.amax for tensor, r in recordings.items()})
-    for group in assignment.groups if method.weighs_columns and not method.needs_moments else ():
-        if group.scheme.format.search and (assignment.weight_only or group.scheme.activations):
+    for group in assignment.groups:
+        is_searched = (
+            group.scheme.format.search
+            and group.method.weighs_columns
+            and not group.method.needs_moments
+        )
+        if is_searched and (assignment.weight_only or group.scheme.activations):
             unseen = [tensor for tensor in group.tensors if tensor not in recordings]
             _warn(assignment.layers, unseen, "so the search gives all its inputs the same weight")
 
@@ -253,4 +273,10 @@ def _obstacle(
     for tensor in unit:
         if (width := tensor.view.matrix[tensor not in transposed]) % (fmt.block_cols or 1):
             return f"ragged blocks: {width} inputs are no multiple of {fmt}'s {fmt.block_cols}"
+        if (
+            fmt.family == "fp8"
+            and not simulated
+            and (rows := tensor.view.matrix[0]) % (fmt.block_rows or 1)
+        ):
+            return f"ragged tiles: {rows} outputs are no multiple of {fmt}'s {fmt.block_rows}"
     return None

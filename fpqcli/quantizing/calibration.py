@@ -117,7 +117,7 @@ class _Solver:
         """The method takes a group's weights as one matrix. Smoothing changes `inputs`."""
         assignment, (group, sources, _), record = self.assignment, job, BlockRecord()
         whole, ends = None, list(accumulate((source.shape[0] for source in sources), initial=0))
-        if solve := assignment.method.solve:
+        if solve := group.method.solve:
             weight = torch.empty(ends[-1], sources[0].shape[1], device=self.device)
             for source, start in zip(sources, ends, strict=False):
                 for band in source.bands:
@@ -196,7 +196,7 @@ def _from_dump(solver: _Solver, stage: Stages) -> None:
 
 def _norm_to_smooth(assignment: Assignment, group: ScaleGroup) -> TensorInfo | None:
     """The norm that feeds a group and nothing else, if that group's inputs are to be smoothed."""
-    is_wanted = assignment.method.smooths and not (assignment.weight_only or assignment.inputs.dump)
+    is_wanted = group.method.smooths and not (assignment.weight_only or assignment.inputs.dump)
     if not (is_wanted and group.scheme.format.has_tensor_scale):
         return None
     source = assignment.source
@@ -277,7 +277,7 @@ def _require_room(
     copies, squares = (
         (2, 1.5) if assignment.method.needs_moments else (bool(assignment.method.solve), 0)
     )
-    items = max(copies * rows * cols + squares * cols**2 for rows, cols in shapes)
+    items = max((copies * rows * cols + squares * cols**2 for rows, cols in shapes), default=0)
     advice = (
         "Lower --steps or --length." if tokens else "Use a larger machine, or another --method."
     )
@@ -296,6 +296,9 @@ def _fingerprint(assignment: Assignment, tokens: Tensor | None) -> object:
         None
         if tokens is None
         else (tokens.shape, hashlib.sha256(tokens.numpy().tobytes()).hexdigest()),
-        [([(t.name, t.dtype) for t in g.tensors], g.scheme.format.name) for g in assignment.groups],
+        [
+            ([(t.name, t.dtype) for t in g.tensors], g.scheme.format.name, g.method.name)
+            for g in assignment.groups
+        ],
         (assignment.method.name, assignment.weight_only, inputs.kv_cache),
     )

@@ -12,17 +12,24 @@ from fpq_kernels.internal import patches, select_backend
 from fpqcli.checkpoints.containers.archive import Array, Items, to_float32
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION, item_type
 from fpqcli.checkpoints.input_scales import input_scales
-from fpqcli.checkpoints.layouts.rescalings import AWQ_FACTOR, SMOOTHED_NORMS
+from fpqcli.checkpoints.layouts.rescalings import SMOOTHED_NORMS
 from fpqcli.checkpoints.tensors import ByParts, Checkpoint, TensorInfo, model_config, plain_tensor
 from fpqcli.engines.declarations import Declaration, declarations
-from fpqcli.engines.roles import module_of
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 from fpqcli.measuring.cases import BAND_ITEMS, decode
 from fpqcli.settings.rules import Selection
 
+#: The key of config.json that says how fpq made an export.
+PROVENANCE = "fpq_export"
 #: The keys of config.json, and the files beside it, that describe an earlier quantization.
-_OLD_KEYS = ("quantization_config", "compression_config", "quantization", SMOOTHED_NORMS)
+_OLD_KEYS = (
+    "quantization_config",
+    "compression_config",
+    "quantization",
+    SMOOTHED_NORMS,
+    PROVENANCE,
+)
 OLD_FILES = ("hf_quant_config.json", "quantize_config.json", "recipe.yaml")
 #: Below this, float16's subnormals have fewer steps than the FP8 codes that they would stand for.
 _LEAST_FLOAT16_AMAX = 2.0**-17
@@ -86,14 +93,11 @@ def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
 def _decoded(tensor: TensorInfo, dtype: str, checkpoint: Checkpoint) -> TensorInfo:
     """An input factor that is stored goes into the columns. One in an earlier layer stays there."""
     source, advice = checkpoint.label, "Start from the high-precision original."
-    change, factors = tensor.rescaling, None
-    if change:
-        stored = checkpoint.archive.entries.get(f"{module_of(tensor.name)}.pre_quant_scale")
-        factors = change.factors or (stored if isinstance(stored, Array) else None)
+    factors = change.factors if (change := tensor.rescaling) else None
     fits = factors is None or (
         factors.dtype in HIGH_PRECISION and factors.numel == tensor.view.matrix[1]
     )
-    if change and not (fits and (change.factors or change.norm or change.what == AWQ_FACTOR)):
+    if change and not (fits and change.is_by_channel):
         raise FileError(source, f"{tensor.name} has {change.what}, which fpq cannot undo. {advice}")
     if tensor.padded_to > 1:
         raise FileError(source, f"{tensor.name} is padded, and its shape is not stored. {advice}")

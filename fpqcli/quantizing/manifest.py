@@ -14,8 +14,9 @@ from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_config, pla
 from fpqcli.checkpoints.writing.header import HeaderEntry
 from fpqcli.errors import FileError
 from fpqcli.quantizing.assignment import Assignment, ScaleGroup
-from fpqcli.quantizing.decoding import is_decoded
+from fpqcli.quantizing.decoding import PROVENANCE, is_decoded
 from fpqcli.quantizing.encoded import CacheScales
+from fpqcli.quantizing.provenance import provenance_of
 from fpqcli.quantizing.stacks import Stack, with_layers
 from fpqcli.quantizing.targets.target import Contents
 from fpqcli.results.report import CommandReport, Skipped
@@ -105,6 +106,7 @@ def manifest_of(assignment: Assignment) -> Manifest:
     if schemes := {tensor.name: group.scheme for tensor, group in groups.items()}:
         contents = Contents(checkpoint, schemes, layers.stacks, layers.fusions, bool(cache_scales))
         config["quantization_config"] = target.quantization_config(contents)
+        config[PROVENANCE] = provenance_of(assignment)
     if assignment.norms:
         config[SMOOTHED_NORMS] = list(assignment.norms)
     tensors = [*assignment.with_norms(checkpoint).tensors, *_cache_tensors(cache_scales)]
@@ -169,9 +171,15 @@ def _row(tensor: TensorInfo, group: ScaleGroup) -> Row:
     fmt, (codes, scales, tensor_scale, _) = group.named, group.arrays(tensor)
     size = Size(codes.nbytes, scales.nbytes + (tensor_scale.nbytes if tensor_scale else 0))
     row = identity(tensor, fmt.element.dtype, fmt.name, False, "stored")
-    return row | size_keys(size, tensor.numel) | {"weight_only": not group.scheme.activations}
+    return (
+        row
+        | size_keys(size, tensor.numel)
+        | {"weight_only": not group.scheme.activations, "method": group.method.name}
+    )
 
 
 def _decoded_row(tensor: TensorInfo) -> Row:
     row = identity(tensor, tensor.dtype, tensor.dtype, False, "stored")
-    return row | size_keys(Size(tensor.nbytes), tensor.numel) | {"weight_only": True}
+    return (
+        row | size_keys(Size(tensor.nbytes), tensor.numel) | {"weight_only": True, "method": None}
+    )

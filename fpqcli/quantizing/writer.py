@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from fpq_kernels.internal import E4M3, Recipe, Window, column_weights, patches, select_backend
+from fpq_kernels.internal import (
+    Recipe,
+    Window,
+    bands,
+    column_weights,
+    patches,
+    select_backend,
+)
 from fpqcli.checkpoints.containers.archive import Items
 from fpqcli.checkpoints.tensors import ByParts, TensorInfo, planes_of
 from fpqcli.checkpoints.writing import model_folder
@@ -94,14 +101,22 @@ class _Encoder:
     def write_group(self, group: ScaleGroup, shard: Shard) -> None:
         (ready, amax), stored = self._prepared(group), group.target.tensor_scale
         for tensor in group.tensors:
-            arrays, width = group.arrays(tensor), tensor.view.matrix[1]
+            arrays, width, fmt = group.arrays(tensor), tensor.view.matrix[1], group.scheme.format
             for window, codes, scales in self._pieces(tensor, ready.get(tensor), amax):
                 _put_window(shard, arrays.codes, window, width, codes)
-                _put_window(shard, arrays.scales, window, width, scales)
+                if fmt.scale_bytes == 1:
+                    _put_window(shard, arrays.scales, window, width, scales)
+                else:  # These windows are whole rows of tiles.
+                    first = 0 if fmt.is_one_block else window[0].start // fmt.block_rows
+                    shard.put(
+                        arrays.scales,
+                        first * arrays.scales.nbytes // arrays.scales.shape[0],
+                        scales,
+                    )
             if arrays.tensor_scale:
-                shard.put(arrays.tensor_scale, 0, stored(amax, group.scheme.format.scale_max))
-            if arrays.input_scale:
-                shard.put(arrays.input_scale, 0, stored(group.input_amax, E4M3.max))
+                shard.put(arrays.tensor_scale, 0, stored(amax, fmt.scale_max))
+            if arrays.input_scale and group.target.input_scale:
+                shard.put(arrays.input_scale, 0, group.target.input_scale(group.input_amax, fmt))
 
     def write_stack(self, stack: Stack, entries: list[HeaderEntry], shard: Shard) -> None:
         """Writes each expert with the rows of its layers alternating."""
@@ -135,13 +150,16 @@ class _Encoder:
             yield (slice(0, rows), slice(0, cols)), ready.codes, ready.scales
             self.advance(tensor.numel)
             return
-        assignment, fmt = self.manifest.assignment, self.manifest.groups[tensor].scheme.format
-        importance = assignment.column_importance(tensor, fmt)
+        group = self.manifest.groups[tensor]
+        fmt, importance = (
+            group.scheme.format,
+            self.manifest.assignment.column_importance(tensor, group),
+        )
         weights = None if importance is None else column_weights(importance)
         fixed = np.array([amax], np.float32) if fmt.has_tensor_scale else None
         recipe = Recipe(fmt, amax=fixed, weights=weights)
         plane = planes_of(array_of(tensor), tensor.view)(0)
-        for window in patches(shape, BAND_ITEMS):
+        for window in (patches if fmt.scale_bytes == 1 else bands)(shape, BAND_ITEMS):
             x = plane.read(window)
             yield window, *self.backend.encode(x, recipe.for_window(*window))[:2]
             self.advance(x.array.size)

@@ -111,6 +111,7 @@ QUALITY = (
     Metric("perplexity_ratio", "ratio", "ratio", "The first over the second", "lower"),
     Metric("bits_per_element", "bits", "bits", "Mean over the linear layers' weights", "lower"),
     Metric("tokens", "tokens", "count", "Positions that were run"),
+    Metric("model_bytes", "size", "bytes", "All of its weight files", "lower"),
 )
 
 #: These are of a recipe, or of one layer under it. The gradients are of linear layers' weights.

@@ -15,6 +15,10 @@ Row = dict[str, Any]
 RowKey = tuple[str, str, str]
 _SUMMED = ("numel", "data_bytes", "scale_bytes", "padding_bytes")
 _TOTALLED = ("dtype", "format", "orientation", "origin", *_SUMMED)
+#: The variant of `fpq eval` that a server computes.
+SERVED = "served"
+#: It follows the name of a GGUF file whose inputs are quantized as they are on that GPU.
+ON_BLACKWELL = "+blackwell"
 
 
 def orientation_name(columnwise: bool) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 #: The fields of requests that hold a path as a string, since it may also be a name on the Hub.
-_LOCATIONS = ("path", "reference", "baseline", "model", "a", "b", "calibrate")
+_LOCATIONS = ("path", "others", "reference", "baseline", "model", "a", "b", "calibrate")
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:

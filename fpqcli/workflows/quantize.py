@@ -12,7 +12,7 @@ from fpqcli.checkpoints.writing.model_folder import Companions, find_companions,
 from fpqcli.errors import FileError, FpqError
 from fpqcli.findings import Finding
 from fpqcli.quantizing.assignment import Assignment, assign
-from fpqcli.quantizing.decoding import OLD_FILES, no_longer_quantized
+from fpqcli.quantizing.decoding import OLD_FILES, PROVENANCE, no_longer_quantized
 from fpqcli.quantizing.loadable import engine_verdicts
 from fpqcli.quantizing.manifest import manifest_of
 from fpqcli.quantizing.saved_work import resumable_folder
@@ -22,11 +22,11 @@ from fpqcli.runtime.drafts import Destination
 from fpqcli.runtime.paths import expanded
 from fpqcli.runtime.progress import Stages, silently
 from fpqcli.settings.plan_file import is_weight_only_plan
-from fpqcli.workflows.writing_request import WritingRequest
+from fpqcli.workflows.writing_request import CalibratingRequest
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeRequest(WritingRequest):
+class QuantizeRequest(CalibratingRequest):
     """The options of `fpq quantize`. `folder` is its `--output`."""
 
     options = (
@@ -37,17 +37,23 @@ class QuantizeRequest(WritingRequest):
     folder: Path
     requantize: bool = False
     force: bool = False
-    steps: int | None = None
-    length: int | None = None
-    device: str = "auto"
 
-    @property
-    def calibration_shape(self) -> tuple[int | None, int | None]:
-        if (self.steps, self.length) != (None, None) and self.calibrate is None:
+    def __post_init__(self) -> None:
+        if self.cache_format == "nvfp4":
             raise FpqError(
-                "--steps and --length say how much text to calibrate on. Pass --calibrate."
+                "--kv-cache: a checkpoint can declare only fp8. `fpq eval` simulates nvfp4."
             )
-        return self.steps, self.length
+        if self.cache_format and self.calibrate is None:
+            raise FpqError(
+                "--kv-cache needs --calibrate FILE, since a dump holds no keys or values."
+            )
+        if self.folder.suffix.lower() == ".gguf":
+            problem = f"{self.folder}: `fpq quantize` writes a folder, and no GGUF file"
+            raise FpqError(
+                f"{problem}. Write NVFP4 with --output DIR, and then run llama.cpp's "
+                f"`convert_hf_to_gguf.py DIR --outfile {self.folder}`."
+            )
+        super().__post_init__()
 
 
 def run_quantize(request: QuantizeRequest, stage: Stages = silently) -> CommandReport:
@@ -92,6 +98,7 @@ def run_quantize(request: QuantizeRequest, stage: Stages = silently) -> CommandR
     report = manifest.report()
     report.extra |= {"output": str(request.folder), "model_bytes": written}
     report.extra |= {"method": assignment.method.name, "engines": engines}
+    report.extra["calibration"] = manifest.config.get(PROVENANCE, {}).get("calibration")
     return report
 
 

@@ -11,7 +11,7 @@ from fpqcli.errors import FpqError
 from fpqcli.models.text.corpus import Corpus, open_corpus
 from fpqcli.quantizing.assignment import Assignment
 from fpqcli.quantizing.inputs import Inputs
-from fpqcli.quantizing.methods import DEFAULT_METHOD, METHODS
+from fpqcli.quantizing.methods import METHODS, best_method
 from fpqcli.quantizing.methods.method import Method
 from fpqcli.runtime.devices import require_gpu
 from fpqcli.runtime.paths import expanded
@@ -32,14 +32,29 @@ class WritingRequest(Request):
     calibrate: str | None = None
     column: str | None = None
     kv_cache: str | None = None
+    steps: int | None = None
+    length: int | None = None
+    device: str = "auto"
 
     @cached_property
-    def chosen_method(self) -> Method:
-        """How the codes and scales are chosen."""
+    def asked_methods(self) -> list[Method]:
+        """Those of `--method`, or else of the configuration. There may be none."""
         if self.method is not None:
-            return METHODS[one_of(self.method, list(METHODS), "--method")]
+            return [METHODS[name] for name in each_of([self.method], METHODS, "--method")]
         name, where = self.configuration.method, f"{self.configuration.path}: method"
-        return DEFAULT_METHOD if name is None else METHODS[one_of(name, list(METHODS), where)]
+        return [] if name is None else [METHODS[one_of(name, METHODS, where)]]
+
+    @property
+    def usual_method(self) -> Method:
+        """The method where none is asked for."""
+        return best_method(self.calibrate is not None)
+
+    @property
+    def chosen_method(self) -> Method:
+        """How the codes and scales are chosen, for a command that takes one method."""
+        if len(self.asked_methods) > 1:
+            raise FpqError("--method names several, which only `fpq eval` compares. Give one.")
+        return next(iter(self.asked_methods), self.usual_method)
 
     @cached_property
     def is_weight_only(self) -> bool:
@@ -51,6 +66,13 @@ class WritingRequest(Request):
         """The engines that must load the result."""
         return list(each_of(self.engines, ENGINES, "--engine"))
 
+    @cached_property
+    def cache_format(self) -> str | None:
+        """The format of the KV cache, if it is to be quantized."""
+        return (
+            None if self.kv_cache is None else one_of(self.kv_cache, ["fp8", "nvfp4"], "--kv-cache")
+        )
+
     @property
     def calibration_shape(self) -> tuple[int | None, int | None]:
         """The most sequences to calibrate on, and their length. None is the default."""
@@ -61,12 +83,6 @@ class WritingRequest(Request):
         """The dump or the text from which the layers' inputs are learnt."""
         if self.calibrate is not None and self.dump is not None:
             raise FpqError("pass --dump or --calibrate, not both.")
-        if self.kv_cache is not None:
-            one_of(self.kv_cache, ["fp8"], "--kv-cache")
-            if self.calibrate is None:
-                raise FpqError(
-                    "--kv-cache needs --calibrate FILE, since a dump holds no keys or values."
-                )
         for flag, value, least in zip(
             ("--steps", "--length"), self.calibration_shape, (1, 2), strict=True
         ):
@@ -85,7 +101,7 @@ class WritingRequest(Request):
             text=text,
             steps=steps,
             length=length,
-            kv_cache=self.kv_cache is not None,
+            kv_cache=None not in (self.cache_format, self.calibrate),
         )
 
     def open_text(self, locations: Sequence[object]) -> Corpus:
@@ -101,3 +117,16 @@ class WritingRequest(Request):
             from fpqcli.quantizing.calibration import calibrate
 
             calibrate(assignment, folder, self.compute, stage)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibratingRequest(WritingRequest):
+    """The options of a command whose `--steps` and `--length` are those of its calibration."""
+
+    @property
+    def calibration_shape(self) -> tuple[int | None, int | None]:
+        if (self.steps, self.length) != (None, None) and self.calibrate is None:
+            raise FpqError(
+                "--steps and --length say how much text to calibrate on. Pass --calibrate."
+            )
+        return self.steps, self.length

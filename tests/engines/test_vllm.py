@@ -14,10 +14,12 @@ import pytest
 from safetensors.torch import load_file
 
 import fpqcli
+from fpqcli.families import all_families
 from fpqcli.quantizing.encoded import CacheScales
 from support.cli import ROOT, fpq, saved
-from support.models import ARCHITECTURES, saved_architecture, write_text
+from support.models import ARCHITECTURES, save_language_model, saved_architecture, write_text
 from support.oracle import sqnr_db
+from support.tiny import tiny_model
 from support.writing import write_nvfp4
 
 PYTHON = Path(os.environ.get("FPQ_VLLM_PYTHON") or ROOT / ".venv/vllm/bin/python")
@@ -29,13 +31,27 @@ pytestmark = [
 RECIPES = {
     "nvfp4": {"formats": "nvfp4", "weight_only": True},
     "search": {"formats": "nvfp4", "method": "search"},
+    "fp8": {"formats": "fp8"},
+    "shipped": {"formats": "nvfp4", "rules": {"*att*": "fp8:row"}},
+    "tiles": {"formats": "fp8:128x128"},
     "mxfp4": {"formats": "mxfp4"},
     "mixed": {"formats": "nvfp4", "rules": {"*layers.0.*": "mxfp8"}},
     "attention": {"formats": "mxfp8", "tensors": "*att*", "exclude": "*layers.0.*"},
 }
 #: A little under what each format gives on a Gaussian. A tensor scale that is 14% off gives 15.
 LEAST_DB = {"nvfp4": 19.5, "search": 19.5, "mxfp4": 18, "mixed": 19.5, "attention": 30}
-WRITTEN = [(kind, recipe) for kind in ARCHITECTURES for recipe in RECIPES]
+LEAST_DB |= {"fp8": 30, "shipped": 19.5, "tiles": 30, "experts": 18}
+#: The other architectures that `fpq quantize` says vLLM loads, which are built from their defaults.
+OTHERS = [
+    kind
+    for family in all_families()
+    for kind in family.model_types.split()
+    if "vllm" in family.loaded_by and kind not in ARCHITECTURES
+]
+WRITTEN = [(kind, recipe) for kind in ARCHITECTURES for recipe in RECIPES if recipe != "tiles"]
+WRITTEN += [(kind, recipe) for kind in OTHERS for recipe in ("mixed", "mxfp4", "shipped")]
+WRITTEN += [("qwen3", "tiles"), ("qwen2_moe", "tiles"), ("qwen3_moe", "experts")]
+RECIPES["experts"] = {"formats": "mxfp4", "tensors": "*experts*", "weight_only": True}
 
 
 def in_config(old, new, key):
@@ -71,10 +87,10 @@ FAULTS = {
         own_tensor_scale("g_proj"),
         "fused-scale-mismatch",
     ),
-    "neox-names": (
-        "gpt_neox",
-        RECIPES["mixed"],
-        in_config(r"^re:.*?\)\*", r"re:gpt_neox\\.", "targets"),
+    "router-not-ignored": (
+        "qwen3_moe",
+        RECIPES["nvfp4"],
+        in_config(r".*gate\$", "", "ignore"),
         "config-mismatch",
     ),
     "granite-stacks": (
@@ -108,7 +124,7 @@ FAULTS = {
 def root(tmp_path_factory):
     """A folder of models, with what vLLM made of each in `results`. It starts only once."""
     root = tmp_path_factory.mktemp("vllm")
-    write_text(text := root / "text.txt", 200)
+    write_text(text := root / "text.txt", 400)
     (config := root / "fpq.toml").touch()
 
     def write(kind, name, **options):
@@ -116,9 +132,12 @@ def root(tmp_path_factory):
         result = fpqcli.quantize(root / f"models/{kind}", **how, **options)
         (root / f"{name}.json").write_text(json.dumps(result.document["engines"]))
 
-    for kind in ARCHITECTURES:
+    for kind in (*ARCHITECTURES, *OTHERS):
         (root / "dumps").mkdir(exist_ok=True)
-        saved_architecture(kind, folder := root / f"models/{kind}")
+        if kind in ARCHITECTURES:
+            saved_architecture(kind, folder := root / f"models/{kind}")
+        else:
+            save_language_model(tiny_model(kind), folder := root / f"models/{kind}")
         fpq("capture", folder, "--text", text, "--output", root / f"dumps/{kind}")
     for kind, recipe in WRITTEN:
         write(kind, f"{kind}-{recipe}", **RECIPES[recipe])
@@ -167,7 +186,7 @@ def test_vllm_agrees_with_quantize_and_lint(root, subtests):
             assert changed
             assert {k: db for k, db in changed.items() if not db > LEAST_DB[recipe]} == {}
             is_stacked_only_as_mxfp4 = kind == "gpt_oss" and recipe != "mxfp4"
-            if "expert" in str(ARCHITECTURES[kind]) and recipe != "attention":
+            if "expert" in str(ARCHITECTURES.get(kind)) and recipe != "attention":
                 assert any("experts" in key for key in changed) != is_stacked_only_as_mxfp4
             for key, scale in loaded(root, name).items():
                 if recipe == "search" and key.endswith("input_global_scale"):

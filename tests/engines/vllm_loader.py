@@ -47,11 +47,13 @@ def do_without_kernels():
         (f"{SCHEMES}w4a4_nvfp4", "init_nvfp4_linear_kernel"),
         (f"{SCHEMES}w4a4_mxfp4", "init_mxfp4_linear_kernel"),
         (f"{SCHEMES}w8a8_mxfp8", "init_mxfp8_linear_kernel"),
+        (f"{SCHEMES}w8a8_fp8", "init_fp8_linear_kernel"),
     ):
         setattr(import_module(module), name, MagicMock())
     for module, name in (
         (f"{EXPERTS}w4a4_nvfp4", "select_nvfp4_moe_backend"),
         (f"{EXPERTS}w8a8_mxfp8", "select_mxfp8_moe_backend"),
+        (f"{EXPERTS}w8a8_fp8", "select_fp8_moe_backend"),
         (f"{QUANTIZATION}.mxfp4", "select_mxfp4_moe_backend"),
     ):
         setattr(import_module(module), name, MagicMock(return_value=(MagicMock(), MagicMock())))
@@ -96,9 +98,11 @@ def decoded(parameters):
                 values = E2M1[torch.stack([values & 15, values >> 4], -1).flatten(-2).long()]
             scales = scales.data
             scales = 2 ** (scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
-            values = values.float() * scales.repeat_interleave(
-                values.shape[-1] // scales.shape[-1], -1
-            )
+            if scales.ndim < values.ndim:  # FP8 has a scale for each part, and the largest is kept.
+                scales = scales.view(*values.shape[:-2], 1, -1).amax(-1, keepdim=True)
+            for axis in (-1, -2):
+                scales = scales.repeat_interleave(values.shape[axis] // scales.shape[axis], axis)
+            values = values.float() * scales
             if (divisor := parameters.get(f"{name}_global_scale")) is not None:
                 divisor = divisor.data
                 values /= (

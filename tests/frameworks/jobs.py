@@ -188,10 +188,20 @@ def emulating(framework):
 
 def lm_eval_scores():
     sys.argv[1:] = ["HuggingFaceTB/SmolLM2-135M-Instruct"]
-    scores = runpy.run_path(str(ROOT / "examples/emulate_lm_eval.py"))["scores"]
-    exact, wide, narrow = (math.log(found["perplexity"]) for found in scores.values())
-    assert scores["bfloat16"]["acc"] > 0.5
-    assert 0 < abs(wide - exact) < abs(narrow - exact) < 2
+    found = runpy.run_path(str(ROOT / "examples/emulate_lm_eval.py"))
+    model, encode = found["model"].model, found["model"].tokenizer.encode
+
+    def loss(country, city):
+        start = len(encode(prompt := f"The capital of {country} is"))
+        ids = torch.tensor([encode(f"{prompt} {city}")])
+        logits = model(ids[:, :-1]).logits[0, start - 1 :]
+        return float(torch.nn.functional.cross_entropy(logits, ids[0, start:], reduction="sum"))
+
+    assert len({scores["perplexity"] for scores in found["scores"].values()}) == 3
+    for fmt, scores in found["scores"].items():
+        with torch.no_grad(), fpqcli.emulate(model, fmt, exclude="lm_head"):
+            losses = [loss(*pair) for pair in found["CAPITALS"].items()]
+        assert math.log(scores["perplexity"]) == pytest.approx(sum(losses) / len(losses), rel=0.01)
 
 
 def dist_size():

@@ -15,6 +15,7 @@ from fpqcli.checkpoints.layouts import (
     mlx,
     modelopt,
     ollama,
+    sharded_tables,
     torchao,
     transformer_engine,
 )
@@ -37,6 +38,7 @@ _READERS = (
     comfyui.read,
     deepseek.read,
     modelopt.read,
+    sharded_tables.read,
     leftovers.read,
 )
 

@@ -1,14 +1,14 @@
-"""Fused layers, such as `qkv_proj`, that have a tensor scale for each of the layers in them."""
+"""Fused layers, such as `qkv_proj`, whose parts have tensor scales or FP8 tiles of their own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fpq_kernels.internal import parse_format
+from fpq_kernels.internal import Pair, parse_format
 from fpqcli.checkpoints.containers.archive import Array, is_count
-from fpqcli.checkpoints.layouts.pool import Pool, UnreadableError, table
+from fpqcli.checkpoints.layouts.pool import MisfitError, Pool, UnreadableError, table
 from fpqcli.checkpoints.layouts.scaled_weights import FP8_OPTIONS, scaled_weight
 from fpqcli.checkpoints.stored import Size, TensorScale
 from fpqcli.checkpoints.tensors import TensorInfo
@@ -66,7 +66,14 @@ def weight_of_layer(
     is_tensor_scale = tensor_scale is not None or codes.dtype in FP8_OPTIONS
     heights = _part_rows(pool, name, codes, whole) if is_tensor_scale else None
     if heights is None:
-        return scaled_weight(name, codes, scale, tensor_scale, **options)
+        try:
+            return scaled_weight(name, codes, scale, tensor_scale, **options)
+        except MisfitError:
+            if tensor_scale or not (
+                tiled := _tiled_by_chunk(pool, name, codes, scale, options.get("tiles", ()))
+            ):
+                raise
+            return tiled
 
     by_row = Array(whole.dtype, (sum(heights),), lambda: np.repeat(whole.load(), heights))
     if tensor_scale is None:
@@ -87,6 +94,39 @@ def weight_of_layer(
     return tensor
 
 
+def _tiled_by_chunk(
+    pool: Pool, name: str, codes: Array, scale: Array, tiles: Sequence[Pair]
+) -> TensorInfo | None:
+    """Reads FP8 whose tiles start again at each part, or at each head of keys, as scales by row."""
+    layer, get = name.removesuffix(".weight").rpartition(".")[2], _settings(pool)
+    is_fp8_matrix = codes.dtype in FP8_OPTIONS and len(codes.shape) == len(scale.shape) == 2
+    if not (is_fp8_matrix and layer in _PARTS):
+        return None
+    rows, heads = codes.shape[0], get("num_key_value_heads") * (_PARTS[layer] is _attention)
+    cuts = [_PARTS[layer](get, rows), (rows // max(heads, 1),) * min(heads, rows)]
+    fits = {
+        (tuple(min(height, chunk - at) for chunk in cut for at in range(0, chunk, height)), width)
+        for cut in cuts
+        for height, width in tiles
+        if sum(cut) == rows
+    }
+    fits = {(heights, width) for heights, width in fits if len(heights) == scale.shape[0]}
+    if len(fits) != 1:  # With two ways to read it, either could be wrong.
+        return None
+    ((heights, width),) = fits
+    by_row = Array(scale.dtype, (rows, scale.shape[1]), lambda: np.repeat(scale.load(), heights, 0))
+    tensor = scaled_weight(name, codes, by_row, tiles=[(1, width)])
+    (copy,) = tensor.copies
+    copy.scales = replace(copy.scales, array=None, file_bytes=scale.nbytes, used_bytes=scale.nbytes)
+    copy.size += Size(scale_bytes=scale.nbytes - by_row.nbytes)
+    return tensor
+
+
+def _settings(pool: Pool) -> _Setting:
+    config = pool.config | table(pool.config.get("text_config"))
+    return lambda key: config[key] if is_count(config.get(key)) else 0
+
+
 def _part_rows(pool: Pool, name: str, codes: Array, scale: Array) -> tuple[int, ...] | None:
     """Returns the rows that each scale covers, or None if these are not scales of parts."""
     if len(scale.shape) != 1 or len(codes.shape) != 2:
@@ -95,12 +135,7 @@ def _part_rows(pool: Pool, name: str, codes: Array, scale: Array) -> tuple[int, 
     layer = name.removesuffix(".weight").rpartition(".")[2]
     if not 1 < count <= _MAX_PARTS or count == rows or layer not in (*_PARTS, *_UNKNOWN_ORDER):
         return None
-    config = pool.config | table(pool.config.get("text_config"))
-
-    def get(key: str) -> int:
-        return config[key] if is_count(config.get(key)) else 0
-
-    heights = _PARTS[layer](get, rows) if layer in _PARTS else ()
+    heights = _PARTS[layer](_settings(pool), rows) if layer in _PARTS else ()
     if heights and len(heights) != count:
         return None
     if sum(heights) != rows or 0 in heights:

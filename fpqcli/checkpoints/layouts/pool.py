@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from fpqcli.checkpoints.containers.archive import Archive, Array, Foreign
-from fpqcli.checkpoints.tensors import TensorInfo
+from fpqcli.checkpoints.tensors import TensorInfo, view_of
 from fpqcli.findings import Finding
 
 
@@ -96,6 +96,11 @@ class Pool:
             fault=reason.fault,
             producer=producer,
         )
+        if isinstance(first, Foreign) and first.kind.startswith("GGUF ") and first.fields:
+            tensor.ggml_blocks, tensor.view = (
+                first.fields["blocks"],
+                view_of(name, first.shape or ()),
+            )
         self.tensors.append(tensor)
 
     def metadata_json(self, key: str) -> dict[str, Any]:

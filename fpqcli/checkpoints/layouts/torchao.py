@@ -60,7 +60,7 @@ def read(pool: Pool) -> None:
 def _build(name: str, cls: str, fields: Mapping[Any, Any]) -> TensorInfo:
     tensor = _decodable(name, cls, fields)
     if isinstance(factors := fields.get("act_pre_scale"), Array):
-        tensor.rescaling = Rescaling("a smoothing factor", factors)
+        tensor.rescaling = Rescaling("a smoothing factor", True, factors)
     if isinstance(scale := fields.get("act_per_tensor_scale"), Array):
         tensor.input_scale = scale
     return tensor

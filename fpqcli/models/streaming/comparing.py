@@ -12,16 +12,20 @@ from torch import Tensor
 from fpq_kernels.internal import Floats
 from fpqcli.errors import FileError
 from fpqcli.models.job import memory_of
-from fpqcli.models.streaming.lockstep import Pass, batches_of, by_block, running
+from fpqcli.models.streaming.explaining import Halfway, Part
+from fpqcli.models.streaming.lockstep import Pass, batches_of, by_block, logit_spans, running
 from fpqcli.models.streaming.model import StreamedModel
-from fpqcli.models.text.sequences import ABSENT
+from fpqcli.models.text.sequences import ABSENT, Ids
 from fpqcli.runtime.memory import require_memory
 from fpqcli.runtime.progress import Progress
 
-#: Bounds on the hidden states that wait between blocks, and on the logits that exist at once.
-_HIDDEN_BYTES, _LOGIT_ITEMS = 1 << 29, 1 << 24
+#: The most that the hidden states take while they wait between blocks.
+_HIDDEN_BYTES = 1 << 29
 #: The noise floor is taken on the first sequences that have this many tokens.
 _FLOOR_TOKENS = 512
+#: Is given a model's index, a sequence, some positions, and their log-probabilities. The first
+#: model comes first. It must copy what it keeps.
+OnLogits = Callable[[int, int, slice, Tensor], None]
 
 
 @dataclass
@@ -39,6 +43,8 @@ class TokenFigures:
     drift: dict[int, Floats] = field(default_factory=dict)
     #: For each linear layer, its `counts`.
     counts: list[Counter[str]] = field(default_factory=list)
+    #: If it was explained, the KL that each part causes, as a sum over the positions.
+    shares: Counter[Part] = field(default_factory=Counter)
 
     @classmethod
     def empty(cls, shape: Sequence[int]) -> "TokenFigures":
@@ -53,21 +59,25 @@ class TokenFigures:
             n: np.sum([p.drift[n] for p in parts if p.drift], 0) for p in parts for n in p.drift
         }
         counts = [sum(own, Counter[str]()) for own in zip(*(p.counts for p in parts), strict=True)]
-        return cls(kl, loss, top, drift, counts)
+        shares = Counter[Part]()
+        for part in parts:
+            shares.update(part.shares)
+        return cls(kl, loss, top, drift, counts, shares)
 
 
 def compare(
     models: Sequence[StreamedModel],
     other_precision: StreamedModel | None,
-    tokens: Tensor,
+    ids: Ids,
     progress: Progress,
-    after_wave: Callable[[Sequence[Pass]], None] = lambda _: None,
+    explains: bool = False,
+    on_logits: OnLogits = lambda *_: None,
 ) -> tuple[list[TokenFigures], float]:
     """Compares every model with the first. Also returns the KL between its two precisions.
 
-    `after_wave` is given the first model's finished passes, some sequences at a time.
+    If it `explains`, it also splits each KL into shares.
     """
-    original, (count, length) = models[0], tokens.shape
+    original, (count, length), tokens = models[0], ids.shape, torch.from_numpy(ids)
     device, itemsize = original.context.device, original.context.dtype.itemsize
     # A paused pass holds its embeddings as well as its hidden state.
     held = 2 * original.hidden_size * itemsize * length * len(models)
@@ -76,7 +86,8 @@ def compare(
     wave = max(1, (1 if device == "cpu" else 8) * _HIDDEN_BYTES // held)
     few = min(count, wave, -(-_FLOOR_TOKENS // length)) if other_precision else 0
     outcomes = [TokenFigures.empty(tokens.shape) for _ in (*models, other_precision)]
-    total = (count * len(models) + few) * (len(original.blocks) + 1)
+    halfways = [Halfway(original, model) for model in models[1:] if explains]
+    total = (count * (len(models) + len(halfways)) + few) * (len(original.blocks) + 1)
     for first in range(0, count, wave):
         batches = batches_of(tokens[first : first + wave], original)
         passes = [[Pass(model, batch) for batch in batches] for model in models]
@@ -97,23 +108,19 @@ def compare(
             ]
             for n in range(len(places[0])):
                 here = [sweep[n] for sweep in places if n < len(sweep)]
-                _compare_logits(here, outcomes, first + n)
+                _compare_logits(here, outcomes, first + n, on_logits)
                 progress(len(here), total)
         original.context.cache.clear()
         del passes[1:], places, extra
-        after_wave(passes[0])
+        for halfway, outcome in zip(halfways, outcomes[1:], strict=False):
+            halfway.add(passes[0], lambda done: progress(done, total))
+            outcome.shares = halfway.shares()
     for model, outcome in zip(models, outcomes, strict=False):
         outcome.counts = [layer.counts for layer in model.linears]
         if count:
             model.require_cache_reached()
-    floor = outcomes[-1].kl[:few][(tokens[:few] != ABSENT).numpy()]
+    floor = outcomes[-1].kl[:few][ids[:few] != ABSENT]
     return outcomes[:-1], float(floor.mean()) if few else 0.0
-
-
-def logit_spans(model: StreamedModel, length: int) -> list[slice]:
-    """Cuts a sequence into runs of positions whose logits take a bounded memory."""
-    step = max(1, _LOGIT_ITEMS // model.text_config.vocab_size)
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 def _drift(original: Pass, variant: Pass) -> Floats:
@@ -123,14 +130,17 @@ def _drift(original: Pass, variant: Pass) -> Floats:
 
 
 def _compare_logits(
-    places: Sequence[tuple[Pass, int]], outcomes: Sequence[TokenFigures], sequence: int
+    places: Sequence[tuple[Pass, int]],
+    outcomes: Sequence[TokenFigures],
+    sequence: int,
+    on_logits: OnLogits,
 ) -> None:
     """Fills in one sequence. Each place is a pass, and the sequence's index within it."""
     first, index = places[0]
     tokens, model = first.tokens[index], first.model
     for span in logit_spans(model, len(tokens)):
         following, exact = tokens[1:][span, None], None
-        for (each, sweep), outcome in zip(places, outcomes, strict=False):
+        for n, ((each, sweep), outcome) in enumerate(zip(places, outcomes, strict=False)):
             with running(each.model):
                 log_p = each.logits(sweep, span).log_softmax(-1)
             if exact is None:
@@ -139,6 +149,7 @@ def _compare_logits(
                 exact = log_p.exp(), log_p.clamp(min=-1e30)
             elif log_p.shape != exact[0].shape:
                 raise FileError(each.model.label, "its vocabulary is not of its original's size.")
+            on_logits(n, sequence, span, log_p)
             losses = -log_p[: len(following)].gather(1, following)[:, 0]
             outcome.loss[sequence, : len(tokens) - 1][span] = losses.cpu().numpy()
             outcome.top[sequence, span] = log_p.argmax(-1).cpu().numpy()

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpq_kernels.internal import E4M3
+from fpq_kernels.checked import fake_quantize
+from fpq_kernels.internal import E2M1, E4M3, parse_format
 
 #: From the number of a block and its keys and values, to those that attention is to use.
 Change = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -41,8 +42,16 @@ def tap_attention(block: nn.Module, number: int, change: Change) -> tuple[str, K
     return None
 
 
-def through_fp8(x: Tensor, scale: Tensor) -> Tensor:
-    """What an E4M3 cache gives back for [batch, heads, tokens, width], with scales by head."""
+def through_cache(fmt: str, x: Tensor, scale: Tensor) -> Tensor:
+    """What a cache gives back for [batch, heads, tokens, width]. `scale` may be one for each head.
+
+    NVFP4's blocks run along the width.
+    """
     scale = scale.to(x.device).view(-1, 1, 1)
-    codes = (x.float() / scale).clamp(-E4M3.max, E4M3.max).to(torch.float8_e4m3fn)
-    return (codes.float() * scale).to(x.dtype)
+    scaled = x.detach().float() / scale
+    if fmt == "fp8":
+        found = scaled.clamp(-E4M3.max, E4M3.max).to(torch.float8_e4m3fn).float()
+    else:
+        found = fake_quantize(scaled.flatten(0, -2), parse_format(fmt), E2M1.max * E4M3.max)
+        found = found.view(x.shape).add_(scaled, alpha=0)  # FP4 would otherwise hide NaN.
+    return (found * scale).to(x.dtype)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,11 @@ from fpqcli.models.experts import ExpertsModule, Route
 from fpqcli.models.sources import Source
 from fpqcli.models.streaming.variants import Scheme
 
+if TYPE_CHECKING:
+    from fpqcli.models.streaming.explaining import Halfway
+
+#: A tensor, or anything else that has `nbytes`.
+W = TypeVar("W", bound=Any)
 #: Called with a layer, its inputs as a matrix, and how many of those rows each sequence has.
 Observer = Callable[["StreamedLinear", Tensor, Sequence[int]], None]
 
@@ -23,14 +28,13 @@ class WeightCache:
 
     def __init__(self, budget_bytes: int) -> None:
         self.budget_bytes, self.used_bytes = budget_bytes, 0
-        self.weights: dict[object, Tensor] = {}
+        self.weights: dict[object, Any] = {}
 
-    def get(self, key: object, read: Callable[[], Tensor]) -> Tensor:
+    def get(self, key: object, read: Callable[[], W]) -> W:
         """Returns the weight with this key, reading it if need be."""
-        if (weight := self.weights.get(key)) is None:
-            weight = read()
-            if self.used_bytes + weight.nbytes <= self.budget_bytes:
-                self.weights[key], self.used_bytes = weight, self.used_bytes + weight.nbytes
+        weight: W = self.weights[key] if key in self.weights else read()
+        if key not in self.weights and self.used_bytes + weight.nbytes <= self.budget_bytes:
+            self.weights[key], self.used_bytes = weight, self.used_bytes + weight.nbytes
         return weight
 
     def clear(self) -> None:
@@ -50,6 +54,8 @@ class Context:
     observer: Observer | None = None
     #: Called with each stack of experts that runs, its input, and the rows that each expert gets.
     on_experts: Callable[["Routing"], None] | None = None
+    #: Set while the damage is being split among the layers. It then makes every product.
+    halfway: "Halfway | None" = None
     #: The latest input that was quantized, its scheme, and the results. q, k and v share one.
     latest: tuple[Tensor, object, Tensor, Counter[str]] | None = None
 
@@ -76,6 +82,9 @@ class StreamedLinear:
     def __call__(self, x: Tensor, lengths: Sequence[int] | None = None) -> Tensor:
         dtype, bands = self.context.gemm_dtype, self.source.bands
         x, bias = self.inputs(x, lengths).to(dtype), self.bias()
+        if self.context.halfway:
+            y = self.context.halfway.product(self, x)
+            return (y if bias is None else y + bias).to(self.context.dtype)
         biases = [None if bias is None else bias[band].to(dtype) for band in bands]
         if len(bands) == 1:
             return nn.functional.linear(x, self.weight(bands[0]), biases[0]).to(self.context.dtype)
@@ -86,19 +95,18 @@ class StreamedLinear:
 
     def weight(self, band: slice) -> Tensor:
         """Some rows of the weight, as the GEMM takes them."""
-        context, scheme, source = self.context, self.scheme, self.source
-
-        def read() -> Tensor:
-            values = source.read(band).to(context.device)
-            if scheme.round_weight:
-                values = scheme.round_weight(band, values.float())
-            values = values if scheme.gain == 1 else values * scheme.gain
-            return values.to(context.dtype).to(context.gemm_dtype)
-
         # A head is shared with its embedding, and with the other variants that leave it plain.
-        return context.cache.get(
-            (source.tensor, source.name, band.start, scheme, context.dtype), read
-        )
+        key = self.source.tensor, self.source.name, band.start, self.scheme, self.context.dtype
+        return self.context.cache.get(key, lambda: self.read(band))
+
+    def read(self, band: slice) -> Tensor:
+        """The same, without the cache."""
+        context, scheme = self.context, self.scheme
+        values = self.source.read(band).to(context.device)
+        if scheme.round_weight:
+            values = scheme.round_weight(band, values.float())
+        values = values if scheme.gain == 1 else values * scheme.gain
+        return values.to(context.dtype).to(context.gemm_dtype)
 
     def inputs(self, x: Tensor, lengths: Sequence[int] | None = None) -> Tensor:
         """The inputs as the GEMM gets them. `lengths` says how many rows each sequence has."""
@@ -113,13 +121,15 @@ class StreamedLinear:
         how = scheme.input_format, scheme.input_amax
         if not (context.latest and context.latest[0] is x and context.latest[1] == how):
             context.latest = None
-            context.latest = x, how, *_quantized(x, *how, lengths)
+            context.latest = x, how, *_quantized(x.detach(), *how, lengths, not context.halfway)
+        if context.halfway:
+            return context.halfway.between(self.name, "input", x, context.latest[2])
         self.counts += context.latest[3]
         return context.latest[2]
 
 
 def _quantized(
-    x: Tensor, spelling: str, amax: float | None, lengths: Sequence[int]
+    x: Tensor, spelling: str, amax: float | None, lengths: Sequence[int], is_counted: bool
 ) -> tuple[Tensor, Counter[str]]:
     rows, counts = x.reshape(-1, x.shape[-1]).float(), Counter[str]()
     fmt = parse_format(spelling)
@@ -127,7 +137,7 @@ def _quantized(
     parts = (
         [part for part in torch.split(rows, list(lengths)) if len(part)] if is_dynamic else [rows]
     )
-    for found in (measure(part, fmt, amax) for part in parts):
+    for found in (measure(part, fmt, amax) for part in parts if is_counted):
         # FP4 has no code for NaN, which would otherwise vanish here.
         counts.update(inputs=found.numel, nonfinite=found.nonfinite)
         counts.update(overflow=round((found.overflow_pct or 0) * found.numel / 100))
@@ -189,8 +199,11 @@ def run_embedding(module: Any, table: StreamedLinear, ids: Tensor) -> Tensor:
 
 def run_subclass(module: Any, layer: StreamedLinear, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Runs a linear layer that has a `forward` of its own."""
-    weight = torch.cat([layer.weight(band) for band in layer.source.bands]).to(layer.context.dtype)
-    return _with_weight(module, weight, layer.inputs(x), *args, **kwargs)
+    weight = torch.cat([layer.weight(band) for band in layer.source.bands])
+    if halfway := layer.context.halfway:
+        exact = halfway.exact_weight(layer, slice(0, len(weight)))
+        weight = halfway.between(layer.name, "weight", exact, weight)
+    return _with_weight(module, weight.to(layer.context.dtype), layer.inputs(x), *args, **kwargs)
 
 
 def _with_weight(module: Any, weight: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -19,6 +19,9 @@ from fpqcli.models.job import first_line, require_not_out_of_memory
 from fpqcli.models.streaming.model import StreamedModel
 from fpqcli.models.text.sequences import ABSENT
 
+#: The most logits that exist at once.
+_LOGIT_ITEMS = 1 << 24
+
 
 class Pass(greenlet):
     """One model on its way through one batch of sequences."""
@@ -135,3 +138,9 @@ def batches_of(tokens: Tensor, model: StreamedModel) -> list[Tensor]:
     lengths, counts = torch.unique_consecutive((tokens != ABSENT).sum(1), return_counts=True)
     alike = zip(torch.split(tokens, counts.tolist()), lengths.tolist(), strict=True)
     return [b for rows, n in alike for b in torch.split(rows[:, :n], max(1, most // n))]
+
+
+def logit_spans(model: StreamedModel, length: int) -> list[slice]:
+    """Cuts a sequence into runs of positions whose logits take a bounded memory."""
+    step = max(1, _LOGIT_ITEMS // model.text_config.vocab_size)
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]

@@ -17,7 +17,7 @@ from fpqcli.models.linear_layers import is_conv1d
 from fpqcli.models.sources import Source, whole_tensor
 from fpqcli.models.streaming import layers
 from fpqcli.models.streaming.attention import attend_in_bands
-from fpqcli.models.streaming.kv_cache import Change, KvTap, tap_attention, through_fp8
+from fpqcli.models.streaming.kv_cache import Change, KvTap, tap_attention, through_cache
 from fpqcli.models.streaming.layers import Context, StreamedLinear, WeightCache
 from fpqcli.models.streaming.placement import Placement
 from fpqcli.models.streaming.skeleton import (
@@ -26,7 +26,7 @@ from fpqcli.models.streaming.skeleton import (
     decoder_and_blocks,
     stored_tensors,
 )
-from fpqcli.models.streaming.variants import PLAIN, Variant
+from fpqcli.models.streaming.variants import PLAIN, KvCache, Variant
 
 _CACHE_BYTES = 1 << 28
 
@@ -44,6 +44,7 @@ class StreamedModel:
         self.text_config = self.module.config.get_text_config()
         attend_in_bands(self.module)
         self.linears: list[StreamedLinear] = []
+        self.embedding: StreamedLinear
         #: By the name of each attention module.
         self.kv_taps: dict[str, KvTap] = {}
         #: The parameters that are loaded whole, such as norms, by the number of their block.
@@ -57,8 +58,8 @@ class StreamedModel:
                 self._place(name, module, numbers.get(module))
         self._placement.require_all_placed()
         self._load(None)
-        if variant.kv_scales is not None:
-            self.tap_kv_cache(self._through_cache)
+        if variant.kv_cache:
+            self.tap_kv_cache(partial(self._through_cache, variant.kv_cache))
 
     @cached_property
     def widest(self) -> int:
@@ -84,6 +85,10 @@ class StreamedModel:
             self.context.latest = None
             self.context.cache.clear()
 
+    def with_variant(self, variant: Variant) -> "StreamedModel":
+        """Another model with this one's arithmetic, device and cache of weights."""
+        return StreamedModel(variant, self.context.dtype, self.context.device, self.context.cache)
+
     def tap_kv_cache(self, change: Change) -> None:
         """Passes each attention's keys and values through `change`."""
         names = {module: name for name, module in self.module.named_modules()}
@@ -108,11 +113,13 @@ class StreamedModel:
                 self.label, f"fpq cannot reach the KV cache of {type(self.module).__name__}."
             )
 
-    def _through_cache(self, block: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Engines take a scale that is absent as 1."""
-        scales = (self.variant.kv_scales or {}).get(block)
-        k_scale, v_scale = map(torch.tensor, scales or (1.0, 1.0))
-        return through_fp8(keys, k_scale), through_fp8(values, v_scale)
+    def _through_cache(self, cache: KvCache, block: int, *exact: Tensor) -> tuple[Tensor, Tensor]:
+        scales = map(torch.tensor, cache.scales.get(block, (1.0, 1.0)))
+        found = list(map(partial(through_cache, cache.format), exact, scales))
+        if halfway := self.context.halfway:
+            name = next(name for name, tap in self.kv_taps.items() if tap.block == block)
+            found = list(map(partial(halfway.between, name, "kv_cache"), exact, found))
+        return found[0], found[1]
 
     def _place(self, name: str, module: Any, block: int | None) -> None:
         streamed: tuple[str, ...] = ("weight",)
@@ -122,6 +129,7 @@ class StreamedModel:
             module.forward = partial(layers.run_experts, stack, experts)
         elif module is self.module.get_input_embeddings():
             table = StreamedLinear(name, None, self._source(name, module), PLAIN, self.context)
+            self.embedding = table
             # Some models ask which device this is on. It takes the memory of one value.
             stand_in = torch.full(
                 (1,), torch.nan, dtype=self.context.dtype, device=self.context.device

@@ -44,7 +44,7 @@ class Placement:
         """The tensor for a parameter, if there is one. It raises if that cannot be read."""
         keys = key_of(name), key_of(name.removeprefix(self.prefix))
         if tensor := next(filter(None, map(self.by_key.get, keys)), None):
-            if tensor.kind == "unsupported":
+            if tensor.kind == "unsupported" and not tensor.ggml_blocks:
                 raise FileError(self.label, f"fpq cannot decode {tensor.name}: {tensor.reason}.")
             self.used.add(tensor)
         return tensor
@@ -105,7 +105,7 @@ class Placement:
         return stack.input_first != self.flips_stacks if known is None else known
 
     def _of_floats(self, tensor: TensorInfo) -> TensorInfo:
-        if not tensor.copies and tensor.dtype not in HIGH_PRECISION:
+        if not (tensor.copies or tensor.ggml_blocks) and tensor.dtype not in HIGH_PRECISION:
             raise FileError(
                 self.label, f"{tensor.name} is {tensor.dtype}, with no scale that fpq reads."
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -28,9 +28,20 @@ class Scheme:
     input_amax: float | None = None
     #: Multiplies each input channel first, as AWQ does.
     input_factors: NDArray[np.float32] | None = None
+    #: Gives the factors that a smoothing multiplied the original's rows and columns by.
+    smoothing: Callable[[], tuple[ArrayLike, ArrayLike]] | None = None
 
 
 PLAIN = Scheme()
+
+
+class KvCache(NamedTuple):
+    """How keys and values are stored."""
+
+    #: "fp8" or "nvfp4".
+    format: str
+    #: By the number of a block, the tensor scales of keys and of values. An absent one is 1.
+    scales: Mapping[int, tuple[ArrayLike, ArrayLike]]
 
 
 @dataclass(eq=False)
@@ -42,8 +53,10 @@ class Variant:
     #: The contents of a config.json.
     config: dict[str, Any]
     scheme_of: Callable[[Source], Scheme] = lambda _: PLAIN
-    #: If its KV cache is FP8: by the number of a block, the scales of keys and of values.
-    kv_scales: Mapping[int, tuple[ArrayLike, ArrayLike]] | None = None
+    kv_cache: KvCache | None = None
+    #: What chose its codes, if that is known, and the bytes of its weight files.
+    method: str | None = None
+    model_bytes: int = 0
 
     @classmethod
     def plain(cls, checkpoint: Checkpoint) -> "Variant":

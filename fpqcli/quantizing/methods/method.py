@@ -34,6 +34,15 @@ class Method:
     least_tokens: Callable[[int], int] = lambda _: 0
     #: Whether quantized NVFP4 inputs are smoothed before it runs.
     smooths: bool = False
+    #: Whether nobody asked for it, so that it gives way to a format's own options.
+    is_default: bool = False
+
+    def takes(self, fmt: Format) -> bool:
+        """Whether it can write this format."""
+        try:
+            return bool(self.adapt(fmt))
+        except FormatError:
+            return False
 
     def format_for(self, fmt: Format) -> Format:
         """The format whose scales this method writes for `fmt`. Raises if it does not take it."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.internal import E2M1, E4M3, FLOAT32_MAX, Format, Pair
+from fpq_kernels.internal import E2M1, E4M3, FLOAT32_MAX, WHOLE, Format, Pair, ceil_div
 from fpqcli.checkpoints.containers.dtypes import HIGH_PRECISION
 from fpqcli.checkpoints.writing.header import HeaderEntry
 from fpqcli.engines.fusion import Fusions
@@ -20,6 +20,16 @@ _LAYOUTS = {
     (E2M1, 16, "float8_e4m3fn"): "nvfp4-pack-quantized",
     (E2M1, 32, "float8_e8m0fnu"): "mxfp4-pack-quantized",
     (E4M3, 32, "float8_e8m0fnu"): "mxfp8-quantized",
+}
+#: For FP8 with fp32 scales, by its block: the settings of the weights, and those of the inputs that
+#: engines pair with them.
+_FP8: dict[Pair, tuple[dict[str, Any], dict[str, Any]]] = {
+    (WHOLE, WHOLE): ({"strategy": "tensor"}, {"strategy": "tensor"}),
+    (1, WHOLE): ({"strategy": "channel"}, {"strategy": "token", "dynamic": True}),
+    (128, 128): (
+        {"strategy": "block", "block_structure": [128, 128]},
+        {"strategy": "group", "group_size": 128, "dynamic": True},
+    ),
 }
 #: The `kv_cache_scheme` of an FP8 cache with one stored scale for its keys and one for its values.
 _FP8_CACHE = {
@@ -39,6 +49,16 @@ def can_hold(fmt: Format) -> bool:
 def arrays_of(name: str, shape: Pair, scheme: WrittenScheme) -> Arrays:
     """The names, dtypes and shapes of the arrays of the weight `name`."""
     fmt, (rows, cols), module = scheme.format, shape, module_of(name)
+    if fmt.family == "fp8":
+        grid = (
+            (1,)
+            if fmt.is_one_block
+            else (ceil_div(rows, fmt.block_rows), ceil_div(cols, fmt.block_cols or cols))
+        )
+        is_static = fmt.is_one_block and scheme.activations
+        inputs = HeaderEntry(f"{module}.input_scale", "float32", (1,)) if is_static else None
+        codes = HeaderEntry(name, fmt.element.dtype, shape)
+        return Arrays(codes, HeaderEntry(f"{name}_scale", "float32", grid), None, inputs)
     two_level = fmt.has_tensor_scale
     return Arrays(
         HeaderEntry(f"{name}_packed", "uint8", (rows, cols // 2))
@@ -59,6 +79,13 @@ def global_scale(amax: float, scale_max: float) -> NDArray[np.float32]:
     return np.minimum(scale, np.float32(FLOAT32_MAX)) if amax else np.ones(1, np.float32)
 
 
+def input_scale(amax: float, fmt: Format) -> NDArray[np.float32]:
+    """The stored scale of a layer's inputs. It multiplies in FP8, and divides in NVFP4."""
+    if fmt.family == "fp8":
+        return np.array([amax / E4M3.max or 1.0], np.float32)
+    return global_scale(amax, E4M3.max)
+
+
 def quantization_config(contents: Contents) -> dict[str, Any]:
     """Targets the class nn.Linear if all that stay are certain to be known by their names.
 
@@ -69,15 +96,18 @@ def quantization_config(contents: Contents) -> dict[str, Any]:
     every_linear = knows_all_unquantized(contents.checkpoint, left) and not any(
         is_head(name) or is_embedding(name) for name in schemes
     )
-    groups: dict[tuple[str | None, bool], list[str]] = defaultdict(list)
+    groups: dict[tuple[str | None, bool, object], list[str]] = defaultdict(list)
     # transformers takes the experts' scheme from the first group whose pattern says "experts".
     for name in sorted(schemes, key=lambda name: not expert_block(name)):
-        groups[_layout(schemes[name].format), schemes[name].activations].append(name)
+        fmt, both = schemes[name]
+        groups[_layout(fmt), both, fmt.family == "fp8" and (fmt.block_rows, fmt.block_cols)].append(
+            name
+        )
     by_class = every_linear and len(groups) == 1
     modules = {module_of(name) for name in (*schemes, *left)}
     loose = may_match_loosely(modules)
     ignore = target_patterns(_with_fused(left, fusions), loose)
-    layouts = {layout for layout, _ in groups}
+    layouts = {layout for layout, *_ in groups}
     return {
         "quant_method": "compressed-tensors",
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
@@ -92,7 +122,7 @@ def quantization_config(contents: Contents) -> dict[str, Any]:
                 "input_activations": _arguments(schemes[names[0]].format, True) if both else None,
                 "output_activations": None,
             }
-            for n, ((layout, both), names) in enumerate(groups.items())
+            for n, ((layout, both, _), names) in enumerate(groups.items())
         },
         "ignore": list(dict.fromkeys(ignore + ["lm_head"] * by_class)),
         "kv_cache_scheme": _FP8_CACHE if contents.has_fp8_cache else None,
@@ -119,6 +149,8 @@ def _with_fused(names: Sequence[str], fusions: Fusions) -> list[str]:
 
 
 def _layout(fmt: Format) -> str | None:
+    if fmt.family == "fp8" and fmt.element is E4M3 and (fmt.block_rows, fmt.block_cols) in _FP8:
+        return "float-quantized"
     return _LAYOUTS.get((fmt.element, fmt.block_cols, fmt.scale_dtype))
 
 
@@ -127,10 +159,10 @@ def _scale_dtype(fmt: Format) -> str:
 
 
 def _arguments(fmt: Format, for_inputs: bool) -> dict[str, Any]:
-    return {
-        "num_bits": fmt.element.bits,
-        "type": "float",
-        "symmetric": True,
+    usual = {"num_bits": fmt.element.bits, "type": "float", "symmetric": True, "dynamic": False}
+    if fmt.family == "fp8":
+        return usual | _FP8[fmt.block_rows, fmt.block_cols][for_inputs]
+    return usual | {
         "strategy": "tensor_group" if fmt.has_tensor_scale else "group",
         "group_size": fmt.block_cols,
         # "local": the block scales are found at run time, under a stored tensor scale.
@@ -142,10 +174,11 @@ def _arguments(fmt: Format, for_inputs: bool) -> dict[str, Any]:
 TARGET = Target(
     method="compressed-tensors",
     label="compressed-tensors",
-    formats_text="nvfp4, mxfp8 or mxfp4",
+    formats_text="nvfp4, mxfp8, mxfp4, fp8, fp8:row or fp8:128x128",
     suits=lambda family, formats: True,
     can_hold=can_hold,
     arrays_of=arrays_of,
     tensor_scale=global_scale,
+    input_scale=input_scale,
     quantization_config=quantization_config,
 )

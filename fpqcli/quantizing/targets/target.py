@@ -61,6 +61,8 @@ class Target:
     #: The stored form of a tensor scale, from the amax and the largest block scale.
     tensor_scale: Callable[[float, float], NDArray[np.float32]]
     quantization_config: Callable[[Contents], dict[str, Any]]
+    #: The stored form of an input scale, from the inputs' amax and the weight's format.
+    input_scale: Callable[[float, Format], NDArray[np.float32]] | None = None
     #: Whether it can say that layers' inputs, or the KV cache, are quantized.
     holds_activations: bool = True
     #: Gives the codes and scales of a whole stack. A layout that has this keeps experts stacked,

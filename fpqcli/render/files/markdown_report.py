@@ -7,7 +7,7 @@ from typing import TextIO
 
 from fpqcli.measuring.report import StatsReport
 from fpqcli.render.notes import finding_groups, group_text, skipped_summary
-from fpqcli.render.quality import noise_text, quality_table, recipe_table
+from fpqcli.render.quality import noise_text, quality_table, recipe_table, served_text
 from fpqcli.render.text import case_label, heading, metric_text, printable, wrapped
 from fpqcli.render.verdicts import (
     baseline_advice,
@@ -71,8 +71,9 @@ def _sections(report: CommandReport) -> Iterator[list[str]]:
     if report.command == "eval":
         is_training = report.rows_key == "recipes"
         headings, *lines = (recipe_table if is_training else quality_table)(report.rows)
-        yield _table(headings, ([_cell(name), *figures] for name, *figures in lines), 1)
-        yield [] if is_training else [noise_text(report)]
+        left = 1 if is_training else 3
+        yield _table(headings, ([*map(_cell, line[:left]), *line[left:]] for line in lines), left)
+        yield [] if is_training else [f"{noise_text(report)} {served_text(report)}".strip()]
     if report.skipped:
         yield [skipped_summary(report.skipped)]
 

@@ -20,7 +20,8 @@ def write_report(stream: TextIO, report: CommandReport) -> None:
     assert isinstance(report, PlanReport)
     bits = next(point["bits_per_element"] for point in report.extra["tradeoff"] if point["chosen"])
     stream.write(f"{PLAN_HEADING} {bits:.3f} bits for a weight.\n")
-    settings = {key: report.extra[key] for key in ("method", "weight_only")}
+    settings = {"method": report.asked_method} if report.asked_method else {}
+    settings["weight_only"] = report.extra["weight_only"]
     stream.write(tomli_w.dumps({"version": VERSION, **settings}))
     rules = {}
     for row in report.rows:

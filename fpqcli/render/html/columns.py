@@ -36,9 +36,17 @@ _HEADINGS = {
     "bits_per_element": "bits/element",
 }
 
+#: The columns of `--explain`: the heading of each, and what it is the share of.
+_SHARES = {
+    "kl_pct": ("% of KL", "this layer"),
+    "weight_kl_pct": ("weight, % of KL", "this layer's weight"),
+    "input_kl_pct": ("input, % of KL", "this layer's input"),
+    "kv_cache_kl_pct": ("cache, % of KL", "this layer's KV cache"),
+}
 #: The figures in order of interest.
 _TELLING = (
     CHANGE,
+    *_SHARES,
     "share_pct",
     "loss_gap",
     "grad_cosine",
@@ -173,6 +181,11 @@ def column(key: str) -> Column:
     if key in ("input_overflow_pct", "input_underflow_pct"):
         like = column(key.removeprefix("input_"))
         return replace(like, key=key, heading=f"input {like.heading}")
+    if key in _SHARES:
+        heading, cause = _SHARES[key]
+        return Column(
+            key, heading, "Error", "percent", f"The part of the KL that {cause} causes", "lower"
+        )
     if key == "flushed_pct":
         return Column(key, "flushed blocks %", "Scales", "percent", MEANINGS[key], "lower")
     if key in _OF_ALARMS:

@@ -57,9 +57,10 @@ def _inputs(report: CommandReport, request: Request) -> Iterator[Fact]:
     if isinstance(request, EvalRequest):
         files = ", ".join(map(str, filter(None, [*request.texts, request.tokens])))
         yield "Text", files or f"sampled from the original model, with seed {request.seed}"
-    yield "Method", report.extra.get("method") != "nearest" and report.extra.get("method")
+    yield "Method", report.command != "eval" and report.extra.get("method")
     yield "Calibrated on", getattr(request, "calibrate", None)
     yield "KV cache", getattr(request, "kv_cache", None)
+    yield "Server", isinstance(request, EvalRequest) and request.engine and request.engine.url
     dump = getattr(request, "dump", None)
     if isinstance(request, LintRequest):
         dump = request.lint.dump and request.lint.dump.label

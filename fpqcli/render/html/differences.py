@@ -64,6 +64,8 @@ def first_difference(row: Row) -> Row | None:
             {
                 "label": printable(row["recipe"] if name == "recipe" else name.upper()),
                 "scale": _scale_text(side),
+                "tensorScale": side["tensor_scale"] and f"{side['tensor_scale']:.9g}",
+                "values": [f"{side['values'][n]:.4g}" for n in shown],
                 "codes": [f"0x{side['codes'][n]:0{digits}x}" for n in shown],
             }
             for name, side in sorted(sides.items())

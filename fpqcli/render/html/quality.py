@@ -1,11 +1,21 @@
 """The parts of the page that only `fpq eval` has."""
 
+from collections import Counter, defaultdict
+
 from fpqcli.render.html.columns import column, compact
-from fpqcli.render.quality import sequences_text
-from fpqcli.render.text import counted, number, printable
+from fpqcli.render.quality import (
+    drift_text,
+    pasted,
+    quantized_text,
+    sequences_text,
+    served_text,
+    shares_text,
+    sparing_text,
+)
+from fpqcli.render.text import byte_size, counted, number, printable
 from fpqcli.render.verdicts import row_noun
 from fpqcli.results.report import CommandReport
-from fpqcli.results.rows import Row, grouped
+from fpqcli.results.rows import SERVED, Row, grouped
 
 #: The figures of a variant: the heading of each, its meaning, and its decimals if they are fixed.
 _FIGURES: dict[str, tuple[str, str, int | None]] = {
@@ -17,9 +27,10 @@ _FIGURES: dict[str, tuple[str, str, int | None]] = {
     "top1_agreement_pct": ("same top token %", "How often both pick the same next token", 1),
     "perplexity": ("perplexity", "How surprised the variant is by the text", 2),
     "perplexity_ratio": ("over the original's", "Its perplexity over the original's", 3),
+    "model_bytes": ("size", "All of its weight files", None),
     "bits_per_element": ("bits/weight", "The mean over the linear layers, with their scales", 2),
 }
-_ON_CARDS = ("kl_mean", "kl_stderr", "top1_agreement_pct", "perplexity", "bits_per_element")
+_ON_CARDS = ("kl_mean", "kl_stderr", "top1_agreement_pct", "perplexity", "model_bytes")
 _INPUTS = {"clips": "input_overflow_pct", "flushes": "input_underflow_pct"}
 _WORST_LAYERS = 5
 
@@ -28,6 +39,7 @@ def _figure(key: str, row: Row) -> Row:
     (heading, meaning, decimals), value = _FIGURES[key], row[key]
     is_fixed = decimals is not None and value is not None and value < 1e4
     text = f"{value:.{decimals}f}" if is_fixed else number(value)
+    text = byte_size(value) if key == "model_bytes" and value else text
     return {"heading": heading, "meaning": meaning, "text": text}
 
 
@@ -35,7 +47,7 @@ def variant_cards(report: CommandReport) -> list[Row]:
     """Returns a summary card for each variant."""
     return [
         {
-            "title": row["variant"],
+            "title": printable(row["variant"]),
             "count": _what_is_quantized(row),
             "figures": [_figure(key, row) for key in _ON_CARDS],
             "caveat": "It gives NaN or Inf, so it has no figures."
@@ -47,7 +59,7 @@ def variant_cards(report: CommandReport) -> list[Row]:
 
 
 def _what_is_quantized(row: Row) -> str:
-    return "weights only" if row["weight_only"] else "weights and inputs"
+    return quantized_text(row) + f", by {printable(row['method'] or '')}" * bool(row["method"])
 
 
 def run_facts(report: CommandReport) -> list[str]:
@@ -60,11 +72,22 @@ def run_facts(report: CommandReport) -> list[str]:
 
 def layer_rows(report: CommandReport) -> list[Row]:
     """Returns a row for each linear layer of each variant, in the form of a tensor's row."""
+    rows: dict[tuple[str, str], Row] = defaultdict(dict)
+    totals = Counter[str]()
+    for share in (shares := report.extra.get("shares", ())):
+        totals[share["variant"]] += share["kl"]
+    for share in (share for share in shares if totals[share["variant"]] > 0):
+        row, pct = (
+            rows[share["variant"], share["name"]],
+            100 * share["kl"] / totals[share["variant"]],
+        )
+        row |= {"kl_pct": row.get("kl_pct", 0) + pct, f"{share['part']}_kl_pct": pct}
+    for layer in (row for row in report.extra["layers"] if row["kind"] == "linear"):
+        rows[layer["variant"], layer["name"]] |= {key: layer[key] for key in _INPUTS.values()}
+    order = {row["variant"]: n for n, row in enumerate(report.rows)}
     return [
-        {"name": row["name"], "format": row["variant"], "orientation": "rowwise"}
-        | {key: row[key] for key in _INPUTS.values()}
-        for row in report.extra["layers"]
-        if row["kind"] == "linear"
+        {"name": name, "format": variant, "orientation": "rowwise"} | rows[variant, name]
+        for variant, name in sorted(rows, key=lambda key: order[key[0]])
     ]
 
 
@@ -72,35 +95,49 @@ def quality_of(report: CommandReport) -> Row | None:
     """Returns each variant's quality, its drift by block, and its worst layers and tokens."""
     if report.rows_key != "models":
         return None
-    layers, tokens = (
-        grouped(report.extra[key], lambda row: row["variant"]) for key in ("layers", "worst_tokens")
-    )
+    kinds = ("layers", "worst_tokens", "positions", "shares", "rules")
+    by_kind = [grouped(report.extra.get(key, ()), lambda row: row["variant"]) for key in kinds]
     floor = report.extra["noise_floor_kl"]
     return {
         "floor": compact(floor),
         "floorText": number(floor, 2),
         "perplexity": f"{report.rows[0]['reference_perplexity']:,.2f}",
+        "served": served_text(report),
         "variants": [
-            _variant(row, layers.get(row["variant"], []), tokens.get(row["variant"], []))
+            _variant(row, report, *(own.get(row["variant"], []) for own in by_kind))
             for row in report.rows
         ],
     }
 
 
-def _variant(row: Row, layers: list[Row], tokens: list[Row]) -> Row:
+def _variant(row: Row, report: CommandReport, *details: list[Row]) -> Row:
+    (layers, tokens, positions, shares, rules), name = details, printable(row["variant"])
     blocks, linears = ([r for r in layers if r["kind"] == kind] for kind in ("block", "linear"))
+    # A server is drawn beside the checkpoint that it serves, which has the first row.
+    bits = (report.rows[0] if row["variant"] == SERVED else row)["bits_per_element"]
+    server = report.extra["server"] if row["variant"] == SERVED else {}
     return {
-        "name": row["variant"],
+        "name": name,
+        "quantized": _what_is_quantized(row),
         "weightOnly": row["weight_only"],
-        "bits": compact(row["bits_per_element"]),
+        "bits": compact(bits),
         "kl": compact(row["kl_mean"]),
         "stderr": compact(row["kl_stderr"]),
+        "stored": {key: compact(server[f"stored_kl_{key}"]) for key in ("mean", "stderr")}
+        if server
+        else None,
         "figures": [_figure(key, row) for key in _FIGURES],
         "drift": {
             "blocks": [block["block"] for block in blocks],
             "values": [compact(block["sqnr_db"]) for block in blocks],
             "text": list(map(column("sqnr_db").text, blocks)),
+            "words": drift_text(name, blocks),
         },
+        "positions": [
+            [p["first"], p["last"], compact(p["kl_mean"]), number(p["kl_mean"])] for p in positions
+        ],
+        "shares": shares_text(name, shares),
+        "rules": {"title": sparing_text(name, rules), "text": pasted(rules)} if rules else None,
         **{verb: _worst_layers(linears, key) for verb, key in _INPUTS.items()},
         "tokens": list(map(_token, tokens)),
     }

@@ -1,7 +1,7 @@
 """The parts of the page that only a comparison of recipes has."""
 
 from fpqcli.render.html.columns import Column
-from fpqcli.render.quality import recipe_figure, recipe_table, rule_lines
+from fpqcli.render.quality import pasted, recipe_figure, recipe_table
 from fpqcli.render.text import counted, printable
 from fpqcli.results.metrics import TRAINING
 from fpqcli.results.report import CommandReport
@@ -59,7 +59,7 @@ def recipes_of(report: CommandReport) -> Row | None:
                     f"{counted(len(own), 'layer')} with {sum(rule['share'] for rule in own):.0%} "
                     f"of {printable(name)}'s loss gap"
                 ),
-                "text": "\n".join(printable(line.strip()) for line in rule_lines(own)),
+                "text": pasted(own),
             }
             for name, own in rules.items()
         ],

@@ -15,7 +15,7 @@ _SHOWN_CODES = 32
 
 
 def show_diff(screen: Screen, report: CommandReport, everything: bool, reserved: int) -> None:
-    """Shows the tensors that differ, the furthest apart first, and the first differing block."""
+    """Shows the tensors that differ, the most changed first, and the first differing block."""
     counts = (f"{t['tensor_count']:,} {t['status']}" for t in report.totals if t["tensor_count"])
     screen.title("A", report.extra["a"])
     screen.title("B", report.extra["b"])
@@ -105,5 +105,7 @@ def _show_block(screen: Screen, row: Row) -> None:
         byte = "" if side["scale_code"] is None else f" (0x{side['scale_code']:02x})"
         codes = side["codes"][start : start + _SHOWN_CODES]
         label = row["recipe"] if name == "recipe" else name.upper()
-        screen.line(f"  {label}: scale {side['scale_inv']:.9g}{byte}")
+        whole = f", under {side['tensor_scale']:.9g}" if side["tensor_scale"] else ""
+        value = f"; element {first} is {side['values'][first]:.6g}"
+        screen.line(f"  {label}: scale {side['scale_inv']:.9g}{byte}{whole}{value}")
         screen.line(f"    {(' ' * (2 - digits)).join(f'{code:0{digits}x}' for code in codes)}")

@@ -2,52 +2,98 @@
 
 from collections.abc import Sequence
 
-from fpqcli.render.quality import noise_text, quality_table, sequences_text
+from fpqcli.render.quality import (
+    comparison_texts,
+    drift_text,
+    noise_text,
+    quality_table,
+    rule_lines,
+    sequences_text,
+    served_text,
+    shares_text,
+    sparing_text,
+)
 from fpqcli.render.screen import Screen
 from fpqcli.render.text import elided, number, printable
 from fpqcli.render.verdicts import show_failures
 from fpqcli.results.report import CommandReport
-from fpqcli.results.rows import Row
+from fpqcli.results.rows import ON_BLACKWELL, SERVED, Row, grouped
 
-_SHOWN_BLOCKS, _SHOWN_TOKENS = 7, 3
+_MAIN_COLUMNS, _SHOWN_TOKENS = 6, 3
 
 
 def show_eval(screen: Screen, report: CommandReport, everything: bool, reserved: int) -> None:
     """Shows each variant's quality, and then where the damage arises in the worst one."""
     screen.title(report.source, sequences_text(report))
     screen.line()
-    headings, *lines = quality_table(report.rows)
+    grid = quality_table(report.rows)
+    screen.table(
+        [grid[0][:_MAIN_COLUMNS]], [line[:_MAIN_COLUMNS] for line in grid[1:]], left=3, drop=False
+    )
+    screen.line()
+    headings, *lines = ([line[0], *line[_MAIN_COLUMNS:]] for line in grid)
     screen.table([headings], lines)
+    screen.paragraph(" ".join([served_text(report), *comparison_texts(report)]).strip())
     screen.paragraph(noise_text(report), "dim")
-    _show_drift(screen, report, everything)
-    ranked = sorted(report.rows, key=lambda row: -(row["kl_mean"] or 0))
+    own = [row for row in report.rows if row["variant"] != SERVED]
+    is_explained = "shares" in report.extra
+    if everything or any(row["kv_cache"] for row in own):
+        _show_positions(screen, report.extra["positions"])
+    if everything:
+        _show_drift(screen, report)
+    ranked = sorted(
+        own, key=lambda row: (row["variant"].endswith(ON_BLACKWELL), -(row["kl_mean"] or 0))
+    )
     for name in (row["variant"] for row in ranked[: None if everything else 1]):
         screen.line()
-        layers, tokens = (
-            [r for r in report.extra[k] if r["variant"] == name] for k in ("layers", "worst_tokens")
+        layers, tokens, shares, rules = (
+            [r for r in report.extra.get(key, ()) if r["variant"] == name]
+            for key in ("layers", "worst_tokens", "shares", "rules")
         )
-        _show_inputs(screen, name, [row for row in layers if row["kind"] == "linear"], everything)
-        _show_tokens(screen, name, tokens[: None if everything else _SHOWN_TOKENS])
+        if everything or not is_explained:
+            screen.paragraph(drift_text(name, layers), indent="  ")
+            _show_inputs(
+                screen, name, [row for row in layers if row["kind"] == "linear"], everything
+            )
+            _show_tokens(screen, name, tokens[: None if everything else _SHOWN_TOKENS])
+        _show_shares(
+            screen, name, shares[: None if everything else _SHOWN_TOKENS], shares_text(name, shares)
+        )
+        if rules:
+            screen.paragraph(sparing_text(name, rules))
+            for line in rule_lines(rules):
+                screen.line(line)
     show_failures(screen, report)
 
 
-def _show_drift(screen: Screen, report: CommandReport, everything: bool) -> None:
-    drift = {
-        (r["variant"], r["block"]): r["sqnr_db"]
-        for r in report.extra["layers"]
-        if r["kind"] == "block"
-    }
-    blocks = sorted({block for _, block in drift})
-    if not everything and len(blocks) > _SHOWN_BLOCKS:
-        blocks = [
-            blocks[n * (len(blocks) - 1) // (_SHOWN_BLOCKS - 1)] for n in range(_SHOWN_BLOCKS)
+def _show_positions(screen: Screen, positions: Sequence[Row]) -> None:
+    by_variant = grouped(positions, lambda row: row["variant"])
+    for spans in list(by_variant.values())[:1]:
+        lines = [
+            [name, *(number(row["kl_mean"], 2) for row in own)] for name, own in by_variant.items()
         ]
+        screen.line()
+        screen.table(
+            [["KL up to token", *(f"{row['last'] + 1:,}" for row in spans)]], lines, drop=False
+        )
+
+
+def _show_drift(screen: Screen, report: CommandReport) -> None:
+    blocks = (row for row in report.extra["layers"] if row["kind"] == "block")
+    by_variant = grouped(blocks, lambda row: row["variant"])
     lines = [
-        [name, *("-" if (db := drift.get((name, n))) is None else f"{db:.1f}" for n in blocks)]
-        for name in (row["variant"] for row in report.rows)
+        [name, *("-" if row["sqnr_db"] is None else f"{row['sqnr_db']:.1f}" for row in own)]
+        for name, own in by_variant.items()
     ]
+    numbers = (str(row["block"]) for row in next(iter(by_variant.values())))
     screen.line()
-    screen.table([["SQNR dB after block", *map(str, blocks)]], lines, drop=False)
+    screen.table([["SQNR dB after block", *numbers]], lines, drop=False)
+
+
+def _show_shares(screen: Screen, name: str, shares: Sequence[Row], summary: str) -> None:
+    screen.paragraph(summary)
+    if lines := [[row["name"], row["part"], number(row["kl"])] for row in shares]:
+        screen.table([[f"largest shares of {name}", "part", "KL"]], lines, left=2, whole_names=True)
 
 
 def _show_inputs(screen: Screen, name: str, layers: Sequence[Row], everything: bool) -> None:

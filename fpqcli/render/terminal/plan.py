@@ -21,7 +21,10 @@ def show_plan(screen: Screen, report: PlanReport, everything: bool, reserved: in
     chosen = next(point for point in points if point["chosen"])
     weights = large_count(sum(row["numel"] for row in report.rows))
     summary = f"{counted(len(report.rows), 'layer')}, {weights} weights"
-    screen.title(report.source, f"{summary} at {chosen['bits_per_element']:.3f} bits")
+    screen.title(
+        report.source,
+        f"{summary} at {chosen['bits_per_element']:.3f} bits, by {report.extra['method']}",
+    )
     screen.line()
     _show_tradeoff(screen, points, chosen)
     screen.line()
@@ -57,7 +60,15 @@ def _show_tradeoff(screen: Screen, points: Sequence[Row], chosen: Row) -> None:
     shown = {point["total_bytes"]: point for point in (*nearest, chosen)}
     most = points[0]["damage"]
     screen.table(
-        [["", "bits", "checkpoint", "damage", "relative"]],
+        [
+            [
+                "",
+                "bits",
+                "checkpoint",
+                "damage" if chosen["predicted_kl"] is None else "predicted KL",
+                "relative",
+            ]
+        ],
         [
             [
                 "this plan" if point is chosen else "",

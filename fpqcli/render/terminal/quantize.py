@@ -1,41 +1,40 @@
 """`fpq quantize` on the terminal."""
 
 import shlex
+from collections.abc import Sequence
 
 from fpqcli.checkpoints.containers.dtypes import BITS
 from fpqcli.engines import ENGINES
-from fpqcli.quantizing.methods import DEFAULT_METHOD
 from fpqcli.render.notes import show_skipped, skipped_summary
 from fpqcli.render.screen import Screen
 from fpqcli.render.text import byte_size, counted, large_count, metric_text
 from fpqcli.results.report import CommandReport
-from fpqcli.results.rows import grouped, size_totals
+from fpqcli.results.rows import Row, grouped, size_totals
 
 
 def show_quantized(screen: Screen, report: CommandReport, everything: bool, reserved: int) -> None:
-    """Shows what was written in each format, and the command that lints it."""
+    """Shows what was written in each format, and the commands that judge it."""
     output, size = report.extra["output"], byte_size(report.extra["model_bytes"])
     is_decoded, method = report.rows[0]["format"] in BITS, report.extra["method"]
-    done = (
-        "decoded" if is_decoded else "quantized" + f" by {method}" * (method != DEFAULT_METHOD.name)
-    )
+    done = "decoded" if is_decoded else f"quantized by {method}"
     screen.title(output, f"{size}, with {counted(len(report.rows), 'layer')} {done}")
     screen.line()
-    groups = grouped(report.rows, lambda row: (row["format"], row["weight_only"]))
+    groups = grouped(report.rows, lambda row: (row["format"], row["method"], row["weight_only"]))
     screen.table(
-        [["format", "inputs", "layers", "weights", "size", "bits"]],
+        [["format", "method", "inputs", "layers", "weights", "size", "bits"]],
         [
             [
                 fmt,
+                rounding or "-",
                 "as they are" if weight_only else "quantized",
                 f"{total['tensor_count']:,}",
                 large_count(total["numel"]),
                 *(metric_text(key, total) for key in ("total_bytes", "bits_per_element")),
             ]
-            for (fmt, weight_only), rows in groups.items()
+            for (fmt, rounding, weight_only), rows in groups.items()
             for total in size_totals(rows)
         ],
-        left=2,
+        left=3,
     )
     if everything:
         screen.line()
@@ -46,11 +45,28 @@ def show_quantized(screen: Screen, report: CommandReport, everything: bool, rese
     screen.paragraph(skipped_summary(report.skipped), "dim")
     if is_decoded:
         return
-    if all(weight_only for _, weight_only in groups):
-        screen.line("It is weight-only. Quantizing its inputs too takes --dump.", "dim")
-    verdicts = report.extra["engines"]
-    loading = [ENGINES[verdict["engine"]] for verdict in verdicts if verdict["loads"]]
-    screen.paragraph(f"Engines that load it: {', '.join(loading) or 'none'}.")
-    for verdict in (verdict for verdict in verdicts if not verdict["loads"]):
+    _show_engines(screen, report.extra["engines"])
+    if calibration := report.extra["calibration"]:
+        screen.line(f"It was calibrated on {calibration['tokens']:,} tokens.", "dim")
+    if method != "gptq" and any(row["format"].startswith(("nvfp4", "mx")) for row in report.rows):
+        flags = "--calibrate FILE" + " --method gptq" * (method == "nearest")
+        screen.paragraph(
+            f"GPTQ loses less: pass {flags}, and --weight-only to leave the inputs as they are.",
+            "dim",
+        )
+    both = shlex.join([output, "--reference", report.source])
+    screen.line(f"Next: fpq eval {both} --text FILE", "dim")
+    screen.line(f"      fpq lint {both}", "dim")
+
+
+def _show_engines(screen: Screen, verdicts: Sequence[Row]) -> None:
+    loading, unknown = (
+        ", ".join(ENGINES[verdict["engine"]] for verdict in verdicts if verdict["loads"] is answer)
+        for answer in (True, None)
+    )
+    screen.paragraph(
+        f"Engines that load it: {loading or 'none that is known to'}."
+        + f" Not known: {unknown}." * bool(unknown)
+    )
+    for verdict in (verdict for verdict in verdicts if verdict["loads"] is False):
         screen.paragraph(f"{verdict['reasons'][0]}.", "dim")
-    screen.line(f"Next: {shlex.join(['fpq', 'lint', output, '--reference', report.source])}", "dim")

@@ -41,6 +41,11 @@ class BlockDifference:
         """The shares of the codes and of the scales that differ, added."""
         return self.codes / self.code_count + self.scales / self.scale_count
 
+    @property
+    def least_share(self) -> float:
+        """The smaller of those two shares."""
+        return min(self.codes / self.code_count, self.scales / self.scale_count)
+
     def keys(self, names: tuple[str, str]) -> Row:
         """The keys of a row. `names` are those of the two sides."""
         return {
@@ -116,8 +121,12 @@ def _first(marks: NDArray[np.bool_], geometry: Geometry) -> tuple[int, int]:
 
 def _shown(side: _Bytes, place: tuple[int, int], block: Window, geometry: Geometry) -> Row:
     """A block of a whole row or tensor is cut short, since it could fill gigabytes."""
+    fmt, scale, codes = geometry.format, side.scales[place], side.codes[block].flat[: 128 * 128]
+    own = fmt.scale_element.value(int(side.scale_codes[place])) if fmt.rule == "two_level" else 0
     return {
-        "scale_inv": float(side.scales[place]),
+        "scale_inv": float(scale),
+        "tensor_scale": float(scale / own) if own else None,
+        "values": [fmt.element.value(code) * float(scale) for code in codes.tolist()],
         "scale_code": int(side.scale_codes[place]) if geometry.format.scale_bytes == 1 else None,
-        "codes": side.codes[block].flat[: 128 * 128].tolist(),
+        "codes": codes.tolist(),
     }

@@ -27,6 +27,8 @@ class Pair:
     partner: TensorInfo | None
     #: Each way in which the partner's values may be arranged as this tensor's are.
     others: Sequence[Side] = ()
+    #: Whether those values are quantized too, even if they had to be decoded to be rearranged.
+    is_quantized_twice: bool = False
 
     def __post_init__(self) -> None:
         arrays = (*self.tensor.arrays, *(self.partner.arrays if self.partner else ()))
@@ -82,6 +84,9 @@ def _with_values(
         if not tensor.copies and (values := own_values(tensor)):
             return Pair(partner, not is_b, tensor, [values])
         alike = [c for c in partner.copies if c.columnwise == tensor.copies[0].columnwise]
-        reordered = [o for o in reference.originals(tensor) if o.how]
-        return Pair(tensor, is_b, partner, [(alike or partner.copies)[0], *reordered])
-    return Pair(tensor, is_b, partner, reference.originals(tensor))
+        stored = (alike or partner.copies)[0]
+        sides = [found if found.how else stored for found in reference.originals(tensor)]
+        return Pair(tensor, is_b, partner, sides or [stored], True)
+    originals = reference.originals(tensor)
+    is_decoded = any(source.copies for source in reference.sources_of(tensor))
+    return Pair(tensor, is_b, partner, originals, is_decoded)

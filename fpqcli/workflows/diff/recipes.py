@@ -28,6 +28,8 @@ _OPTIONS = {
     ),
     "fp8": ("", "pow2"),
 }
+#: A recipe is unrelated to bytes if this share of the codes differ, and of the scales too.
+_UNRELATED = 0.1
 
 
 class Match(NamedTuple):
@@ -42,7 +44,8 @@ class Match(NamedTuple):
 def closest_recipe(case: Case, asked: Sequence[Format], backend: Backend[Any]) -> Match | None:
     """Tries the formats that were asked for, or else every one that could be stored so.
 
-    It returns None if none of those that were asked for has the stored elements and blocks.
+    It returns None if none of those that were asked for has the stored elements and blocks, or if
+    none was asked for and none comes close, as for weights that GPTQ chose.
     """
     stored = case.format
     formats = [fmt for fmt in asked or _known(stored) if _is_stored_alike(fmt, stored)]
@@ -61,7 +64,7 @@ def closest_recipe(case: Case, asked: Sequence[Format], backend: Backend[Any]) -
         best = found if best is None or found.difference.share < best.difference.share else best
         if not best.difference.share:
             break
-    return best
+    return None if best and not asked and best.difference.least_share > _UNRELATED else best
 
 
 def _known(stored: Format) -> Iterator[Format]:

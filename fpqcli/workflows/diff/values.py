@@ -17,7 +17,7 @@ from fpqcli.checkpoints.containers.archive import Array
 from fpqcli.checkpoints.stored import Stored
 from fpqcli.checkpoints.tensors import TensorInfo
 from fpqcli.measuring.cases import decode
-from fpqcli.workflows.diff.pairs import Side
+from fpqcli.workflows.diff.pairs import Pair, Side
 
 WINDOW_ITEMS = 1 << 20
 #: How much is mapped at once, and how much of that is compared in one step.
@@ -42,11 +42,11 @@ def same_bytes(a: TensorInfo, b: TensorInfo) -> bool:
 
 
 def value_difference(
-    tensor: TensorInfo, ours: Side, other: Side, backend: Backend[Any], sample: bool = False
+    pair: Pair, ours: Side, other: Side, backend: Backend[Any], sample: bool = False
 ) -> ValueDifference:
     """Decodes both sides a window at a time. With `sample`, only the first window is compared."""
-    is_same, sums = True, []
-    rounding = FP32_ROUNDING * (isinstance(ours, Stored) and isinstance(other, Stored))
+    is_same, sums, tensor = True, [], pair.tensor
+    rounding = FP32_ROUNDING * (isinstance(ours, Stored) and pair.is_quantized_twice)
     windows = patches(tensor.view.matrix, WINDOW_ITEMS)
     for part in range(tensor.view.parts):
         for window in windows:

@@ -40,8 +40,9 @@ def settings_of_both(a: Checkpoint, b: Checkpoint, selection: Selection) -> Revi
 def judged(
     rows: Sequence[Row], asked: Sequence[Format], others: Sequence[Finding], source: str
 ) -> list[Finding]:
-    """Sets `passed` in each row, and returns an error for each that does not, with the `others`.
+    """Sets `passed` in each row, and returns the `others` and an error for each row that fails.
 
+    The most changed come first.
     If recipes were `asked` for, a quantized tensor passes by matching one, and any other tensor by
     having no error among the `others`.
     """
@@ -54,7 +55,7 @@ def judged(
         list(others),
         {f.name: f.severity for f in sorted(others, key=lambda f: f.severity == "error")},
     )
-    for row in rows:
+    for row in sorted(rows, key=lambda row: (row["sqnr_db"] is not None, row["sqnr_db"] or 0)):
         row["passed"] = is_same = row["status"] == "same"
         if asked:
             is_quantized = any(row[k] not in (None, *BITS) for k in ("format", "other_format"))
@@ -80,7 +81,11 @@ def _message(row: Row, asked: Sequence[Format]) -> str:
     if asked and not row["recipe"] and not row["passed"]:
         formats = f"it is {row['format']} in A and {row['other_format']} in B"
         return f"{formats}, which is no original beside its {' or '.join(map(str, asked))} bytes."
-    apart = "they differ" if row["sqnr_db"] is None else f"they are {row['sqnr_db']:.1f} dB apart"
+    apart = "they differ"
+    if (sqnr_db := row["sqnr_db"]) is not None and abs(sqnr_db) < 1000:
+        apart += (
+            f" by {100 * 10 ** (-sqnr_db / 20):.3g}% of their RMS (an SQNR of {sqnr_db:.1f} dB)"
+        )
     if row["first_block"] is None:
         return (
             f"{apart}{f', as quantizing to {recipe} gives' if (recipe := row['recipe']) else ''}."

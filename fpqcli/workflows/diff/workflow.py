@@ -133,11 +133,9 @@ def _row(pair: Pair, asked: Sequence[Format], seed: int, backend: Backend[Any]) 
 
     other = pair.others[0]
     if len(pair.others) > 1:
-        errors = [
-            value_difference(tensor, ours, o, backend, True).errors.error for o in pair.others
-        ]
+        errors = [value_difference(pair, ours, o, backend, True).errors.error for o in pair.others]
         other = pair.others[errors.index(min(errors))]
-    is_same, sums = value_difference(tensor, ours, other, backend)
+    is_same, sums = value_difference(pair, ours, other, backend)
     # The signal is the original's if there is one, and otherwise A's.
     has_original = isinstance(ours, Stored) and isinstance(other, Original)
     sums = sums if has_original or pair.is_b else replace(sums, xx=sums.qq)
@@ -151,7 +149,7 @@ def _row(pair: Pair, asked: Sequence[Format], seed: int, backend: Backend[Any]) 
     if isinstance(other, Stored) and _blocks_of(other) == _blocks_of(ours):
         found = blocks.block_difference(case, replace(case, stored=other).recipe, backend)
         row |= found.keys((name, "ba"[pair.is_b]))
-    elif has_original and not (partner and partner.copies):
+    elif has_original and not pair.is_quantized_twice:
         match = closest_recipe(case, asked, backend)
         row["recipe"] = match.format.name if match else ""
         if match:

@@ -16,11 +16,9 @@ _QUANTIZED = "the reference is quantized too, so the figures leave out the damag
 
 
 def beyond_the_run(
-    checkpoint: Checkpoint, original: Checkpoint | None, selection: Selection, weight_only: bool
+    checkpoint: Checkpoint, original: Checkpoint, selection: Selection, weight_only: bool
 ) -> Review:
     """Reviews a stored checkpoint. A simulation has its original's settings and tokenizer."""
-    if original is None:
-        return Review()
     # `--tensor` chooses the layers of a simulation, and says nothing of the stored checkpoint.
     selection = replace(selection, include=())
     review = changed_settings(checkpoint, original, selection)
@@ -38,6 +36,6 @@ def beyond_the_run(
     names, config = (t.name for t in checkpoint.tensors), text_config(checkpoint.archive)
     idle = [name for name in names if roles.is_tower(name) or roles.is_draft(name, config)]
     review.leave_out(idle, "which text does not run")
-    if weight_only and input_scales(checkpoint):
+    if weight_only and input_scales(checkpoint) and checkpoint.container != "gguf":
         review.not_checked.append("its input scales, since --weight-only leaves them out")
     return review

@@ -17,7 +17,7 @@ from fpqcli.models.streaming.model import StreamedModel
 from fpqcli.results.metrics import QUALITY
 from fpqcli.results.rows import Row
 
-_WORST_TOKENS, _CONTEXT_TOKENS = 10, 12
+_WORST_TOKENS, _CONTEXT_TOKENS, _FIRST_POSITIONS = 10, 12, 8
 #: A calibrated range clips a few outliers of other text. This share means that the scale is wrong.
 _CLIPPING_PCT = 2.0
 #: Student's t at 95%, for one to five degrees of freedom. Beyond those, 1.96 + 2.7 / n is close.
@@ -29,6 +29,12 @@ def model_row(model: StreamedModel, outcome: TokenFigures, original: TokenFigure
     is_weight_only = not any(layer.scheme.input_format for layer in model.linears)
     row: Row = {"variant": model.variant.name, "weight_only": is_weight_only}
     row |= dict.fromkeys(metric.name for metric in QUALITY)
+    cache = (variant := model.variant).kv_cache
+    row |= {
+        "model_bytes": variant.model_bytes,
+        "method": variant.method,
+        "kv_cache": cache and cache.format,
+    }
     is_token = ~np.isnan(original.kl)
     row |= {"bits_per_element": _bits(model.linears), "tokens": int(is_token.sum())}
     row["reference_perplexity"] = _perplexity(original)
@@ -85,10 +91,26 @@ def worst_tokens(
             }
 
 
-def comparisons(outcomes: Mapping[str, TokenFigures]) -> Iterator[Row]:
+def position_rows(name: str, outcome: TokenFigures) -> Iterator[Row]:
+    """The mean KL divergence in ranges of positions, each of which ends at twice the last."""
+    first, length = 0, outcome.kl.shape[1]
+    while first < length:
+        stop = min(length, max(_FIRST_POSITIONS, 2 * first))
+        kl = (span := outcome.kl[:, first:stop])[~np.isnan(span)]
+        yield {
+            "variant": name,
+            "first": first,
+            "last": stop - 1,
+            "kl_mean": float(kl.mean()),
+            "tokens": kl.size,
+        }
+        first = stop
+
+
+def comparisons(divergences: Mapping[str, Floats]) -> Iterator[Row]:
     """Compares each two variants sequence by sequence, which cancels what the text gives both."""
-    for a, b in combinations(outcomes, 2):
-        gaps = outcomes[a].kl - outcomes[b].kl
+    for a, b in combinations(divergences, 2):
+        gaps = divergences[a] - divergences[b]
         mean, stderr = float(np.nanmean(gaps)), error_bar(gaps)
         is_clear = stderr is not None and abs(mean) > _NORMAL * stderr
         yield {"a": a, "b": b, "kl_difference": mean, "stderr": stderr, "distinguishable": is_clear}
@@ -163,7 +185,10 @@ def _bits(linears: Sequence[StreamedLinear]) -> float:
     for layer in linears:
         tensor, shape = layer.source.tensor, layer.source.shape
         fmt = layer.scheme.format or (tensor.copies[0].format if tensor.copies else None)
-        if fmt or (layer.block is not None and not is_router(layer.name)):
+        if tensor.ggml_blocks:
+            total += tensor.nbytes * math.prod(shape) // tensor.numel
+            count += math.prod(shape)
+        elif fmt or (layer.block is not None and not is_router(layer.name)):
             total += matrix_size(fmt or tensor.dtype, shape, False).total_bytes
             count += math.prod(shape)
     return 8 * total / count

@@ -12,7 +12,7 @@ from fpqcli.findings import Finding
 from fpqcli.judging.baseline_file import read_rows, replacing_rows
 from fpqcli.judging.model_limits import broken_limits, require_limits_apply
 from fpqcli.results.report import CommandReport
-from fpqcli.results.rows import Row
+from fpqcli.results.rows import ON_BLACKWELL, SERVED, Row
 from fpqcli.results.verdict import Failure
 from fpqcli.settings.rules import LimitKey
 
@@ -61,17 +61,26 @@ def load_quality_baseline(path: Path, updating: bool) -> QualityBaseline:
 def apply_gate(report: CommandReport, gate: QualityGate, not_checked: Sequence[str]) -> None:
     """Adds a verdict if there is a limit or a baseline, or a finding is an error."""
     is_gate, digest = bool(gate.limits or gate.path), report.extra["text"]["sha256"]
-    fatal = ("input-range",) if is_gate else ()
+    fatal = ("input-range", "engine-differs", "checkpoint-differs") if is_gate else ()
+    # Most users of a GGUF file never run it so, and it is held only to limits that name it.
+    asides = [row["variant"] for row in report.rows if row["variant"].endswith(ON_BLACKWELL)]
+    named = {key: bound for key, bound in gate.limits.items() if key.format in asides}
+    unlimited = (name for name in asides if all(key.format != name for key in named))
+    not_checked = [*not_checked, *(f"{name}, which no limit names" for name in unlimited)]
     faults = [f for f in report.findings if f.severity == "error" or f.code in fatal]
     failures = [Failure(code=f.code, name=f.name, message=f.message) for f in faults]
-    failures += [
-        failure for row in report.rows for failure in broken_limits(row, gate.limits, "kl_mean")
-    ]
+    for row in report.rows:
+        limits = named if row["variant"] in asides else gate.limits
+        if row["variant"] == SERVED:  # It lacks what a server cannot tell.
+            limits = {
+                k: bound for k, bound in limits.items() if k.format or row[k.metric] is not None
+            }
+        failures += broken_limits(row, limits, "kl_mean")
     if gate.path and not gate.updating:
         failures += _drift(report, gate)
     elif gate.path:
         if not failures:
-            _update(gate.path, report.rows, digest)
+            _update(gate.path, _on_the_text(report), digest)
         outcome = "was not written, since the gate failed" if failures else "was written"
         note = Finding(
             "baseline-update", "warning" if failures else "info", None, f"{gate.path} {outcome}."
@@ -84,12 +93,17 @@ def apply_gate(report: CommandReport, gate: QualityGate, not_checked: Sequence[s
         report.conclude(failures, not_checked)
 
 
+def _on_the_text(report: CommandReport) -> list[Row]:
+    """The rows that a baseline holds. A server writes other tokens each time."""
+    return [row for row in report.rows if row["variant"] != SERVED]
+
+
 def _key(row: Row) -> tuple[str, bool]:
     return row["variant"], row["weight_only"]
 
 
 def _drift(report: CommandReport, gate: QualityGate) -> Iterator[Failure]:
-    rows = {_key(row): row for row in report.rows}
+    rows = {_key(row): row for row in _on_the_text(report)}
     for name, weight_only in (key for key in gate.baseline if key not in rows):
         how = "weight-only" if weight_only else "with quantized inputs"
         yield Failure(

@@ -3,17 +3,21 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fpq_kernels.internal import FormatError, parse_format
+from fpq_kernels.internal import FormatError, parse_format, select_backend
 from fpqcli.checkpoints.containers.archive import Archive
+from fpqcli.checkpoints.folds import Fold
 from fpqcli.checkpoints.input_scales import input_scales
 from fpqcli.checkpoints.layouts.pool import table
 from fpqcli.checkpoints.numbering import layer_number
+from fpqcli.checkpoints.pairing import Reference
 from fpqcli.checkpoints.scale_names import kv_scale_of
 from fpqcli.checkpoints.tensors import Checkpoint, TensorInfo, model_config
 from fpqcli.engines import input_formats
@@ -25,30 +29,60 @@ from fpqcli.engines.roles import expert_block, module_of
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 from fpqcli.judging.changed_setting import changed_settings
+from fpqcli.measuring.cases import decoded
 from fpqcli.models.sources import Source
-from fpqcli.models.streaming.variants import PLAIN, Scheme, Variant
-from fpqcli.results.rows import grouped
+from fpqcli.models.streaming.variants import PLAIN, KvCache, Scheme, Variant
+from fpqcli.quantizing.provenance import recorded
+from fpqcli.results.rows import ON_BLACKWELL, grouped
 from fpqcli.settings.rules import SETTING, Selection
+from fpqcli.workflows.evaluate.request import EvalRequest
 
 _Scales = NDArray[np.float32]
+#: A GGUF file has this key if its inputs must not be rounded to FP4.
+_EXEMPT_INPUTS = "general.tensor_extra.prec_a4"
 
 
-def stored_variant(
-    checkpoint: Checkpoint, original: Checkpoint, weight_only: bool, findings: list[Finding]
-) -> Variant:
-    """With `weight_only`, the inputs and the KV cache stay in high precision."""
+def stored_variants(
+    name: str,
+    checkpoint: Checkpoint,
+    original: Checkpoint,
+    request: EvalRequest,
+    findings: list[Finding],
+) -> Iterator[Variant]:
+    """Yields one variant, or two for a GGUF file that llama.cpp's back ends run differently.
+
+    With `--weight-only`, the inputs and any declared KV cache stay in high precision.
+    """
+    is_gguf, weight_only = checkpoint.container == "gguf", request.weight_only
     config = model_config(checkpoint if "model_type" in model_config(checkpoint) else original)
-    if checkpoint.container == "gguf":
-        config = _gguf_config(checkpoint, original)
-    served = _Served(checkpoint, weight_only)
+    # On a CPU and on most GPUs, llama.cpp ignores input scales and rounds inputs only to 8 bits.
+    served = _Served(checkpoint, original, weight_only or is_gguf)
     if not (served.matchers or weight_only) and any(
         t.producer in SELDOM_FUSED for t in checkpoint.tensors
     ):
         message = "nothing says how its inputs are quantized, so only stored input scales are used."
         findings.append(Finding("inputs-unknown", "warning", None, message))
-    has_cache = not weight_only and _cache_settings(checkpoint.archive)
-    scales = _kv_scales(checkpoint, findings) if has_cache else None
-    return Variant("stored", checkpoint, config, served.scheme_of, scales)
+    method = recorded(checkpoint).get("method")
+    variant = Variant(
+        name,
+        checkpoint,
+        _gguf_config(checkpoint, original) if is_gguf else config,
+        served.scheme_of,
+        _kv_cache(checkpoint, request.cache_format, weight_only, findings),
+        method if isinstance(method, str) else None,
+        sum(file.size for file in checkpoint.archive.files),
+    )
+    yield variant
+    has_fp4 = any(tensor.copies for tensor in checkpoint.tensors)
+    if is_gguf and has_fp4 and not (weight_only or _EXEMPT_INPUTS in checkpoint.metadata):
+        yield replace(variant, name=name + ON_BLACKWELL, scheme_of=partial(_on_blackwell, served))
+
+
+def _on_blackwell(served: "_Served", source: Source) -> Scheme:
+    """There llama.cpp rounds a batch of inputs to FP4, with a tensor scale for each token."""
+    scheme, copies = served.scheme_of(source), source.tensor.copies
+    inputs = copies and ("nvfp4:rowscaled" if copies[0].format.has_tensor_scale else "mxfp4")
+    return replace(scheme, input_format=inputs) if inputs else scheme
 
 
 def _gguf_config(checkpoint: Checkpoint, original: Checkpoint) -> dict[str, Any]:
@@ -70,8 +104,9 @@ def _gguf_config(checkpoint: Checkpoint, original: Checkpoint) -> dict[str, Any]
 class _Served:
     """Gives each stored weight its scheme."""
 
-    def __init__(self, checkpoint: Checkpoint, weight_only: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, original: Checkpoint, weight_only: bool) -> None:
         self.label, self.weight_only = checkpoint.label, weight_only
+        self.pairing = Reference(checkpoint, original, partial(decoded, select_backend(None)))
         self.inputs, fusions = input_scales(checkpoint), Fusions.of(checkpoint)
         found = declarations(checkpoint.archive)
         self.matchers = [
@@ -101,18 +136,33 @@ class _Served:
 
     def scheme_of(self, source: Source) -> Scheme:
         tensor = source.tensor
-        if not tensor.copies:
-            return PLAIN
-        rescaling = tensor.rescaling
-        if rescaling and not rescaling.norm and "AWQ" not in rescaling.what:
+        rescaling, smoothing = tensor.rescaling, cache(partial(self._smoothing, source))
+        if rescaling and not rescaling.is_by_channel:
             raise FileError(
                 self.label,
                 f"{tensor.name} needs {rescaling.what} at run time, which fpq cannot apply.",
             )
+        if not tensor.copies:
+            return PLAIN if layer_number(tensor.name) is None else Scheme(smoothing=smoothing)
         factors = rescaling.factors.floats().ravel() if rescaling and rescaling.factors else None
         fmt = None if self.weight_only else self._input_format(tensor)
         amax = self.amaxes.get(tensor) if fmt and parse_format(fmt).has_one_amax else None
-        return Scheme(None, None, self.gains.get(tensor, 1.0), fmt, amax, factors)
+        return Scheme(
+            None,
+            None,
+            self.gains.get(tensor, 1.0),
+            fmt,
+            amax,
+            factors,
+            smoothing,
+        )
+
+    def _smoothing(self, source: Source) -> tuple[Any, Any]:
+        rows, cols = (
+            1.0 if factors is None else factors
+            for factors in self.pairing.folds.of(source.tensor) or Fold()
+        )
+        return (cols, rows) if source.is_transposed else (rows, cols)
 
     def _input_format(self, tensor: TensorInfo) -> str | None:
         weight, stored, module = (
@@ -167,15 +217,19 @@ def _cache_settings(archive: Archive) -> Mapping[str, Any]:
     return {key: value for key, value in settings.items() if key.startswith("kv_cache") and value}
 
 
-def _kv_scales(
-    checkpoint: Checkpoint, findings: list[Finding]
-) -> dict[int, tuple[_Scales, _Scales]]:
-    words = str(_cache_settings(checkpoint.archive)).lower()
-    if re.search("fp4|'int|'num_bits': [^8]|e5m2|'dynamic': true", words):
-        problem = "fpq simulates only a KV cache of E4M3 with stored scales"
-        raise FileError(
-            checkpoint.label, f"{problem}, and it declares another. Pass --weight-only."
-        )
+def _kv_cache(
+    checkpoint: Checkpoint, asked: str | None, weight_only: bool, findings: list[Finding]
+) -> KvCache | None:
+    """The cache that was asked for, or else that the checkpoint declares."""
+    words = str(_cache_settings(checkpoint.archive) or "").lower()
+    is_fp8 = words and not re.search("fp4|'int|'num_bits': [^8]|e5m2|'dynamic': true", words)
+    if not (asked or (words and not weight_only)):
+        return None
+    if asked and not is_fp8:
+        return KvCache(asked, {})
+    if not is_fp8:
+        problem = "fpq reads only the scales of a KV cache in E4M3, and it declares another"
+        raise FileError(checkpoint.label, f"{problem}. Pass --kv-cache FORMAT, or --weight-only.")
     found: dict[int, dict[str, _Scales]] = defaultdict(dict)
     for tensor in checkpoint.tensors:
         scale = kv_scale_of(tensor.name) if tensor.arrays and not tensor.copies else None
@@ -187,4 +241,7 @@ def _kv_scales(
         )
         findings.append(Finding("missing-scale", "warning", None, message))
     one = np.ones(1, np.float32)
-    return {block: (kv.get("k", one), kv.get("v", kv.get("k", one))) for block, kv in found.items()}
+    scales = {
+        block: (kv.get("k", one), kv.get("v", kv.get("k", one))) for block, kv in found.items()
+    }
+    return KvCache(asked or "fp8", scales)

@@ -5,7 +5,7 @@ from typing import Any
 from fpqcli.findings import Finding
 from fpqcli.models.streaming import tokens as token_sources
 from fpqcli.models.streaming.model import StreamedModel
-from fpqcli.models.text.sequences import digest_of
+from fpqcli.models.text.sequences import Ids, digest_of
 from fpqcli.results.rows import Row
 from fpqcli.runtime.progress import Stages
 from fpqcli.workflows.evaluate.request import EvalRequest
@@ -19,8 +19,8 @@ def chosen_tokens(
     steps: int | None,
     stage: Stages,
     findings: list[Finding],
-) -> tuple[Any, Row]:
-    """Returns a tensor of ids, and what the report says of it under `text`."""
+) -> tuple[Ids, Row]:
+    """Returns the ids, and what the report says of them under `text`."""
     sizes, ranks = (steps, request.length), request.compute.ranks
     if request.text is not None:
         tokens, source = token_sources.tokens_of_text(request.text, model, *sizes), "text"
@@ -33,5 +33,5 @@ def chosen_tokens(
         tokens, source = ranks.exchange(own)[0], "sampled"
         findings.append(Finding("sampled-text", "info", None, _SAMPLED))
     count, length = tokens.shape
-    digest = digest_of(tokens.numpy())
-    return tokens, {"source": source, "sequences": count, "length": length, "sha256": digest}
+    digest = digest_of(ids := tokens.numpy())
+    return ids, {"source": source, "sequences": count, "length": length, "sha256": digest}

@@ -1,17 +1,16 @@
 """`fpq eval --train` compares recipes on a language model, with the next-token loss."""
 
-from typing import Any
+from functools import partial
 
 from fpqcli.checkpoints.tensors import Checkpoint
 from fpqcli.engines.roles import is_head, is_router, is_tower
 from fpqcli.errors import FileError
 from fpqcli.findings import Finding
 from fpqcli.models.job import memory_of, require_not_out_of_memory
-from fpqcli.models.language_model import whole_model
+from fpqcli.models.language_model import next_token_loss, whole_model
 from fpqcli.models.linear_layers import find_layers
 from fpqcli.models.streaming.model import streamed_models
 from fpqcli.models.streaming.variants import Variant
-from fpqcli.models.text.sequences import ABSENT
 from fpqcli.results.report import CommandReport
 from fpqcli.runtime.memory import require_memory
 from fpqcli.runtime.progress import Stages
@@ -50,12 +49,10 @@ def training_report(request: EvalRequest, checkpoint: Checkpoint, stage: Stages)
     shared = {key: getattr(request, key) for key in _SHARED}
     compared = CompareRequest(**shared, include=request.tensors, exclude=[*request.exclude, *wide])
 
-    def loss_of(row: Any) -> Any:
-        ids = row[row != ABSENT][None].to(device)
-        return model(input_ids=ids, labels=ids, use_cache=False).loss
-
     try:
-        report = run_comparison(compared, model, loss_of, tokens, stage, request.compute.ranks)
+        report = run_comparison(
+            compared, model, partial(next_token_loss, model), tokens, stage, request.compute.ranks
+        )
     except RuntimeError as error:
         require_not_out_of_memory(error, device)
         raise

@@ -17,7 +17,8 @@ from fpq_kernels.internal import (
     parse_format,
     patches,
 )
-from fpqcli.checkpoints.pairing import Original
+from fpqcli.checkpoints.folds import Fold
+from fpqcli.checkpoints.pairing import Original, changed
 from fpqcli.checkpoints.stored import Stored
 from fpqcli.findings import Finding
 from fpqcli.judging.bad_reference import bad_reference
@@ -74,6 +75,18 @@ def diagnosed(
 
     `others` are further ways in which the original might be arranged.
     """
+    if case.column_factors is not None:
+        # Undoing a smoothing enlarges some columns' errors. So it is judged as it was rounded.
+        assert isinstance(case.basis, Original)
+        basis, *smoothed = (
+            changed(o, Fold(None, 1 / case.column_factors)) for o in (case.basis, *others)
+        )
+        _, findings = diagnosed(
+            replace(case, basis=basis, column_factors=None), smoothed, backend, advance
+        )
+        scans = [case.scan(part, backend) for part in range(case.tensor.view.parts)]
+        undone = [scan.measure([case.recipe(part)])[0] for part, scan in enumerate(scans)]
+        return (ValueSums.total([scan.describe() for scan in scans]), Sums.total(undone)), findings
     values, sums = [], []
     suspects: list[tuple[float, int, _Quality, _Quality]] = []
     calibrated = None

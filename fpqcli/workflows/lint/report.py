@@ -71,6 +71,11 @@ def lint_report(subject: Subject, lint: Lint, compute: Compute, progress: Progre
     examined = dict(zip(tensors, done, strict=True))
     findings += [finding for found in examined.values() for finding in found.findings]
     findings += across_tensors(subject, lint, examined, host)
+    # Names that no engine knows are a fault of the file, and explain why nothing pairs.
+    if subject.reference and not cases and all(f.code != "stray-tensor" for f in findings):
+        for missed in _missed(plan, tensors):
+            problem = f"no tensor could be compared with it. {missed.name}: {missed.message}"
+            raise FpqError(f"{subject.reference.label}: {problem}")
     review = review_model(
         checkpoint, plan.reference, selection, host, {*cases, *comparable}, has_dump=bool(lint.dump)
     )
@@ -128,15 +133,16 @@ def _about_comparison(
     cases: Mapping[TensorInfo, object],
 ) -> Iterator[Finding]:
     quantized = {tensor.name for tensor in tensors if tensor.copies}
-    missed = [f for f in plan.findings if f.code in _NOT_COMPARED and f.name in quantized]
-    if subject.reference and missed and not cases:
-        problem = f"no tensor could be compared with it. {missed[0].name}: {missed[0].message}"
-        raise FpqError(f"{subject.reference.label}: {problem}")
-    for finding in missed:
+    for finding in _missed(plan, tensors):
         yield replace(finding, code="unchecked", message=f"it was not compared: {finding.message}")
     yield from (f for f in plan.findings if f.code in CODES and f.code != "unpaired-reference")
     if not subject.reference and len(cases) < len(quantized):
         yield Finding("unchecked", "info", None, _NO_REFERENCE)
+
+
+def _missed(plan: CaseList, tensors: Sequence[TensorInfo]) -> list[Finding]:
+    quantized = {tensor.name for tensor in tensors if tensor.copies}
+    return [f for f in plan.findings if f.code in _NOT_COMPARED and f.name in quantized]
 
 
 def _unread(tensors: Sequence[TensorInfo], findings: Sequence[Finding]) -> list[Finding]:

@@ -8,7 +8,7 @@ from fpqcli.checkpoints.containers.dtypes import BITS, HIGH_PRECISION
 from fpqcli.checkpoints.dumps import Dump
 from fpqcli.checkpoints.pairing import Original
 from fpqcli.checkpoints.stored import Size
-from fpqcli.checkpoints.tensors import TensorInfo, planes_of
+from fpqcli.checkpoints.tensors import TensorInfo, conv1d_weights, planes_of
 from fpqcli.engines.fusion import FusedLayers
 from fpqcli.engines.roles import expert_block
 from fpqcli.errors import FileError, FpqError
@@ -18,6 +18,7 @@ from fpqcli.measuring.format_sizes import format_size
 from fpqcli.measuring.output_error.products import Trial
 from fpqcli.measuring.output_error.sums import OutputSums
 from fpqcli.quantizing.layers import LinearLayers, weight_range
+from fpqcli.quantizing.methods import methods_for
 from fpqcli.quantizing.methods.method import Method
 from fpqcli.results.rows import Row, identity, size_keys
 from fpqcli.settings.parsing import scaled_format
@@ -32,13 +33,18 @@ class Candidates:
     def __init__(
         self,
         layers: LinearLayers,
-        dump: Dump,
+        dump: Dump | None,
         method: Method,
         weight_only: bool,
         engines: Sequence[str],
     ) -> None:
         self.source, self.selection = layers.checkpoint.label, layers.selection
-        self.recordings, self.fusions = dump.recordings(layers.checkpoint), layers.fusions
+        self.fusions, self.has_dump = layers.fusions, dump is not None
+        self.recordings = dump.recordings(layers.checkpoint) if dump else {}
+        self.transposed = {
+            tensor for tensor, recording in self.recordings.items() if recording.input_first
+        }
+        self.transposed |= conv1d_weights(layers.checkpoint.tensors)
         self.method, self.weight_only = method, weight_only
         self.limits = EngineLimits(layers, weight_only, engines)
 
@@ -47,7 +53,7 @@ class Candidates:
         # An expert may be absent only because no token was routed to it.
         required = [] if expert_block(unit[0].name) else unit
         ranges = self.fusions.input_ranges(unit, self.input_amax)
-        if not (ranges and self.recordings.keys() >= set(required)):
+        if self.has_dump and not (ranges and self.recordings.keys() >= set(required)):
             return "not in the dump"
         fitting = [name for name in self._fitting(unit) if name not in BITS]
         if not fitting:
@@ -57,7 +63,14 @@ class Candidates:
 
     def written(self, name: str) -> Format:
         """The format whose scales the method would write for a candidate."""
-        return self.method.format_for(parse_format(name))
+        return self.method_of(name).format_for(parse_format(name))
+
+    def method_of(self, name: str) -> Method:
+        """The method that would write a candidate."""
+        offered = {fmt for rule in self.selection.rules for fmt in rule.formats or ()} - set(BITS)
+        return methods_for(self.method, list(map(parse_format, {name, *offered})))[
+            parse_format(name)
+        ]
 
     def input_amax(self, tensor: TensorInfo) -> float | None:
         """The largest input magnitude that the dump saw, or None if it lacks the layer."""
@@ -65,7 +78,7 @@ class Candidates:
 
     def is_input_first(self, tensor: TensorInfo) -> bool:
         """Whether the weight is [in, out], as a Conv1D layer's is."""
-        return tensor in self.recordings and self.recordings[tensor].input_first
+        return tensor in self.transposed
 
     def names(self, unit: FusedLayers) -> list[str]:
         """The candidates of these layers, without those that a chosen engine does not load."""
@@ -83,11 +96,13 @@ class Candidates:
             if name in BITS and name not in HIGH_PRECISION:
                 raise FpqError(f"{name} is no candidate: give a format with scales, or bfloat16.")
         widths = {tensor.view.matrix[not self.is_input_first(tensor)] for tensor in unit}
-        return [
-            name
-            for name in shared
-            if name in BITS or not any(w % (scaled_format(name).block_cols or 1) for w in widths)
-        ]
+        heights = {tensor.view.matrix[self.is_input_first(tensor)] for tensor in unit}
+
+        def fits(fmt: Format) -> bool:
+            is_ragged = fmt.family == "fp8" and any(h % (fmt.block_rows or 1) for h in heights)
+            return not (is_ragged or any(w % (fmt.block_cols or 1) for w in widths))
+
+        return [name for name in shared if name in BITS or fits(scaled_format(name))]
 
     def size(self, tensor: TensorInfo, name: str) -> Size:
         """The bytes that a layer takes in memory in this format or plain dtype."""

@@ -14,7 +14,7 @@ class EngineLimits:
 
     def __init__(self, layers: LinearLayers, weight_only: bool, engines: Sequence[str]) -> None:
         self.engines, self.weight_only = engines, weight_only
-        self.target, self.stacks = layers.target, layers.checkpoint.family.stacks
+        self.target, self.model = layers.target, layers.checkpoint.family
         self.first_family: str | None = None
 
     def why_not(self, unit: FusedLayers, name: str) -> str | None:
@@ -23,7 +23,17 @@ class EngineLimits:
         if (self.engines or self.target.stack_arrays) and not self.target.can_hold(fmt):
             return f"{self.target.label} cannot hold {fmt}"
         kind, is_mixed = layer_kind(unit[0].name), self.first_family not in (None, fmt.family)
-        use = Use(self.target.method, fmt.family, self.weight_only, kind, is_mixed, self.stacks)
+        fits = all(tensor.view.matrix[1] % 64 == 0 for tensor in unit)
+        use = Use(
+            self.target.method,
+            fmt.family,
+            self.weight_only,
+            kind,
+            is_mixed,
+            self.model,
+            False,
+            fits,
+        )
         reason = next((why for engine in self.engines for why in refusals(engine, use)), None)
         if reason is None:
             self.first_family = self.first_family or fmt.family

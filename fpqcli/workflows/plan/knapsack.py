@@ -1,5 +1,6 @@
 """Picks one option for each item, for the least damage within a budget of bytes."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -64,6 +65,17 @@ def choose(items: OptionLists, budget: int) -> list[int]:
         return choice
     better = _search(items, budget, price, _total(items, choice).damage)
     return min(choice, better or choice, key=lambda found: _total(items, found)[::-1])
+
+
+def smallest_within(items: OptionLists, damage: float) -> list[int]:
+    """The smallest choice that does at most this damage, or else the least damaging one."""
+    points = frontier(items)
+    at = next((n for n, point in enumerate(points) if point.damage <= damage), len(points) - 1)
+    budgets = range(points[max(0, at - 1)].size, points[at].size + 1)
+    found = bisect_left(
+        budgets, True, key=lambda size: _total(items, choose(items, size)).damage <= damage
+    )
+    return choose(items, budgets[min(found, len(budgets) - 1)])
 
 
 def _search(items: OptionLists, budget: int, price: float, known_damage: float) -> list[int] | None:

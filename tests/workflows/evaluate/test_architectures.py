@@ -2,13 +2,14 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from fpqcli.models import sources
-from fpqcli.models.streaming import attention, comparing
-from support.cli import error, fpq
+from fpqcli.models.streaming import attention, comparing, lockstep
+from support.cli import codes, error, fpq, report
 from support.models import language_model, save_language_model, write_text
 from support.quality import evaluated, figures, log_probabilities
 
@@ -27,6 +28,9 @@ GROUPS = {
     "first_k_dense_replace": 1,
     "num_key_value_heads": 2,
 }
+LINEAR = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+LINEAR |= {f"linear_{key}": 16 for key in ("key_head_dim", "value_head_dim")}
+LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 ARCHITECTURES = {
     "llama": {"tie_word_embeddings": True, "attention_bias": True},
     "qwen3": {"head_dim": 32},
@@ -51,6 +55,30 @@ ARCHITECTURES = {
     "granitemoe": {"num_local_experts": 4, "logits_scaling": 2.0},
     "gpt_neox": {},
     "gemma3": None,
+    "qwen3_next": EXPERTS | LINEAR | {"num_experts": 4, "shared_expert_intermediate_size": 32},
+    "qwen3_5_text": LINEAR,
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "sliding_window": 8,
+        "head_dim": 32,
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": 64,
+    },
+    "nemotron_h": EXPERTS
+    | {"layers_block_type": ["mamba", "attention", "moe"], "num_hidden_layers": 3, "head_dim": 32}
+    | {
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "n_groups": 1,
+        "ssm_state_size": 16,
+        "chunk_size": 16,
+    }
+    | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 32},
+    "glm4_moe": EXPERTS | GROUPS | {"head_dim": 32},
+    "glm4_moe_lite": EXPERTS | LATENT | GROUPS,
 }
 
 
@@ -77,7 +105,7 @@ def built(kind):
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_a_changed_model_has_the_figures_that_transformers_gives(kind, ids, monkeypatch):
     monkeypatch.setattr(sources, "_BAND_ITEMS", 64)
-    monkeypatch.setattr(comparing, "_LOGIT_ITEMS", 64 * 10)
+    monkeypatch.setattr(lockstep, "_LOGIT_ITEMS", 64 * 10)
     monkeypatch.setattr(comparing, "_HIDDEN_BYTES", 80_000)
     monkeypatch.setattr(attention, "_LONGEST_WHOLE", 8)
     monkeypatch.setattr(attention, "_BAND_ITEMS", 1)
@@ -104,6 +132,22 @@ def test_a_simulation_is_what_quantize_would_write(kind):
     assert found["stored"]["bits_per_element"] == found[fmt]["bits_per_element"]
     # A last bit of a weight can move an input across a rounding boundary.
     assert found["stored"]["kl_mean"] == pytest.approx(found[fmt]["kl_mean"], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    "kind", ["qwen3_next", "gemma4_text", "nemotron_h", "glm4_moe_lite", "gpt_oss"]
+)
+def test_a_hybrids_kl_is_explained_with_its_kv_cache(kind):
+    np.save("ids.npy", np.random.default_rng(0).integers(1, 60, (16, 40)))
+    save_language_model(built(kind), "m")
+    found = report(
+        "eval", "m", "--tokens", "ids.npy", "--format", "mxfp8", "--kv-cache", "fp8", "--explain"
+    )
+    assert {row["part"] for row in found["shares"]} == {"weight", "input", "kv_cache"}
+    ratio = sum(row["kl"] for row in found["shares"]) / found["models"][0]["kl_mean"]
+    assert (abs(ratio - 1) > 0.1) == ("shares-inexact" in codes(found))
+    # A token that goes to another expert adds to the KL, and has no slope.
+    assert (0.8 if kind == "gemma4_text" else 0.2) < ratio < 1.2
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen3_moe"])

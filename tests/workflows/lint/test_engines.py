@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("workdir")
 CT, LAYER = "compressed-tensors", "model.layers.0"
 METHODS = (CT, "modelopt", "fp8")
 EXPERTS = [f"mlp.experts.{n}.{role}_proj" for n in range(5) for role in ("gate", "up", "down")]
-REPORTS = sorted(Path(os.environ.get("FPQ_CONFORMANCE_DIR", ".")).glob("reports/*/case.json"))
+REPORTS = sorted(Path(os.environ.get("FPQ_CONFORMANCE_DIR", ".")).glob("reports*/*/case.json"))
 
 
 @pytest.mark.parametrize("file", [f.resolve() for f in REPORTS], ids=lambda f: f.parent.name)

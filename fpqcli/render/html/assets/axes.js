@@ -18,9 +18,27 @@ function shortened(text, roomPx) {
   return `\u2026${letters.join("")}`;
 }
 
+/** Names that would end alike lose the end that they share. */
+function toldApart(labels, roomPx) {
+  const texts = labels.map((label) => shortened(label, roomPx));
+  for (const alike of Map.groupBy(labels.keys(), (n) => texts[n]).values()) {
+    const words = alike.map((n) => labels[n].slice(-400).split(/(?=[./])/));
+    const shares = (count) => words.every((own) => own.at(-count) === words[0].at(-count));
+    let cut = 0;
+    while (alike.length > 1 && cut + 1 < words[0].length && shares(cut + 1)) cut++;
+    if (!cut) continue;
+    // The last word stays, since other names may differ from these only in that.
+    const start = (own) => `${own.slice(0, -cut).join("")}\u2026`;
+    const last = cut > 1 ? words[0].at(-1).slice(1) : "";
+    const lastFits = textPx(last) < roomPx / 2;
+    alike.forEach((n, k) => (texts[n] = shortened(start(words[k]) + (lastFits ? last : ""), roomPx)));
+  }
+  return texts;
+}
+
 /** Labels at 0, 1, 2 and so on, each within `roomPx`. */
 function labelAxis(labels, roomPx) {
-  const texts = labels.map((label) => shortened(label, roomPx));
+  const texts = toldApart(labels, roomPx);
   const widestPx = Math.max(0, ...texts.map(textPx));
   return { tickvals: [...labels.keys()], ticktext: texts.map(escaped), widestPx };
 }

@@ -1,8 +1,8 @@
 // Where one variant of a model goes most wrong: its layers' inputs, and its worst tokens.
 
 import { choices, el, figureTable, fill, section } from "./dom.js";
-import { report } from "./data.js";
-import { variantSwatch } from "./quality.js";
+import { ownVariants, variantSwatch } from "./quality.js";
+import { ruleBlock } from "./recipes.js";
 
 function worstLayers(verb, layers, meaning) {
   const heads = [{ heading: "layer" }, { heading: "% of inputs" }];
@@ -30,8 +30,10 @@ function worstToken({ context, reference_token, variant_token, kl, place }) {
   );
 }
 
-function damageOf({ weightOnly, clips, flushes, tokens }) {
+function damageOf({ weightOnly, clips, flushes, tokens, shares, rules }) {
   return [
+    shares !== "" && el("p", shares, " The map of layers below shows each one's share."),
+    rules && ruleBlock(rules),
     weightOnly
       ? el("p.note", "Its inputs stay in high precision, so none is clipped or flushed.")
       : el(
@@ -56,7 +58,7 @@ function damageOf({ weightOnly, clips, flushes, tokens }) {
 }
 
 export function damageSection() {
-  const { variants } = report.quality;
+  const variants = ownVariants();
   const body = el("div.stack");
   const show = (n) => fill(body, damageOf(variants[n]));
   const losses = variants.map(({ kl }) => kl ?? Infinity);

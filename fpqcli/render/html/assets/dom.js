@@ -35,15 +35,18 @@ export function section(id, title, controls, ...contents) {
 }
 
 /** `options` are pairs of a value and a label. */
-export function menu(label, options, onChange) {
-  const items = options.map(([value, text]) => el("option", { value }, text));
+export function menu(label, options, onChange, first) {
+  const item = ([value, text]) =>
+    el("option", { value, selected: String(value) === first ? "" : null }, text);
+  const items = options.map(item);
   const onchange = (event) => onChange(event.target.value);
   return el("label", label, el("select", { onchange, "aria-label": label }, items));
 }
 
-export function checkbox(label, onChange) {
+export function checkbox(label, onChange, isChecked) {
   const onchange = (event) => onChange(event.target.checked);
-  return el("label", el("input", { type: "checkbox", onchange }), label);
+  const checked = isChecked ? "" : null;
+  return el("label", el("input", { type: "checkbox", checked, onchange }), label);
 }
 
 /** Makes a long list of buttons one stop of the Tab key. The arrow keys move within it. */
@@ -111,4 +114,13 @@ export function figureTable(label, heads, rows) {
     );
   const top = el("thead", el("tr", heads.map(head)));
   return scrolling(label, el("table.stacks", top, el("tbody", rows.map(line))));
+}
+
+/** A browser may refuse storage to a file. A choice then lasts until the page is closed. */
+export function withStorage(use) {
+  try {
+    return use();
+  } catch {
+    return null;
+  }
 }

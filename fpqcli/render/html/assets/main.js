@@ -6,7 +6,7 @@ import { redrawCharts } from "./chart.js";
 import { summarySection } from "./summary.js";
 import { findingsSection } from "./findings.js";
 import { changesSection } from "./changes.js";
-import { driftSection, qualitySection } from "./quality.js";
+import { driftSection, positionsSection, qualitySection } from "./quality.js";
 import { damageSection } from "./damage.js";
 import { recipesSection } from "./recipes.js";
 import { tradeoffSection } from "./tradeoff.js";
@@ -16,7 +16,7 @@ import { formatsSection } from "./formats.js";
 import { sizesSection } from "./sizes.js";
 import { tableSection } from "./table.js";
 import { addressNotice, showOnlyTensor, tensorDialog } from "./tensor_panel.js";
-import { themeButton } from "./theme.js";
+import { prepareForPrinting, themeButton } from "./theme.js";
 
 const { tensorCount } = report.table;
 const onlyTensor = tensorCount === 1 && el("section.panel", { id: "tensor" });
@@ -27,6 +27,7 @@ const sections = [
   ["Recipes", report.recipes && recipesSection()],
   ["Quality", report.quality && qualitySection()],
   ["Drift", report.quality && driftSection()],
+  ["Positions", report.quality && positionsSection()],
   ["Damage", report.quality && damageSection()],
   ["Tensor", onlyTensor],
   ["Trade-off", report.tradeoff && tradeoffSection()],
@@ -52,6 +53,7 @@ document.getElementById("waiting").replaceWith(
   ),
 );
 redrawCharts();
+prepareForPrinting();
 const anchor = location.hash.startsWith("#trend=") ? "#trends" : location.hash;
 sections.find(([, node]) => `#${node.id}` === anchor)?.[1].scrollIntoView();
 if (onlyTensor) showOnlyTensor(onlyTensor);

@@ -4,7 +4,7 @@ import { el, figureTable, section } from "./dom.js";
 import { report } from "./data.js";
 
 export const ruleBlock = ({ title, text }) =>
-  el("div.stack", el("h3", title), el("code.passage.rules", text));
+  el("div.stack", el("h3", title), el("code.rules", text));
 
 export function recipesSection() {
   const { heads, rows, rules } = report.recipes;

@@ -1,6 +1,17 @@
 // Every row, to sort and filter. Only one page of them is ever in the document.
 
-import { cell, checkbox, commas, counted, el, fill, menu, scrolling, section } from "./dom.js";
+import {
+  cell,
+  checkbox,
+  commas,
+  counted,
+  el,
+  fill,
+  menu,
+  scrolling,
+  section,
+  withStorage,
+} from "./dom.js";
 import {
   caseSwatch,
   choose,
@@ -17,12 +28,19 @@ import {
 import { matcher } from "./filter.js";
 
 const PAGE_ROWS = 25;
+const TABLE_KEY = `fpq-table ${location.pathname}`;
+
+/** The filter and the order that this tab had, if it has only been reloaded. */
+function keptView() {
+  const isReload = performance.getEntriesByType("navigation")[0]?.type === "reload";
+  return (isReload && withStorage(() => JSON.parse(sessionStorage.getItem(TABLE_KEY)))) || {};
+}
 
 /** Rows without the figure come last, whichever way it is sorted. */
-function sortedBy({ values }, direction) {
+function sortedBy({ values }, direction, rows) {
   const order = (a, b) =>
     a === b ? 0 : a === null ? 1 : b === null ? -1 : a < b ? -direction : direction;
-  return positions.toSorted((a, b) => order(values[a], values[b]));
+  return rows.toSorted((a, b) => order(values[a], values[b]));
 }
 
 /** The first click puts the worst first, or else the largest. Text and steps rise. */
@@ -56,7 +74,13 @@ export function tableSection() {
   const anyFailed = positions.some(failedAt);
   const every = [...columns.values()].filter((column) => column.text);
   const main = report.table.leading.map((key) => columns.get(key));
-  const state = { text: "", format: "", failedOnly: false, wide: false, page: 0 };
+  const kept = keptView();
+  const state = { text: "", format: "", failedOnly: false, wide: false, page: 0, ...kept.state };
+  // The file may have been written again since, with other rows.
+  state.failedOnly &&= anyFailed;
+  if (state.format >= report.cases.length) state.format = "";
+  const closeness = report.heading.command === "diff" && columns.get("sqnr_db");
+  const usual = closeness?.values ? sortedBy(closeness, 1, positions) : positions;
   const [head, body, status] = [el("tr"), el("tbody"), el("p.note", { role: "status" })];
   // A button that is truly disabled would lose the focus.
   function turn(label, by) {
@@ -66,13 +90,13 @@ export function tableSection() {
   }
   const [previous, next] = [turn("Previous", -1), turn("Next", 1)];
   const shown = () => (state.wide ? [...new Set([...main, ...every])] : main);
-  let sorted = positions;
+  let sorted = usual;
   let sorting = {};
 
-  function sortBy(column) {
-    const direction = sorting.column === column ? -sorting.direction : firstDirection(column);
+  function sortBy(column, direction) {
+    direction ??= sorting.column === column ? -sorting.direction : firstDirection(column);
     sorting = { column, direction };
-    sorted = sortedBy(column, direction);
+    sorted = sortedBy(column, direction, usual);
     update({});
   }
 
@@ -102,6 +126,8 @@ export function tableSection() {
       const way = sorting.direction > 0 ? "ascending" : "descending";
       head.children[n].ariaSort = column === sorting.column ? way : null;
     });
+    const view = { state, key: sorting.column?.key, direction: sorting.direction };
+    withStorage(() => sessionStorage.setItem(TABLE_KEY, JSON.stringify(view)));
     const matches = matcher(state.text);
     const rows = sorted.filter(
       (p) =>
@@ -118,11 +144,13 @@ export function tableSection() {
     next.ariaDisabled = stop === rows.length;
   }
 
-  update({ wide: false });
-  if (columns.get("passed")?.text.some((result) => result !== "passed"))
-    sortBy(columns.get("passed"));
+  update({ wide: state.wide });
+  const results = columns.get("passed");
+  if (columns.get(kept.key)?.values) sortBy(columns.get(kept.key), kept.direction);
+  else if (results?.text.some((result) => result !== "passed")) sortBy(results);
   const search = el("input", {
     type: "search",
+    value: state.text,
     placeholder: "Filter: layers.*.mlp -gate",
     "aria-label": "Filter by name",
     title: "Every word must occur in the name. * is any text, and -word leaves names out.",
@@ -134,10 +162,12 @@ export function tableSection() {
     "Tensors",
     [
       search,
-      report.cases.length > 1 && menu("Format", formats, (format) => update({ format })),
-      anyFailed && checkbox("Failed only", (failedOnly) => update({ failedOnly })),
+      report.cases.length > 1 &&
+        menu("Format", formats, (format) => update({ format }), state.format),
+      anyFailed &&
+        checkbox("Failed only", (failedOnly) => update({ failedOnly }), state.failedOnly),
       every.length > main.length &&
-        checkbox("All columns", (wide) => update({ wide, page: state.page })),
+        checkbox("All columns", (wide) => update({ wide, page: state.page }), state.wide),
     ],
     limitsNote(),
     scrolling("Tensors", el("table.stacks.sorts", el("thead", head), body)),

@@ -56,7 +56,19 @@ export function tensorDialog() {
     history.back();
   }
   // The second click of the double click that opened the panel must not close it.
-  const onSingleClick = (event) => event.detail < 2 && dialog.close();
+  let wasClickedShut = false;
+  function onSingleClick(event) {
+    wasClickedShut = event.detail < 2;
+    if (wasClickedShut) dialog.close();
+  }
+  // Nor may that of a double click that closed it reach whatever lay beneath.
+  function swallowSecondClick(event) {
+    wasClickedShut &&= event.detail > 1;
+    if (!wasClickedShut) return;
+    event.preventDefault();
+    event.stopPropagation();
+  }
+  addEventListener("click", swallowSecondClick, { capture: true });
   const dialog = el("dialog", {
     "aria-labelledby": "tensor-title",
     onpointerdown: (event) => (pressedOutside = event.target === dialog),

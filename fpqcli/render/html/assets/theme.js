@@ -1,23 +1,14 @@
-// The button that switches between light and dark, and remembers the choice.
+// Light and dark: the button that switches and remembers the choice, and the look on paper.
 
-import { el } from "./dom.js";
+import { el, withStorage } from "./dom.js";
 import { redrawCharts } from "./chart.js";
 
 const THEME_KEY = "fpq-theme";
 
-/** A browser may refuse storage to a file, and the choice then lasts until the page is closed. */
-function withStorage(use) {
-  try {
-    return use(localStorage);
-  } catch {
-    return null;
-  }
-}
-
 export function themeButton() {
   const system = matchMedia("(prefers-color-scheme: dark)");
   const { dataset } = document.documentElement;
-  const kept = withStorage((storage) => storage.getItem(THEME_KEY));
+  const kept = withStorage(() => localStorage.getItem(THEME_KEY));
   if (kept) dataset.theme = kept;
   const isDark = () => (dataset.theme ? dataset.theme === "dark" : system.matches);
   const label = () => (isDark() ? "Light" : "Dark");
@@ -27,10 +18,21 @@ export function themeButton() {
   }
   function onclick() {
     dataset.theme = isDark() ? "light" : "dark";
-    withStorage((storage) => storage.setItem(THEME_KEY, dataset.theme));
+    withStorage(() => localStorage.setItem(THEME_KEY, dataset.theme));
     changed();
   }
   const button = el("button", { onclick, title: "Switch between light and dark" }, label());
   system.addEventListener("change", changed);
   return button;
+}
+
+/** Paper is light and narrower than a screen, and a chart does not follow either by itself. */
+export function prepareForPrinting() {
+  function lay(isPrinting) {
+    document.documentElement.classList.toggle("printing", isPrinting);
+    redrawCharts();
+  }
+  addEventListener("beforeprint", () => lay(true));
+  addEventListener("afterprint", () => lay(false));
+  matchMedia("print").addEventListener("change", ({ matches }) => lay(matches));
 }

@@ -23,6 +23,7 @@ _LINEAR = re.compile(
     r"(^|\.)(\w*(proj|linear|dense|qkv|fc)\w*|w[0-9]+|w(q|k|v|o|kv)(_\w+)?|to_\w+|query|key|value"
     r"|(mlp|proj|net|to_out)\.[0-9]+)$"
 )
+_ROUTER_OF_EXPERTS = re.compile(r"(mlp|feed_forward)\.gate$")
 #: Their files describe themselves.
 _NEED_NO_CONFIG = ("torchao", "gguf", "transformer-engine", "comfyui", "ollama")
 
@@ -180,7 +181,9 @@ def _about_plain(
     by_class = "transformers" in deaf and declared.method == "compressed-tensors"
     is_fp8 = any("fp8" in family for family in scheme.families)
     spared = never_quantized(bare, model, is_fp8) or is_plain_tower(bare, model, declared.method)
-    if (spared or is_router(bare)) and not by_class:
+    is_for_vllm = "vllm" in (deaf or matcher.readers) and model.may_quantize_routers
+    is_built_quantized = is_for_vllm and _ROUTER_OF_EXPERTS.search(bare) is not None
+    if (spared or (is_router(bare) and not is_built_quantized)) and not by_class:
         return
     sure = True
     if scheme is declared.default:
@@ -189,7 +192,7 @@ def _about_plain(
         is_linear = (
             _LINEAR.search(bare) or f"{bare}.bias" in modules.archive.entries or is_head(bare)
         )
-        is_like_others = kin(module) in modules.quantized_kin
+        is_like_others = kin(module) in modules.quantized_kin or is_built_quantized
         sure = is_like_others or bool(is_linear and is_linear_weight(f"{bare}.weight"))
         if declared.method == "fp8" and not sure:
             return  # DeepSeek's own configurations exclude nothing.

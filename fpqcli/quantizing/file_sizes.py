@@ -13,7 +13,7 @@ from fpqcli.quantizing.targets.target import Target, WrittenScheme
 
 
 class FileSizes:
-    """Bounds the bytes that each tensor adds to the written files, for a `--size` budget."""
+    """Bounds the bytes that each tensor adds to the written files."""
 
     def __init__(self, checkpoint: Checkpoint, target: Target, weight_only: bool) -> None:
         self.checkpoint, self.target, self.weight_only = checkpoint, target, weight_only
