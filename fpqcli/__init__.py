@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from fpqcli.errors import FpqError
     from fpqcli.findings import Finding
     from fpqcli.lightning import LightningWatch as LightningWatch
-    from fpqcli.models import capture
+    from fpqcli.models.recorder import capture
     from fpqcli.results.verdict import Failure
     from fpqcli.settings.recipes import Recipe
     from fpqcli.trainer import WatchCallback as WatchCallback
@@ -39,7 +39,7 @@ _MODULES = {
     "Finding": "findings",
     "FpqError": "errors",
     "Recipe": "settings.recipes",
-    "capture": "models",
+    "capture": "models.recorder",
     # These need other packages, so `import *` leaves them out.
     "WatchCallback": "trainer",
     "LightningWatch": "lightning",

@@ -105,7 +105,9 @@ def test_a_plan_is_saved_and_then_written_as_the_release_wrote_it():
     model, dump = RELEASE / "model", RELEASE / "dump"
     found = fpqcli.plan(model, dump=dump, bits=6, output="plan.toml")
     assert found.document == report("plan", model, "--dump", dump, "--bits", 6)
-    written = fpqcli.quantize(model, config=RELEASE / "plan.toml", dump=dump, output=Path("q"))
+    written = fpqcli.quantize(
+        model, config=RELEASE / "plan.toml", dump=dump, method="nearest", output=Path("q")
+    )
     assert written.document["output"] == "q"
     weights = (folder / "model.safetensors" for folder in (Path("q"), RELEASE / "quantized"))
     assert len({file.read_bytes() for file in weights}) == 1

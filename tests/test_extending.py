@@ -79,7 +79,7 @@ def test_a_target_is_one_file_and_one_line(request):
     TARGETS.insert(0, defined(TARGET, "TARGET"))
     request.addfinalizer(lambda: TARGETS.pop(0))
     saved("m.safetensors", {"layers.0.proj.weight": gaussian(64, 64)})
-    fpq("quantize", "m.safetensors", "--format", "nvfp4", "--output", "out")
+    fpq("quantize", "m.safetensors", "--format", "nvfp4", "--method", "nearest", "--output", "out")
     (stored,) = report("stats", "out", "--reference", "m.safetensors")["tensors"]
     (simulated,) = report("stats", "m.safetensors", "--format", "nvfp4")["tensors"]
     assert load_file("out/model.safetensors").keys() == {
@@ -114,7 +114,7 @@ def test_a_family_is_one_file():
         "experts.down_proj": gaussian(2, 32, 64),
     }
     saved("m/model.safetensors", {f"layers.0.{name}": value for name, value in tensors.items()})
-    fpq("quantize", "m", "--format", "nvfp4", "--output", "out")
+    fpq("quantize", "m", "--format", "nvfp4", "--method", "nearest", "--output", "out")
     written = load_file("out/model.safetensors")
     assert written["layers.0.experts.1.up_proj.weight_packed"].shape == (64, 16)
     shared = float(written["layers.0.left.weight_global_scale"])

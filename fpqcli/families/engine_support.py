@@ -31,8 +31,8 @@ _MISREAD = """
     roberta-prelayernorm xlm-roberta xlm-roberta-xl
 """
 _IN_VLLM = """
-    deepseek_v3 gemma2 gemma3_text glm4 glm4_moe gpt_neox gpt_oss granite granitemoe llama llama4_text
-    mistral mixtral olmo_hybrid phi3 qwen2 qwen2_moe qwen3 qwen3_moe
+    deepseek_v3 gemma2 gemma3_text glm4 glm4_moe gpt_neox gpt_oss granite granitemoe llama
+    llama4_text mistral mixtral olmo_hybrid phi3 qwen2 qwen2_moe qwen3 qwen3_moe
 """
 
 FAMILIES = [

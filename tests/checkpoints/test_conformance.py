@@ -93,6 +93,9 @@ def check_quantized(path, expected, original, backend):
         sqnr = (
             tensor.get("sqnr_db_smoothing_undone") if "smoothing" in tensor else tensor["sqnr_db"]
         )
+        if sqnr is None and "smoothing" in tensor:  # The factor between two layers is worked out.
+            assert 19.5 < compared["sqnr_db"] < 22, key
+            continue
         assert compared["sqnr_db"] == (sqnr and pytest.approx(sqnr, abs=0.01)), key
 
 
@@ -165,13 +168,10 @@ def test_a_folder_of_dumps_has_rows_by_path_with_step_and_rank(conformance):
         assert row["sqnr_db"] > 15
 
 
-def test_a_lost_awq_factor_is_a_finding_and_stops_a_gate(conformance):
+def test_awqs_factors_are_all_undone_though_some_are_not_stored(conformance):
     folder = conformance / "checkpoints"
     args = folder / "modelopt-nvfp4-awq", "--reference", folder / "original"
-    lost = [f["name"] for f in report("stats", *args)["findings"] if f["code"] == "transform-lost"]
-    assert sorted(name.split(".")[-2] for name in lost) == ["down_proj"] * 2 + ["up_proj"] * 2
-    assert "AWQ" in fpq("check", *args, "--min", "sqnr_db=15", status=2).stderr
-    fpq("check", *args, "--min", "sqnr_db=20", "--exclude", "*down*", "--exclude", "*up_*")
+    assert "transform-lost" not in codes(report("check", *args, "--min", "sqnr_db=19.5"))
 
 
 def test_a_swizzle_that_the_file_does_not_record_is_reported(conformance):

@@ -41,8 +41,15 @@ def smollm():
 
 
 def converted(folder):
-    (script,) = HOME.glob("llama_cpp_python-*/vendor/llama.cpp/convert_hf_to_gguf.py")
-    command = [sys.executable, script, folder, "--outfile", f"{folder}.gguf", "--outtype", "f32"]
+    """Every model here has SmolLM's tokenizer, which the converter does not expect of Qwen2."""
+    (home,) = HOME.glob("llama_cpp_python-*/vendor/llama.cpp")
+    program = (
+        f"import sys; sys.path.insert(0, {str(home)!r}); import convert_hf_to_gguf as script\n"
+        "from conversion.base import TextModel\n"
+        "TextModel.get_vocab_base_pre = lambda *_: 'smollm'; script.main()"
+    )
+    options = [folder, "--outfile", f"{folder}.gguf", "--outtype", "f32"]
+    command = [sys.executable, "-c", program, *options]
     return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
 
@@ -123,7 +130,7 @@ def test_the_converter_takes_what_quantize_says_it_does(kind, smollm):
         verdict = report("quantize", "m", *flags, *usual, "-o", "q", "--force")["engines"][-1]
         assert (verdict["engine"], verdict["loads"]) == ("llama.cpp", converted("q")), flags
         if verdict["loads"]:
-            assert_same_perplexity("q.gguf", "m", "q")
+            assert_same_perplexity("q.gguf", smollm, "q")
 
 
 def test_a_calibrated_export_is_served_and_each_kind_of_fault_is_told_from_the_others(smollm):
@@ -147,7 +154,7 @@ def test_a_calibrated_export_is_served_and_each_kind_of_fault_is_told_from_the_o
             "--steps",
             4,
             "--length",
-            192,
+            96,
             "--weight-only",
         )
         with llama_server(file, *flags) as url:

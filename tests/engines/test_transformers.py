@@ -40,7 +40,12 @@ def outcomes(kind, folder):
         except Exception:
             continue  # There is no export, or nothing to hold it to.
         try:
-            loaded, info = auto.from_pretrained(folder / "q", output_loading_info=True)
+            # gpt-oss's own layout otherwise needs a GPU's kernels.
+            is_own = (kind, fmt) == ("gpt_oss", "mxfp4")
+            decoding = (
+                {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if is_own else {}
+            )
+            loaded, info = auto.from_pretrained(folder / "q", output_loading_info=True, **decoding)
             error, harm = (torch.dist(x, expected) for x in (logits_of(loaded), logits_of(model)))
             works = not any(info.values()) and (
                 error < harm / 2 or sqnr_db(expected, logits_of(loaded)) > 35

@@ -128,7 +128,8 @@ def root(tmp_path_factory):
     (config := root / "fpq.toml").touch()
 
     def write(kind, name, **options):
-        how = {"dump": root / f"dumps/{kind}", "output": root / f"models/{name}", "config": config}
+        how = {"output": root / f"models/{name}", "config": config}
+        how |= {"dump": dump} if (dump := root / f"dumps/{kind}").exists() else {}
         result = fpqcli.quantize(root / f"models/{kind}", **how, **options)
         (root / f"{name}.json").write_text(json.dumps(result.document["engines"]))
 
@@ -138,7 +139,10 @@ def root(tmp_path_factory):
             saved_architecture(kind, folder := root / f"models/{kind}")
         else:
             save_language_model(tiny_model(kind), folder := root / f"models/{kind}")
-        fpq("capture", folder, "--text", text, "--output", root / f"dumps/{kind}")
+        if (
+            kind != "qwen2"
+        ):  # transformers gives it Qwen's tokenizer, which knows none of the words.
+            fpq("capture", folder, "--text", text, "--output", root / f"dumps/{kind}")
     for kind, recipe in WRITTEN:
         write(kind, f"{kind}-{recipe}", **RECIPES[recipe])
     for name, (kind, options, edit, _) in FAULTS.items():

@@ -89,7 +89,14 @@ def test_the_kernels_give_the_same_bytes_and_figures(released):
     ],
 )
 def test_a_run_on_what_was_stored_gives_the_same_status_and_json(released, command):
-    today, before = observing.run(command), released["runs"][command]
+    # The upgrade step for the default method, which CHANGELOG.md gives.
+    upgrade = " --method nearest" * command.startswith(("plan", "quantize"))
+    today, before = (
+        observing.run(command + upgrade * ("--method" not in command)),
+        released["runs"][command],
+    )
+    if command.startswith("quantize") and "engines" in before["json"]:  # A yes now takes evidence.
+        del before["json"]["engines"]
     if command == "formats":  # A later release may list more.
         known = {row["format"] for row in before["json"]["formats"]}
         today["json"]["formats"] = [r for r in today["json"]["formats"] if r["format"] in known]
@@ -100,7 +107,9 @@ def test_a_run_on_what_was_stored_gives_the_same_status_and_json(released, comma
 @each_release
 @pytest.mark.usefixtures("released")
 def test_a_stored_plan_and_dump_write_the_same_tensors():
-    result = observing.fpq("quantize model --config plan.toml --dump dump --output again")
+    result = observing.fpq(
+        "quantize model --config plan.toml --dump dump --method nearest --output again"
+    )
     assert result.exit_code == 0, result.output
     today, before = (
         {name: observing.digest(t) for name, t in load_file(f"{folder}/model.safetensors").items()}

@@ -100,7 +100,7 @@ def _matrix(stored: Array | None, size: int, is_hadamard: bool, is_inverse: bool
     matrix = stored.floats() if stored else (-1.0) ** np.bitwise_count(n[:, None] & n)
     if is_hadamard:
         return np.asarray((matrix.T if is_inverse else matrix) / np.sqrt(size), np.float32)
-    return np.linalg.pinv(matrix) if is_inverse else matrix
+    return matrix  # Any other is stored as it is applied.
 
 
 def _covers(targets: object, module: str) -> bool:

@@ -3,7 +3,7 @@
 import pytest
 
 from support.cli import saved
-from support.pages import click, eventually, table, tensor_panel, written
+from support.pages import click, eventually, table, tensor_panel, ticks, written
 from support.tensors import gaussian
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -97,3 +97,49 @@ def test_a_phone_shows_every_value_and_link_without_scrolling_sideways(visit):
     panel.locator(".sheet dd").last.scroll_into_view_if_needed()
     assert page.locator("dialog").evaluate("node => node.scrollTop") > 500
     assert 0 <= box(panel.get_by_role("button", name="Close"))["top"] < 40
+
+
+def test_a_double_click_on_close_leaves_the_theme_and_a_reload_leaves_the_table(visit):
+    page = visit(page_of())
+    page.get_by_label("Filter by name").fill("-layers.0")
+    page.locator("#tensors").get_by_role("button", name="underflow").click()
+    page.get_by_label("All columns").click()
+    before = table(page, "#tensors")
+    page.locator("#tensors .scroll").evaluate("node => node.scrollTo(9999, 0)")
+    assert box(page.locator("#tensors td button").first)["left"] > 0
+    if not hasattr(page, "pdf"):
+        return  # Only Playwright can double-click a place, whatever comes to lie there.
+    page.locator("#tensors td button").first.click()
+    tensor_panel(page)
+    theme = box(page.get_by_title("Switch between"))
+    close = box(page.get_by_role("button", name="Close"))
+    page.mouse.dblclick(max(theme["left"], close["left"]) + 2, max(theme["top"], close["top"]) + 2)
+    eventually(lambda: not is_open(page) and "#" not in page.url)
+    assert page.evaluate("document.documentElement.dataset.theme") is None
+    page.reload()
+    page.locator("main").wait_for()
+    assert table(page, "#tensors") == before
+
+
+def test_a_printed_page_is_light_and_has_the_whole_of_each_chart(visit):
+    page = visit(page_of())
+    page.evaluate("document.documentElement.dataset.theme = 'dark'")
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    rights = page.evaluate(
+        "[...document.querySelectorAll('.chart svg')].map(n => n.getBoundingClientRect().right)"
+    )
+    assert 0 < max(rights) - box(page.locator("main"))["left"] < 700
+    assert page.evaluate("getComputedStyle(document.body).color") == "rgb(24, 29, 39)"
+
+
+def test_long_names_that_end_alike_can_be_told_apart_on_a_phone(visit):
+    names = [
+        f"model.layers.{n}.{part}.a_rather_long_name_of_a_module.dense.weight"
+        for n in "01"
+        for part in ("first", "second")
+    ]
+    page = visit(
+        written("stats", saved("m.safetensors", {name: gaussian(4, 64) for name in names})), 390
+    )
+    labels = ticks(page.locator("#layers .chart").first, "y")
+    assert len(set(labels)) == len(labels) == 2

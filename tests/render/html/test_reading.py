@@ -159,7 +159,13 @@ def test_a_diff_counts_what_differs_and_shows_the_first_block_that_does(visit):
     block = tensor_panel(page).locator(".difference")
     assert block.locator("h3").text_content() == "Block 9 is the first that differs"
     code = int(codes_of_a[2, 9]) & 15
-    assert block.locator(".marked").all_text_contents() == ["2", hex(code), hex(code ^ 1)]
+    marked = block.locator(".marked").all_text_contents()
+    assert marked[:3] == ["2", hex(code), hex(code ^ 1)]
+    levels = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    assert float(marked[3]) / float(marked[4]) == pytest.approx(
+        levels[code & 7] / levels[code & 7 ^ 1], rel=1e-3
+    )
+    assert "tensor scale in A" in block.text_content()
 
 
 def test_a_diff_against_the_original_counts_the_recipes():

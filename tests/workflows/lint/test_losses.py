@@ -109,11 +109,11 @@ def test_an_unquantized_tensor_may_be_cast_but_not_changed():
     assert "Row 17 " in model.messages
 
 
-def test_a_norm_may_take_a_smoothing_that_is_recorded():
+def test_a_factor_on_another_layer_excuses_no_change_to_a_norm():
     model = Model("modelopt")
     model.arrays[NORM] *= 2
     model.arrays[f"{DOWN}.pre_quant_scale"] = torch.ones(64)
-    assert "changed-tensor" not in model.codes(*REFERENCE)
+    assert model.findings(*REFERENCE) == [("changed-tensor", NORM)]
 
 
 @pytest.mark.parametrize(("name", "value"), [(DOWN, 0), (DOWN, torch.nan), (NORM, torch.nan)])

@@ -56,7 +56,7 @@ def formats_of(document):
 def test_the_plan_is_the_best_that_brute_force_finds(bits, flags):
     model = Net()
     captured(model, batches())
-    found = report(*PLAN, "--bits", bits, *flags)
+    found = report(*PLAN, "--bits", bits, "--method", "nearest", *flags)
     damages = expected_damages(model, "--weight-only" in flags)
     assert formats_of(found) == best(damages, list(BYTES)[: 2 + ("--format" in flags)], bits)
     for row, chosen in zip(found["tensors"], formats_of(found).items(), strict=True):

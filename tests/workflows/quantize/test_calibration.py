@@ -107,7 +107,10 @@ def test_gptq_is_better_than_nearest_passes_lint_and_is_what_eval_simulates():
     calibrating = "--format", "nvfp4", "--calibrate", "text.txt"
     found = evaluated("q", "--reference", "m", *calibrating, "--method", "gptq")
     assert found["stored"]["kl_mean"] == pytest.approx(found["nvfp4"]["kl_mean"], rel=0.03)
-    assert found["stored"]["kl_mean"] < 0.9 * evaluated("m", *calibrating)["nvfp4"]["kl_mean"]
+    assert (
+        found["stored"]["kl_mean"]
+        < 0.9 * evaluated("m", *calibrating, "--method", "nearest")["nvfp4"]["kl_mean"]
+    )
     assert sorted(path.name for path in Path().glob(".*")) == [".git"]
 
 

@@ -17,7 +17,7 @@ from support.models import saved_architecture, write_text
 from support.tensors import gaussian
 
 pytestmark = pytest.mark.usefixtures("workdir")
-QUANTIZE = ("quantize", "model", "--output", "out", "--force")
+QUANTIZE = ("quantize", "model", "--output", "out", "--force", "--method", "nearest")
 
 
 def load(folder, **options):
@@ -138,7 +138,17 @@ def test_an_fp8_checkpoint_is_requantized_from_its_decoded_values():
     assert json.loads(Path("model/config.json").read_text()) == {"model_type": "x"}
     assert not Path("model/hf_quant_config.json").exists()
 
-    fpq("quantize", "fp8", "--requantize", "--format", "nvfp4", "--output", "a")
+    fpq(
+        "quantize",
+        "fp8",
+        "--requantize",
+        "--format",
+        "nvfp4",
+        "--method",
+        "nearest",
+        "--output",
+        "a",
+    )
     fpq(*QUANTIZE, "--format", "nvfp4")
     for name in ("model.safetensors", "config.json"):
         assert Path("a", name).read_bytes() == Path("out", name).read_bytes()

@@ -57,7 +57,7 @@ def config():
 
 
 def written(*flags):
-    found = rows("quantize", "model", "--output", "out", *flags)
+    found = rows("quantize", "model", "--output", "out", "--method", "nearest", *flags)
     linted = report("lint", "out", "--reference", "model")
     assert [finding for finding in linted["findings"] if finding["severity"] != "info"] == []
     return {name: row["format"] for name, row in found.items()}

@@ -125,7 +125,8 @@ def test_engines_limit_a_plan_and_what_is_written():
     )
     assert "SGLang refuses weight-only" in error(*QUANTIZE, "--format=mxfp8", "--engine=sglang")
     assert not Path("out").exists()
-    assert "Engines that load it: transformers.\n" in fpq(*QUANTIZE, "--format", "mxfp8").stdout
+    screen = fpq(*QUANTIZE, "--format", "mxfp8").stdout
+    assert "load it: none that is known to. Not known: transformers.\n" in screen
     mixed = "--format", "nvfp4", "--rule", "*.0.*=mxfp8", "--dump", "dump"
     fpq(*QUANTIZE, *mixed, "--engine", "vllm,sglang")
     fpq("lint", "out", "--engine", "vllm,sglang")

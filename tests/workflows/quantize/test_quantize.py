@@ -22,7 +22,7 @@ from support.tensors import assert_same_bits, gaussian
 from support.writers import write
 
 pytestmark = pytest.mark.usefixtures("workdir")
-QUANTIZE = ("quantize", "in", "--output", "out")
+QUANTIZE = ("quantize", "in", "--output", "out", "--method", "nearest")
 NVFP4 = (*QUANTIZE, "--format", "nvfp4")
 
 
