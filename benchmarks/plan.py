@@ -121,16 +121,25 @@ class Bench:
     def plan(self) -> None:
         if not Path("dump").exists():
             self.capture()
-        self.write("last", formats="nvfp4", rules=last_layers(self.model), dump="dump")
+        last = {"formats": "nvfp4", "method": "nearest", "rules": last_layers(self.model)}
+        self.write("last", **last, dump="dump")
         fpqcli.plan(self.model, dump="dump", bits=BITS, method="gptq", output="plan.toml")
         self.write("plan", config="plan.toml", calibrate="text.txt", **self.sizes)
         over(
             f"A plan and `gptq` at {BITS} bits",
-            self.stored("plan"),
+            from_dump := self.stored("plan"),
             "the last layers in MXFP8",
             self.stored("last"),
             0.45,
         )
+        text = {"calibrate": "text.txt", **self.sizes}
+        plan = fpqcli.plan(self.model, **text, bits=BITS, output="direct.toml").document
+        self.write("direct", config="direct.toml", **text)
+        over("The same with --calibrate", self.stored("direct"), "from a dump", from_dump, 1)
+        run = fpqcli.evaluate("direct", reference=self.model, texts="text.txt", **self.sizes)
+        predicted, kl = plan["predicted_kl"], run.models[0]["kl_mean"]
+        figures = f"{predicted:.4f}", f"eval's {kl:.4f}", f"{predicted / kl:.2f}", "1 +- 0.2"
+        timing.line("Its predicted_kl", *figures, abs(predicted / kl - 1) <= 0.2)
 
     def simulated(self) -> None:
         """For a model of Conv1D layers, which no checkpoint can hold."""

@@ -42,5 +42,8 @@ FAMILIES = [
     Family(_MISREAD, refused_by=("transformers",)),
     Family(_IN_VLLM, loaded_by=("vllm",)),
     Family("deepseek_v3 glm4_moe gpt_oss mixtral qwen2_moe qwen3_moe", loaded_by=("sglang",)),
-    Family("llama mistral qwen2 qwen3", loaded_by=("sglang", "trtllm", "llama.cpp")),
+    Family("llama mistral qwen2 qwen3", loaded_by=("sglang", "trtllm")),
+    Family("llama mistral qwen3", loaded_by=("llama.cpp",)),
+    # Older builds load Qwen2 in NVFP4 with no error, and leave out its tensor scales.
+    Family("qwen2", loaded_by=("llama.cpp:fp8",)),
 ]

@@ -118,7 +118,8 @@ def test_the_converter_takes_what_quantize_says_it_does(kind, smollm):
     language_model(kind, max_position_embeddings=256, **sizes).save_pretrained("m")
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(Path(smollm, name), "m")
-    recipes = [("--rule", "*attn*=fp8:row")]
+    recipes = [("--format", "nvfp4"), ("--rule", "*attn*=fp8:row")] * (kind != "qwen2")
+    recipes += [("--format", "fp8:row")]
     recipes += [
         ("--format", "fp8"),
         ("--format", "mxfp8"),

@@ -17,7 +17,7 @@ import fpqcli
 from fpqcli.families import all_families
 from fpqcli.quantizing.encoded import CacheScales
 from support.cli import ROOT, fpq, saved
-from support.models import ARCHITECTURES, save_language_model, saved_architecture, write_text
+from support.models import ARCHITECTURES, saved_architecture, write_text
 from support.oracle import sqnr_db
 from support.tiny import tiny_model
 from support.writing import write_nvfp4
@@ -48,6 +48,8 @@ OTHERS = [
     for kind in family.model_types.split()
     if "vllm" in family.loaded_by and kind not in ARCHITECTURES
 ]
+#: Published models have these, and vLLM needs them.
+PUBLISHED_SETTINGS = {"glm4_moe": {"head_dim": 64}, "deepseek_v3": {"topk_method": "noaux_tc"}}
 WRITTEN = [(kind, recipe) for kind in ARCHITECTURES for recipe in RECIPES if recipe != "tiles"]
 WRITTEN += [(kind, recipe) for kind in OTHERS for recipe in ("mixed", "mxfp4", "shipped")]
 WRITTEN += [("qwen3", "tiles"), ("qwen2_moe", "tiles"), ("qwen3_moe", "experts")]
@@ -124,25 +126,24 @@ FAULTS = {
 def root(tmp_path_factory):
     """A folder of models, with what vLLM made of each in `results`. It starts only once."""
     root = tmp_path_factory.mktemp("vllm")
-    write_text(text := root / "text.txt", 400)
+    tokens = write_text(text := root / "text.txt", 400)
     (config := root / "fpq.toml").touch()
 
     def write(kind, name, **options):
-        how = {"output": root / f"models/{name}", "config": config}
-        how |= {"dump": dump} if (dump := root / f"dumps/{kind}").exists() else {}
+        how = {"dump": root / f"dumps/{kind}", "output": root / f"models/{name}", "config": config}
         result = fpqcli.quantize(root / f"models/{kind}", **how, **options)
         (root / f"{name}.json").write_text(json.dumps(result.document["engines"]))
 
-    for kind in (*ARCHITECTURES, *OTHERS):
-        (root / "dumps").mkdir(exist_ok=True)
-        if kind in ARCHITECTURES:
-            saved_architecture(kind, folder := root / f"models/{kind}")
-        else:
-            save_language_model(tiny_model(kind), folder := root / f"models/{kind}")
-        if (
-            kind != "qwen2"
-        ):  # transformers gives it Qwen's tokenizer, which knows none of the words.
-            fpq("capture", folder, "--text", text, "--output", root / f"dumps/{kind}")
+    (root / "dumps").mkdir()
+    for kind in ARCHITECTURES:
+        saved_architecture(kind, folder := root / f"models/{kind}")
+        fpq("capture", folder, "--text", text, "--output", root / f"dumps/{kind}")
+    for kind in OTHERS:
+        model = tiny_model(kind)
+        model.config.update(PUBLISHED_SETTINGS.get(kind, {}))
+        model.save_pretrained(root / f"models/{kind}")
+        with fpqcli.capture(model, root / f"dumps/{kind}", exclude="*.gate"):
+            model(tokens[None])
     for kind, recipe in WRITTEN:
         write(kind, f"{kind}-{recipe}", **RECIPES[recipe])
     for name, (kind, options, edit, _) in FAULTS.items():

@@ -17,6 +17,7 @@ from unittest.mock import MagicMock
 
 os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_LOGGING_LEVEL": "ERROR", "HF_HUB_OFFLINE": "1"}
 os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+os.environ["VLLM_MLA_DISABLE"] = "1"  # Its CPU attention has no such form.
 
 import torch
 import vllm.triton_utils
