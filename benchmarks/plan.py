@@ -136,7 +136,7 @@ class Bench:
         plan = fpqcli.plan(self.model, **text, bits=BITS, output="direct.toml").document
         self.write("direct", config="direct.toml", **text)
         over("The same with --calibrate", self.stored("direct"), "from a dump", from_dump, 1)
-        run = fpqcli.evaluate("direct", reference=self.model, texts="text.txt", **self.sizes)
+        run = fpqcli.evaluate("direct", reference=self.model, text="text.txt", **self.sizes)
         predicted, kl = plan["predicted_kl"], run.models[0]["kl_mean"]
         figures = f"{predicted:.4f}", f"eval's {kl:.4f}", f"{predicted / kl:.2f}", "1 +- 0.2"
         timing.line("Its predicted_kl", *figures, abs(predicted / kl - 1) <= 0.2)

@@ -26,6 +26,7 @@ _NORMS = ("input_layernorm", "pre_feedforward_layernorm", "post_attention_layern
 #: The parts of attention and of an MLP whose input is no norm's output.
 _NOT_FED = re.compile(r"o_proj|out_proj|dense$|down_proj|fc2|_b_proj|wq_b|norm|conv|bias")
 _NEXT = {"v_proj": "o_proj", "up_proj": "down_proj"}
+_NEXT |= {"qkv_proj": "o_proj", "gate_up_proj": "down_proj"}
 _SAMPLE_ROWS, _GROUP = 256, 32
 #: A norm was changed if a value moved by more than a cast does. Rows were, if their gains are
 #: this far from 1, as a root mean square.
@@ -136,8 +137,12 @@ class Folds:
             return
         bias = tensors.get((*key[:-1], "bias")) if key[-1] == "weight" else None
         block.folds |= {t: _stored(t) for t in (second, *filter(None, [bias]))}
-        few = self._sample(first, block.folds[first], _GROUP)
-        if not (few and np.sqrt(np.square(_gains(few[0].T, few[1].T) - 1).mean()) > _LEAST_GAIN):
+        # Only the last part of a fused layer feeds the next one.
+        height, width = first.view.matrix[0], second.view.matrix[1]
+        start = (height + width) // 2 * ("qkv_proj" in key) + width * ("gate_up_proj" in key)
+        if start >= height or not (few := self._sample(first, block.folds[first], start + _GROUP)):
+            return
+        if not np.sqrt(np.square(_gains(few[0].T, few[1].T)[start:] - 1).mean()) > _LEAST_GAIN:
             return
         whole, after = (
             self._sample(first, block.folds[first], first.numel),
@@ -146,10 +151,11 @@ class Folds:
         if not (whole and after):
             return
         gains = np.where((gains := _gains(whole[0].T, whole[1].T)) > 0, gains, 1)
-        if (undone := self._by_input(1 / gains, second)) is None:
+        gains[:start] = 1
+        if (undone := self._by_input(1 / gains[start:], second)) is None:
             return
         left = np.log(_gains(after[0], after[1] * undone).clip(1e-9))
-        if np.median(abs(left)) < np.median(abs(np.log(gains))) / 2:
+        if np.median(abs(left)) < np.median(abs(np.log(gains[start:]))) / 2:
             block.folds[first] = block.folds[first]._replace(rows=gains)
             block.folds[second] = _times(_stored(second), undone, False)
             block.folds |= {bias: Fold(None, gains)} if bias and bias.numel == len(gains) else {}

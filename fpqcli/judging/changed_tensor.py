@@ -79,6 +79,11 @@ class PlainTensors:
                 f"the original's by more than a cast would.{where} Check that the export started "
                 "from it."
             )
+            if not _worst(tensor, originals[0], 0.0, _CAST_RELATIVE)[2]:
+                message = (
+                    "it is as in the original, though the layers around it were smoothed. The "
+                    "export must rescale it too."
+                )
             is_sure = not is_derived or (self.knows_norms and "norm" in tensor.name)
             is_error = worst > _TRAINED and is_sure
             yield Finding(

@@ -84,7 +84,7 @@ def served_text(report: CommandReport) -> str:
         f"{number(server['simulated_kl_mean'])} on the text."
     )
     is_sound = not any(
-        f.code in ("engine-differs", "checkpoint-differs", "changed-tokenizer")
+        f.code in ("engine-differs", "checkpoint-differs", "served-closer", "changed-tokenizer")
         for f in report.findings
     )
     return text + " So the damage is the format's own." * is_sound

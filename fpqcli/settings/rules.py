@@ -57,6 +57,11 @@ class Rule:
     #: Where it was written. Empty for the plain flags.
     source: str = ""
 
+    @property
+    def quantizes(self) -> bool:
+        """Whether it gives a format that is no plain dtype."""
+        return any(name not in HIGH_PRECISION for name in self.formats or ())
+
     def limits_for(self, fmt: str) -> dict[LimitKey, float]:
         """The limits on a row of this format: for each side of a metric, the first that applies."""
         found: dict[tuple[str, str], LimitKey] = {}

@@ -20,6 +20,7 @@ from fpqcli.runtime.text_files import text_pieces
 
 #: The files of a dataset on the Hub that describe it, and hold none of its records.
 _ABOUT_DATASET = re.compile(r"(dataset_(infos?|dict)|state|metadata|croissant)\.json")
+_COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".zip")
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,8 @@ def _files(location: str) -> list[TextFile]:
         if not (files := [_member(folder, name)] if name else list(_record_files(folder))):
             raise FileError(location, f"it has no file that ends in {', '.join(READERS)}.")
         return files
-    path = expanded(location)
+    if (path := expanded(location)).suffix.lower() in _COMPRESSED:
+        raise FileError(path, "it is compressed. Decompress it first.")
     if os.path.exists(path) and not (path.is_file() or path.is_dir()):  # noqa: PTH110
         return [TextFile(str(path), partial(io.BytesIO, path.read_bytes()))]  # A pipe is read once.
     return [TextFile(str(path), lambda: path.open("rb"))]

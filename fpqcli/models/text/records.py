@@ -36,11 +36,13 @@ def records_of(opened: Opener, label: str, suffix: str, column: str | None) -> I
         if not isinstance(fields, dict):
             fields = {column or "text": fields}
         wanted = [column] if column else _USUAL_FIELDS
-        if (name := next((name for name in wanted if fields.get(name) is not None), None)) is None:
+        # A heading that was typed by hand may have capitals or spaces.
+        typed = {str(key).strip().lower(): value for key, value in fields.items()} | fields
+        if (name := next((name for name in wanted if typed.get(name) is not None), None)) is None:
             problem = f"it has no field {' or '.join(map(repr, wanted))}"
             present = ", ".join(repr(name) for name in fields if fields[name] is not None) or "none"
             raise FileError(place, f"{problem}. Its fields are {present}. Name one with --column.")
-        yield Record(place, _content(fields[name], name, place), _parsed(fields.get("tools")))
+        yield Record(place, _content(typed[name], name, place), _parsed(fields.get("tools")))
     if not number:
         raise FileError(label, "it holds no record.")
 
@@ -50,7 +52,8 @@ def _content(value: Any, name: str, place: str) -> str | list[dict[str, Any]]:
     if isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns):
         return [_message(turn, place) for turn in turns]
     if not isinstance(value, str) or name in _USUAL_FIELDS[:2]:
-        raise FileError(place, f"its {name!r} is neither text nor a list of messages.")
+        problem = f"its {name!r} is neither text nor a list of messages"
+        raise FileError(place, f"{problem}. In a table's cell, write such a list as JSON.")
     if value.count("\0") > len(value) / 10:
         raise FileError(place, "it is full of NUL characters, so it is no text.")
     return value
@@ -65,6 +68,9 @@ def _parsed(value: Any) -> Any:
 
 def _message(turn: dict[str, Any], place: str) -> dict[str, Any]:
     turn = {key: value for key, value in turn.items() if value is not None}
+    parts = turn.get("content")
+    if isinstance(parts, list) and all(isinstance(p, dict) and "text" in p for p in parts):
+        turn["content"] = "\n".join(str(part["text"]) for part in parts)  # As vLLM joins them.
     if "role" in turn:
         return {"content": ""} | turn
     if not (isinstance(turn.get("from"), str) and "value" in turn):
@@ -102,12 +108,14 @@ def _csv(opened: Opener, label: str) -> Iterator[Any]:
     csv.field_size_limit(_LONGEST_RECORD)
     heading = next(lines())
     # Spreadsheets write semicolons wherever the comma marks decimals.
-    reader = csv.DictReader(lines(), delimiter=max(",;\t", key=heading.count), strict=True)
+    delimiter = max(",;\t", key=heading.count)
+    reader = csv.DictReader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for fields in reader:
             if None in fields:
                 raise csv.Error("it has more fields than the first line, so a text needs quotes")
-            yield fields
+            if any(value and value.strip() for value in fields.values()):
+                yield fields
     except csv.Error as error:
         raise FileError(
             label, f"line {reader.reader.line_num:,} is not valid CSV ({error})."
@@ -130,4 +138,5 @@ def _parquet(opened: Opener, label: str) -> Iterator[Any]:
         raise FileError(label, f"cannot read it as Parquet ({why}).") from None
 
 
-READERS = {".jsonl": _json, ".json": _json, ".parquet": _parquet, ".csv": _csv}
+READERS = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".parquet": _parquet}
+READERS |= {".csv": _csv, ".tsv": _csv}

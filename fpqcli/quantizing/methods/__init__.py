@@ -30,6 +30,7 @@ def methods_for(method: Method, formats: Collection[Format]) -> dict[Format, Met
         chooses_scales = (
             fmt.search or fmt.four_over_six or fmt.rule != parse_format(fmt.family).rule
         )
-        return method.takes(fmt) and not chooses_scales
+        has_effect = method.takes(fmt) and (method.needs_moments or method.adapt(fmt) != fmt)
+        return has_effect and not chooses_scales
 
     return {fmt: method if suits(fmt) else NEAREST for fmt in formats}

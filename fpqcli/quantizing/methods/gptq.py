@@ -44,7 +44,7 @@ def _adapt(fmt: Format) -> Format:
 
 def _solve(weight: "Tensor", inputs: "InputMoments", fmt: Format, amax: float) -> Encoded:
     """Runs GPTQ if the inputs can bear it, and otherwise the weighted search."""
-    why = f"only {inputs.tokens:,} of the calibration's tokens reached it"
+    why = f"it got {inputs.tokens:,} of the calibration's tokens"
     if inputs.tokens >= least_tokens(weight.shape[1]):
         if found := gptq(weight, inputs, fmt, amax):
             return found

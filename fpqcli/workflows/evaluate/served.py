@@ -121,11 +121,11 @@ def judge_served(
     summary["stored_kl_mean"] = usual = float(np.nanmean(scores.stored))
     summary["stored_kl_stderr"] = figures.error_bar(scores.stored)
     (pair,) = figures.comparisons({SERVED: scores.served, name: scores.stored})
-    allowed = _ERRORS * (pair["stderr"] or 0) + _PART * usual + _FLOORS * noise_floor + _LEAST_KL
+    allowed = _ERRORS * (pair["stderr"] or 0) + _PART * usual + _FLOORS * noise_floor
     both = (
         f"on the server's own tokens its KL is {kl.mean():.3g}, and the checkpoint's is {usual:.3g}"
     )
-    if pair["kl_difference"] > allowed:
+    if pair["kl_difference"] > allowed + _LEAST_KL:
         advice = (
             "Check that it serves this checkpoint, and its rotary settings, KV cache and kernels."
         )

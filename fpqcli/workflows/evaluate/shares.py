@@ -38,10 +38,9 @@ def explanation(
             <= _TOLERANCE * kl + _LEAST_KL
         ):
             message = (
-                f"its shares add up to {total:.3g}, and its KL is {kl:.3g}. Either the errors "
-                "are too "
-                "large to add up, or something other than its quantized layers was changed. Take "
-                "the shares as a ranking only."
+                f"its shares add up to {total:.3g}, and its KL is {kl:.3g}. The text is short, the "
+                "errors are too large to add up, or something other than its quantized layers was "
+                "changed. Take the shares as a ranking only."
             )
             findings.append(Finding("shares-inexact", "warning", row["variant"], message))
         shares += own

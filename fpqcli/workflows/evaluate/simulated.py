@@ -67,14 +67,14 @@ def _selections(selection: Selection, is_stored: bool) -> dict[str, Selection]:
     """A stored checkpoint gets simulations beside it only from `--format` and `--rule`."""
     at = next(n for n, rule in enumerate(selection.rules) if not rule.source)
     given, flags, configured = selection.rules[:at], selection.rules[at], selection.rules[at + 1 :]
-    has_rules, has_plan = (any(rule.formats for rule in rules) for rules in (given, configured))
+    has_rules, has_plan = (any(r.quantizes for r in rules) for rules in (given, configured))
     has_plan &= not is_stored
     formats = flags.formats or (() if has_rules or has_plan or is_stored else DEFAULT_FORMATS)
 
     def having(names: tuple[str, ...] | None) -> Selection:
         return replace(selection, rules=[*given, replace(flags, formats=names), *configured])
 
-    if has_rules and len(formats) == 1:
+    if any(rule.formats for rule in given) and len(formats) == 1:
         return {"plan": having(formats)}
     found = {name: having((name,)) for name in formats}
     return found | ({"plan": having(None)} if has_plan or (has_rules and not formats) else {})

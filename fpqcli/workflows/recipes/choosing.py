@@ -29,7 +29,7 @@ class Choice:
         self.request, rules = request, request.selection.rules
         self.layers = find_layers(model, request.include, request.exclude, request.layers)
         flags = next(rule for rule in rules if not rule.source)
-        usual = (PLAN,) if any(rule.formats for rule in rules) else DEFAULT_RECIPES
+        usual = (PLAN,) if any(rule.quantizes for rule in rules) else DEFAULT_RECIPES
         #: By the name of a recipe, and then of a layer. A layer that is absent stays exact.
         self.formats = {
             name: self._formats(self._selection(flags, name)) for name in flags.formats or usual

@@ -13,6 +13,7 @@ from fpqcli.results.rows import Row
 
 #: Rules are offered for this many layers at most, and for none with less than this share.
 _MOST_RULES, _LEAST_SHARE = 5, 0.01
+_ERRORS = 2
 
 
 def recipe_row(recipe: str, sums: RecipeSums) -> Row:
@@ -26,16 +27,22 @@ def layer_rows(recipe: str, names: Sequence[str], sums: RecipeSums) -> list[Row]
     """The figures of each layer, with the largest share first.
 
     A layer's `loss_gap` is the part that it causes, and `share` is that over the sum of the parts.
+    Parts below zero show how large chance is. If it could explain their sum, there are no shares,
+    and the layer whose gradient is furthest off comes first.
     """
-    total = float(sums.shares.mean(0).sum())
+    parts = sums.shares.mean(0)
+    total, chance = float(parts.sum()), math.sqrt(2 * np.square(parts[parts < 0]).sum())
+    has_shares = total > _ERRORS * chance
     rows: list[Row] = [
         {"recipe": recipe, "name": name}
         | _figures(sums.shares[:, n], sums.products[:, n], sums.summed[n])
         for n, name in enumerate(names)
     ]
     for row in rows:
-        row["share"] = row["loss_gap"] / total if total and row["loss_gap"] is not None else None
-    return sorted(rows, key=lambda row: (-(row["loss_gap"] or 0), row["grad_cosine"] or 1))
+        row["share"] = (
+            row["loss_gap"] / total if has_shares and row["loss_gap"] is not None else None
+        )
+    return sorted(rows, key=lambda row: (-(row["share"] or 0), row["grad_cosine"] or 1))
 
 
 def rule_rows(recipe: Row, layers: Sequence[Row]) -> Iterator[Row]:

@@ -49,6 +49,8 @@ def run_comparison(
     choice, held = Choice(request, model), list(batches)
     if not held:
         raise FpqError("there are no batches. Has their iterator already been used?")
+    if not any(choice.formats.values()):
+        raise FpqError("no recipe quantizes any layer. Check the formats and the rules' patterns.")
     require_limits_apply(request.recipe_limits, names := list(choice.formats))
     found: dict[str, tuple[Row, list[Row]]] = {}
     with Emulation(choice.layers.taps, {}, request.seed) as emulation:

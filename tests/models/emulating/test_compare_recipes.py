@@ -11,7 +11,7 @@ from torch import nn
 from fpqcli import FpqError, Recipe, compare_recipes, emulate
 from support.cli import ROOT, codes, error, fpq, report
 from support.models import ARCHITECTURES, Net, language_model, loss_of, save_language_model
-from support.pages import packed
+from support.pages import Packed, packed
 from support.tensors import gaussian
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -50,7 +50,7 @@ def test_the_figures_are_those_of_the_gradients_that_emulate_gives(layer):
         assert rows[1][key] == pytest.approx(float(value), rel=1e-3), key
 
 
-def test_a_layers_share_is_the_harm_that_it_does_and_its_rule_removes_that():
+def test_a_layers_share_is_the_harm_that_it_does_and_its_rule_removes_that(tmp_path):
     model = Net()
     model.layers[1].down_proj.weight.data *= 8
     pairs = [(x, model(x).detach()) for x in BATCHES]
@@ -64,7 +64,8 @@ def test_a_layers_share_is_the_harm_that_it_does_and_its_rule_removes_that():
             **options,
         )
 
-    found = run()
+    found = run(output=tmp_path / "page.html")
+    assert Packed(tmp_path / "page.html").data["map"]["keys"][0] == "share_pct"
     gap, worst = found.recipes[0]["loss_gap"], found.layers[0]
     assert sum(row["loss_gap"] for row in found.layers) == pytest.approx(gap, rel=0.03)
     assert worst["loss_gap"] == pytest.approx(
@@ -73,6 +74,19 @@ def test_a_layers_share_is_the_harm_that_it_does_and_its_rule_removes_that():
     rules = found.document["rules"][:2]
     spared = run(rules={rule["match"]: rule["format"] for rule in rules}).recipes[0]["loss_gap"]
     assert spared / gap == pytest.approx(1 - sum(rule["share"] for rule in rules), abs=0.05)
+
+
+def test_a_gap_that_is_only_chance_has_no_shares_and_no_rules():
+    """A loss that is linear in each layer's output is as often lowered by rounding as raised."""
+    torch.manual_seed(0)
+    layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(40))
+    found = compare_recipes(
+        layers, lambda x: sum(layer(x).mean() for layer in layers), [gaussian(32, 64)] * 2
+    )
+    assert found.document["rules"] == []
+    assert {row["share"] for row in found.layers} == {None}
+    cosines = [row["grad_cosine"] for row in found.layers if row["recipe"] == "nvfp4:train"]
+    assert cosines == sorted(cosines)
 
 
 def test_it_repeats_the_dropout_and_changes_no_state():
@@ -166,9 +180,18 @@ def test_eval_train_is_a_gate_with_every_view(train):
     assert Path("out.xml").read_text().count("<failure") == 1
     page = packed(*train, "--min", "grad_cosine@mxfp8=0.97")
     assert [row[0] for row in page.data["recipes"]["rows"]] == ["mxfp8", "nvfp4:train"]
-    assert page.data["map"]["keys"][0] == "share_pct"
+    assert "grad_cosine" in page.data["map"]["keys"]
     assert "grad_cosine" in error(*train, "--max", "kl_mean=1")
     assert "--calibrate cannot go with --train" in error(*train, "--calibrate", "self")
+
+
+@pytest.mark.parametrize(("rows", "flags"), [("recipes", ["--train"]), ("models", [])])
+def test_rules_that_only_keep_layers_wide_leave_the_others_quantized(train, rows, flags):
+    run = "eval", "m", "--tokens", "ids.npy", *flags, "--rule"
+    found = report(*run, "*.0.mlp.down_proj*=bfloat16")[rows]
+    assert len(found) == 2
+    assert all(row["loss_gap" if flags else "kl_mean"] for row in found)
+    assert "quantize" in error(*run, "absent=nvfp4")
 
 
 def test_eval_train_keeps_a_mixtures_routers_wide_and_ranks_its_experts(train):

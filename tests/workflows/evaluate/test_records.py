@@ -57,7 +57,16 @@ def test_chats_go_through_the_template_and_padding_never_counts(model):
     Path("sharegpt.json").write_text(json.dumps(shared))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), "c.parquet")
     wanted = expected(model, [f"w1 w2 {text} w3 w9" for text in TEXTS])
-    for name in ("a.jsonl", "windows.JSONL", "b.json", "sharegpt.json", "c.parquet"):
+    parts = [[m | {"content": [{"type": "text", "text": m["content"]}]} for m in c] for c in CHATS]
+    Path("parts.ndjson").write_text(lines({"messages": chat} for chat in parts))
+    for name in (
+        "parts.ndjson",
+        "a.jsonl",
+        "windows.JSONL",
+        "b.json",
+        "sharegpt.json",
+        "c.parquet",
+    ):
         assert figures(name) == wanted, name
 
 
@@ -67,6 +76,9 @@ def test_a_field_of_text_is_taken_as_it_is_and_only_as_far_as_needed(model):
             [["body", "n"], *([text.replace(" ", "\n", 1), 1] for text in TEXTS)]
         )
     assert figures("a.csv", "--column", "body") == expected(model, TEXTS)
+    Path("typed.tsv").write_text("n\t Text \n" + "".join(f"1\t{t}\n  \n\t\n" for t in TEXTS))
+    assert figures("typed.tsv") == expected(model, TEXTS)
+    assert "Decompress it" in error("eval", "m", "--text", "a.jsonl.gz")
     Path("a.jsonl").write_text(lines({"text": text} for text in TEXTS) + "{broken")
     assert figures("a.jsonl", "--steps", 2) == expected(model, TEXTS[:2])
     assert "record 7" in error("eval", "m", "--text", "a.jsonl")

@@ -87,6 +87,22 @@ def test_a_router_that_was_left_out_of_the_fold_fails():
     model = smoothed("qwen3_moe")
     model.model.layers[0].mlp.gate.weight /= factors(128, 1)
     assert errors(model) == {"gate"}
+    (failure,) = report("lint", "q", "--reference", "m", status=1)["failures"]
+    assert "must rescale it too" in failure["message"]
+
+
+@pytest.mark.parametrize("part", [0, 1])
+def test_only_the_last_part_of_a_fused_layer_can_be_folded_into_the_next(part):
+    model = language_model("phi3", torch.float32, pad_token_id=0, **SIZES).requires_grad_(False)
+    save_language_model(model, "m")
+    before, block = model(ids := torch.arange(24)[None]).logits, model.model.layers[0]
+    block.mlp.gate_up_proj.weight.chunk(2)[part].div_(factors(128, 3)[:, None])
+    block.mlp.down_proj.weight *= factors(128, 3)
+    block.self_attn.qkv_proj.weight[192:] /= factors(64, 2)[:, None]
+    block.self_attn.o_proj.weight *= factors(64, 2).view(2, 32).repeat_interleave(2, 0).flatten()
+    is_sound = torch.allclose(model(ids).logits, before, atol=1e-3)
+    assert is_sound == (part == 1)
+    assert errors(model) == (set() if is_sound else {"gate_up_proj", "down_proj"})
 
 
 def test_the_shares_of_a_smoothed_checkpoint_add_up():

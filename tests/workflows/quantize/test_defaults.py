@@ -91,7 +91,7 @@ def test_fp8_attention_beside_nvfp4_runs_in_transformers_as_eval_says(fmt, input
     found = report(*QUANTIZE, "--format", "nvfp4", "--rule", f"*attn*={fmt}", *inputs)
     assert {(row["format"], row["method"]) for row in found["tensors"]} == {
         ("nvfp4", "gptq" if inputs else "search"),
-        (fmt, "nearest" if inputs else "search"),
+        (fmt, "nearest"),
     }
     assert {
         f["severity"]

@@ -9,14 +9,16 @@ const EXACT_CELL = "~";
 /** Less than a decade between the best cell and the worst is noise. */
 const LEAST_MAP_SPAN_DB = 10;
 const MAP_HEIGHT = 300;
+const DIGIT_PX = 8;
 
 /** An arrow at the map's edge for each outlier, with its index if there is room for that. */
 function outlierArrows({ axis, largest }, size, sidePx) {
   const isColumn = axis === "column";
   const labelled = [];
+  const labelPx = isColumn ? DIGIT_PX * (String(size).length + 1) : 13;
   return largest.map(([index]) => {
     const px = (index / size) * sidePx;
-    const hasRoom = labelled.every((other) => Math.abs(other - px) > (isColumn ? 32 : 13));
+    const hasRoom = labelled.every((other) => Math.abs(other - px) > labelPx);
     if (hasRoom) labelled.push(px);
     const place = isColumn
       ? { x: index + 0.5, y: 1, yref: "paper", ax: 0, ay: -9, yanchor: "bottom" }
@@ -90,8 +92,10 @@ export function errorMap(map, blocks, onBlock) {
           y: middle(block.rows),
           text: String(n + 1),
           showarrow: false,
-          xanchor: "left",
-          xshift: 8,
+          // A number goes on the side of its circle that is away from the rows' arrows.
+          ...(middle(block.cols) > cols.at(-1) / 2
+            ? { xanchor: "right", xshift: -8 }
+            : { xanchor: "left", xshift: 8 }),
           bgcolor: colour("panel"),
           font: { color: colour("ink"), size: 10, weight: 700 },
         }))
