@@ -1,5 +1,6 @@
 """How much memory this process may take, so that work that cannot fit is refused at its start."""
 
+import ctypes
 import os
 import resource
 from contextlib import suppress
@@ -25,3 +26,13 @@ def require_memory(needed: int, limit: int, work: str, advice: str) -> None:
     if needed > limit:
         sizes = f"at least {needed / 1e9:,.1f} GB of memory, and there are {limit / 1e9:,.1f} GB"
         raise FpqError(f"{work} needs {sizes}. {advice}")
+
+
+def release_free_memory() -> None:
+    """Has glibc give back the holes in its heap. Other allocators do that by themselves.
+
+    The small nodes of an autograd graph come to lie between the tensors that were freed, and glibc
+    cannot put an aligned tensor in a hole of just its size. So the heap grows with every block.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -20,6 +20,7 @@ from fpqcli.models.streaming.layers import StreamedLinear
 from fpqcli.models.streaming.lockstep import Pass, batches_of, by_block, logit_spans, running
 from fpqcli.models.streaming.model import StreamedModel
 from fpqcli.models.text.sequences import ABSENT
+from fpqcli.runtime.memory import release_free_memory
 
 #: The most that the blocks' inputs take while they wait for the backward pass.
 _WAITING_BYTES = 1 << 29
@@ -125,6 +126,7 @@ class Halfway:
                 self._held.enter_context(self.model.loaded(number))
                 self._held_block = number
             context.sequences = sequences
+            release_free_memory()
             return forward(*args, **kwargs)
 
         return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
