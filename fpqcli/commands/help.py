@@ -47,7 +47,7 @@ _EXAMPLES = {
     "diff": {
         "See whether two exports hold the same values.": "quantized other-quantized",
         "See whether an export has the bytes of these formats.": (
-            "model quantized --format nvfp4,mxfp8"
+            "model quantized --format nvfp4:search,mxfp8"
         ),
     },
     "eval": {

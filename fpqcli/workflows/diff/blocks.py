@@ -123,10 +123,11 @@ def _shown(side: _Bytes, place: tuple[int, int], block: Window, geometry: Geomet
     """A block of a whole row or tensor is cut short, since it could fill gigabytes."""
     fmt, scale, codes = geometry.format, side.scales[place], side.codes[block].flat[: 128 * 128]
     own = fmt.scale_element.value(int(side.scale_codes[place])) if fmt.rule == "two_level" else 0
+    signs = (divmod(code, 1 << (fmt.element.bits - 1)) for code in codes.tolist())
     return {
         "scale_inv": float(scale),
         "tensor_scale": float(scale / own) if own else None,
-        "values": [fmt.element.value(code) * float(scale) for code in codes.tolist()],
+        "values": [(-1) ** sign * fmt.element.value(size) * float(scale) for sign, size in signs],
         "scale_code": int(side.scale_codes[place]) if geometry.format.scale_bytes == 1 else None,
         "codes": codes.tolist(),
     }

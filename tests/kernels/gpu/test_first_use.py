@@ -25,6 +25,7 @@ from support.tensors import gaussian
 
 pytestmark = pytest.mark.usefixtures("workdir")
 GPTQ = "--format", "nvfp4", "--method", "gptq", "--calibrate", "text.txt"
+SEARCH = "--format", "nvfp4", "--method", "search", "--calibrate", "text.txt"
 
 
 class Faulty(ReferenceBackend):
@@ -88,6 +89,7 @@ def model(workdir):
     ("fault", "args"),
     [
         ("search", ("quantize", "m", *GPTQ, "--output", "q")),
+        ("search", ("quantize", "m", *SEARCH, "--output", "q")),
         ("fake_quantize", ("eval", "m", *IDS, "--format", "nvfp4")),
         ("measure", ("eval", "m", *IDS, "--format", "mxfp8")),
         ("quantize", ("eval", "m", *IDS, *GPTQ, "--weight-only")),
@@ -95,7 +97,8 @@ def model(workdir):
 )
 def test_a_wrong_kernel_stops_the_command(faulty, fault, args):
     faulty.fault = fault
-    assert f"failed its self-check ({fault} " in error(*args)
+    kernel = "GPTQ's rounding" if "gptq" in args else fault
+    assert f"failed its self-check ({kernel} " in error(*args)
     assert not Path("q").exists()
 
 

@@ -1,5 +1,7 @@
 """Addresses, the browser's history, the mouse, and a phone's screen."""
 
+from urllib.parse import quote
+
 import pytest
 
 from support.cli import saved
@@ -58,7 +60,7 @@ def test_back_closes_a_tensor_and_only_a_click_outside_does_so_too(visit):
 
 @pytest.mark.exhaustive
 def test_an_address_finds_the_same_tensor_and_block_in_another_report_or_says_why_not(visit):
-    page = visit(page_of(), address=f"#tensor={NAMES[2]}&as=nvfp4")
+    page = visit(page_of(), address=f"#tensor={quote(NAMES[2])}&as=nvfp4")
     assert shown(page)[:2] == [NAMES[2], "nvfp4"]
     page.locator(".blocks").get_by_role("button", name="3").click()
     expected, address = shown(page), "#" + page.url.partition("#")[2]

@@ -2,6 +2,8 @@ import json
 import math
 from pathlib import Path
 
+import ml_dtypes
+import numpy as np
 import pytest
 import torch
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
@@ -65,6 +67,10 @@ def test_the_first_block_that_differs_with_both_sets_of_bytes(swapped):
     for side, arrays in zip("ba" if swapped else "ab", (a, b), strict=True):
         codes = [n for byte in arrays["w"][200, 16:24].tolist() for n in (byte & 15, byte >> 4)]
         assert row["first_block_bytes"][side]["codes"] == codes
+        scale = float(arrays["w_scale"][200, 2].float() * arrays["w_scale_2"])
+        values = np.array(codes, np.uint8).view(ml_dtypes.float4_e2m1fn).astype(float) * scale
+        assert min(values) < 0
+        assert row["first_block_bytes"][side]["values"] == pytest.approx(values)
         assert (
             row["first_block_bytes"][side]["scale_code"] == a["w_scale"].view(torch.uint8)[200, 2]
         )

@@ -27,13 +27,16 @@ def test_smollm2_has_the_figures_of_the_independent_path():
     ).reshape(4, 128)
     np.save("ids.npy", ids)
     exact = log_probabilities(loaded(model), ids)
-    for folder, flags in (("weights", []), ("both", ["--calibrate", "text.txt", "--steps", 1])):
+    for folder, flags in (
+        ("weights", []),
+        ("both", ["--calibrate", "text.txt", "--steps", 1, "--method", "search"]),
+    ):
         fpq("quantize", model, "--format", "nvfp4", *flags, "--output", folder)
         theirs = loaded(folder)
         theirs(torch.tensor(ids[:1, :2]))  # The first call decodes the weights.
         expected = figures(exact, log_probabilities(theirs, ids), ids)
         found = evaluated(folder, "--reference", model)["stored"]
-        room = 2 * expected["kl_stderr"] if flags else 0.01 * expected["kl_mean"]
+        room = (0.15 if flags else 0.01) * expected["kl_mean"]
         assert found["kl_mean"] == pytest.approx(expected["kl_mean"], abs=room)
         assert found["perplexity"] == pytest.approx(
             expected["perplexity"], rel=0.1 if flags else 0.01
