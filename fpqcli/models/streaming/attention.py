@@ -65,7 +65,8 @@ def _attend(
     if any(isinstance(extra, Tensor) and extra.dim() > 2 for extra in how.values()):
         return attend(module, query, key, value, mask.make(), **how)  # Such as a bias by position.
     step, parts = max(16, _BAND_ITEMS // key.shape[2] // query.shape[:2].numel()), []
-    for start in range(0, query.shape[2], step):
+    # The last band sees most keys. Taken first, it leaves holes in the heap that the others fit.
+    for start in reversed(range(0, query.shape[2], step)):
         queries = query[:, :, start : start + step]
         offset = key.shape[2] - query.shape[2] + start
         band = mask.make(q_length=queries.shape[2], q_offset=offset)
@@ -74,7 +75,7 @@ def _attend(
         parts.append(
             attend(module, queries, key[:, :, span], value[:, :, span], band[..., span], **how)[0]
         )
-    return torch.cat(parts, 1), None
+    return torch.cat(parts[::-1], 1), None
 
 
 for _kind in ("sdpa", "eager"):
