@@ -137,7 +137,8 @@ class Folds:
             return
         bias = tensors.get((*key[:-1], "bias")) if key[-1] == "weight" else None
         block.folds |= {t: _stored(t) for t in (second, *filter(None, [bias]))}
-        # Only the last part of a fused layer feeds the next one.
+        # Only the last part of a fused layer feeds the next one. Before it come the gate, which has
+        # `width` rows, or q, which has as many, and k, which has half of the rest.
         height, width = first.view.matrix[0], second.view.matrix[1]
         start = (height + width) // 2 * ("qkv_proj" in key) + width * ("gate_up_proj" in key)
         if start >= height or not (few := self._sample(first, block.folds[first], start + _GROUP)):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fpq_kernels.internal import Floats
 from fpqcli.errors import FpqError
 from fpqcli.models.emulating.emulation import Emulation
+from fpqcli.models.emulating.products import own_values
 from fpqcli.models.emulating.seams import Gemm
 from fpqcli.runtime.progress import Progress
 from fpqcli.settings.recipes import EXACT, Formats
@@ -142,7 +143,7 @@ def _halfway(gemm: Gemm, x: Tensor, weight: Tensor, ends: Tensor | None) -> tupl
 
 
 def _add(sums: Gradients, gemm: Gemm, gradient: Any) -> None:
-    gradient = (gradient.to_local() if hasattr(gradient, "device_mesh") else gradient).float()
+    gradient = own_values(gradient).float()
     sums[gemm] = sums[gemm].add_(gradient) if gemm in sums else gradient
 
 

@@ -82,14 +82,15 @@ def _operands(
     is_forward: bool,
 ) -> list[Tensor]:
     is_random = any(fmt is not None and "sr" in fmt.split(":") for fmt in pair)
-    seed = next_seed(state, _local(tensors[0]), is_forward) if is_random else None
+    seed = next_seed(state, own_values(tensors[0]), is_forward) if is_random else None
     return [
         x if fmt is None else _rounded(x, fmt, columnwise, 0 if seed is None else seed + n, ends)
         for n, (x, fmt, columnwise) in enumerate(zip(tensors, pair, ways, strict=True))
     ]
 
 
-def _local(x: Any) -> Tensor:
+def own_values(x: Any) -> Tensor:
+    """What this rank holds. Unlike `local_part`, it takes a gradient that is not yet reduced."""
     values: Tensor = x.to_local() if hasattr(x, "device_mesh") else x
     return values
 

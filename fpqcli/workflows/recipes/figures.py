@@ -13,7 +13,8 @@ from fpqcli.results.rows import Row
 
 #: Rules are offered for this many layers at most, and for none with less than this share.
 _MOST_RULES, _LEAST_SHARE = 5, 0.01
-_ERRORS = 2
+#: Layers have shares only if their parts add up to this many times what chance would give.
+_TIMES_CHANCE = 2
 
 
 def recipe_row(recipe: str, sums: RecipeSums) -> Row:
@@ -32,7 +33,7 @@ def layer_rows(recipe: str, names: Sequence[str], sums: RecipeSums) -> list[Row]
     """
     parts = sums.shares.mean(0)
     total, chance = float(parts.sum()), math.sqrt(2 * np.square(parts[parts < 0]).sum())
-    has_shares = total > _ERRORS * chance
+    has_shares = total > _TIMES_CHANCE * chance
     rows: list[Row] = [
         {"recipe": recipe, "name": name}
         | _figures(sums.shares[:, n], sums.products[:, n], sums.summed[n])
